@@ -1,0 +1,90 @@
+#include "buffers.h"
+
+#include <climits>
+
+#include "driver.h"
+
+namespace mircuda {
+namespace {
+
+using xla::ffi::DataType;
+
+// TMA has no FP8 or signed 8-bit type; it only moves their bytes.
+constexpr ElementType kElementTypes[] = {
+    {"bf16", DataType::BF16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2},
+    {"f16", DataType::F16, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2},
+    {"f32", DataType::F32, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4},
+    {"e4m3", DataType::F8E4M3FN, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1},
+    {"e5m2", DataType::F8E5M2, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1},
+    {"s8", DataType::S8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1},
+    {"s32", DataType::S32, CU_TENSOR_MAP_DATA_TYPE_INT32, 4},
+};
+
+// Leaves room for a tile to overhang the edge in 32-bit arithmetic.
+constexpr int64_t kLongestAxis = INT_MAX - 4095;
+
+}  // namespace
+
+const ElementType& element_type(std::string_view name) {
+  for (const ElementType& type : kElementTypes) {
+    if (type.name == name) return type;
+  }
+  fail("unknown element type '", name, "'");
+}
+
+Buffers::Buffers(const xla::ffi::RemainingArgs& operands) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    buffers_.push_back(operands.get<xla::ffi::AnyBuffer>(i).value());
+  }
+}
+
+Buffers::Buffers(const xla::ffi::RemainingRets& results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    buffers_.push_back(*results.get<xla::ffi::AnyBuffer>(i).value());
+  }
+}
+
+Matrices Buffers::next(std::string_view type_name) {
+  require(taken_ < buffers_.size(), "the call has fewer buffers than its kernel needs");
+  const xla::ffi::AnyBuffer& buffer = buffers_[taken_++];
+  const ElementType& type = element_type(type_name);
+  require(buffer.element_type() == type.xla, "buffer ", taken_, " of the call is not ", type_name);
+  auto shape = buffer.dimensions();
+  require(shape.size() <= 3, "buffer ", taken_, " of the call has more than three axes");
+  int sizes[3] = {1, 1, 1};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    require(shape[axis] > 0 && shape[axis] <= kLongestAxis, "an axis of ", shape[axis],
+            " elements is outside the kernels' range of 1 to ", kLongestAxis);
+    sizes[3 - shape.size() + axis] = shape[axis];
+  }
+  return {buffer.untyped_data(), type, sizes[0], sizes[1], sizes[2]};
+}
+
+TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
+  cuuint64_t pitch = cuuint64_t(matrices.length) * matrices.type.bytes;
+  require(pitch % 16 == 0 && reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0,
+          "TMA needs rows that start on multiples of 16 bytes, and these are ", pitch,
+          " bytes long from ", matrices.data);
+  cuuint64_t sizes[] = {cuuint64_t(matrices.length), cuuint64_t(matrices.lines),
+                        cuuint64_t(matrices.count)};
+  cuuint64_t strides[] = {pitch, pitch * matrices.lines};
+  cuuint32_t box_sizes[] = {cuuint32_t(box.length), cuuint32_t(box.lines), 1};
+  cuuint32_t steps[] = {1, 1, 1};
+
+  int box_bytes = box.length * matrices.type.bytes;
+  CUtensorMapSwizzle swizzle = !box.swizzled     ? CU_TENSOR_MAP_SWIZZLE_NONE
+                               : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                 : CU_TENSOR_MAP_SWIZZLE_128B;
+  // f32 on its way to the tensor cores is rounded to tf32 by TMA; wgmma would truncate it.
+  bool rounds = matrices.type.xla == DataType::F32 && access == Access::load && box.swizzled;
+
+  TensorMap map;
+  static_assert(sizeof(map) == sizeof(CUtensorMap));
+  MIRCUDA_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
+               rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : matrices.type.tma, 3, matrices.data,
+               sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+}  // namespace mircuda

@@ -1,0 +1,35 @@
+// The kernel families, and how each turns a call's buffers into its kernel's arguments.
+#pragma once
+
+#include "kernel.h"
+
+namespace mircuda {
+
+// Operands: a, b, then each one's scales if it has any, then with `indexed` which matrix of b to
+// read. Result: [batch, M, N].
+void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+
+// Operands: a, b. Result: [batch, M, N].
+void launch_portable(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+
+// Operands: the input, then the maxima of each copy whose extent is `given`. Results: values and
+// scales of the straight copy, then of the transposed one, where each is wanted.
+void launch_quantize(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+
+inline const Family& find_family(std::string_view name) {
+  static const Family families[] = {
+      {"hopper", "Hopper", true, {"cluster_m", "cluster_n"}, launch_hopper},
+      {"few_rows", "FewRows", true, {"split"}, launch_few_rows},
+      {"portable", "Portable", false, {}, launch_portable},
+      {"quantize", "Quantize", true, {}, launch_quantize},
+  };
+  for (const Family& family : families) {
+    if (family.name == name) return family;
+  }
+  fail("this release has no kernel family '", name, "'. Upgrade mircuda_jax.");
+}
+
+constexpr long long ceil_div(long long value, long long step) { return (value + step - 1) / step; }
+
+}  // namespace mircuda

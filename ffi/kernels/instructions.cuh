@@ -1,0 +1,199 @@
+// Hopper's barriers, clusters and asynchronous copies: one function for each PTX instruction.
+#pragma once
+
+#include "types.cuh"
+
+namespace mircuda {
+
+__forceinline__ Word shared_address(const void* pointer) {
+  return static_cast<Word>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in the shared memory of another block of the cluster.
+__forceinline__ Word remote_address(const void* pointer, int rank) {
+  Word address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// True in one lane of a converged warp, always the same one.
+__forceinline__ bool elect_one() {
+  Word elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// A phase completes once the expected arrivals, and the bytes that they announced, have come.
+struct Barrier {
+  unsigned long long state;
+
+  __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+
+  __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  __forceinline__ void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(this, rank))
+                 : "memory");
+  }
+
+  __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives when this thread's earlier `copy_word_async` calls have landed.
+  __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  __forceinline__ void wait(Word phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(shared_address(this)),
+        "r"(phase)
+        : "memory");
+  }
+};
+
+// Makes initialised barriers visible to TMA and to the cluster; a block or cluster barrier follows.
+__forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Makes this thread's stores to shared memory visible to TMA and wgmma.
+__forceinline__ void publish_shared_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__forceinline__ void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+__forceinline__ void named_barrier_wait(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__forceinline__ void named_barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+template <int Registers>
+__forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+__forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Where a TMA box starts, innermost axis first. TMA reads zeros, and writes nothing, out of bounds.
+struct Corner {
+  int inner;
+  int outer;
+  int matrix;
+};
+
+// L2 eviction policies, as `createpolicy` encodes them.
+enum class Reuse : unsigned long long {
+  likely = 0x1000000000000000,
+  never = 0x12f0000000000000,
+};
+
+__forceinline__ void tma_load(void* target, const TensorMap& map, Corner at, Barrier& barrier,
+                              Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.matrix), "r"(shared_address(&barrier)),
+      "l"(static_cast<unsigned long long>(reuse))
+      : "memory");
+}
+
+// Loads into the same place, and signals the same barrier, in every block whose bit is set.
+__forceinline__ void tma_multicast(void* target, const TensorMap& map, Corner at, Barrier& barrier,
+                                   unsigned short blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.matrix), "r"(shared_address(&barrier)),
+      "h"(blocks)
+      : "memory");
+}
+
+__forceinline__ void tma_store(const TensorMap& map, Corner at, const void* source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.inner), "r"(at.outer), "r"(at.matrix), "r"(shared_address(source))
+      : "memory");
+}
+
+// Waits until at most `Pending` of this thread's TMA stores still read their source.
+template <int Pending>
+__forceinline__ void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+__forceinline__ void copy_word_async(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)),
+               "l"(source)
+               : "memory");
+}
+
+__forceinline__ void wait_for_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Stores 16 bytes in another block of the cluster, and counts them on that block's barrier.
+__forceinline__ void send_to_block(int rank, void* target, const float* values, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(remote_address(target, rank)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
+      "r"(remote_address(&barrier, rank))
+      : "memory");
+}
+
+// Moves four 8-row by 16-byte matrices; lane i gives the address of row i % 8 of matrix i / 8.
+__forceinline__ void store_matrices(void* row, const Word (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+__forceinline__ void load_matrices(Word (&words)[4], Word row) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
+// Where TMA's swizzle puts a byte of a tile whose rows are `RowBytes` long. Permuting the 16-byte
+// pieces of each row spreads a column over all banks.
+template <int RowBytes>
+__forceinline__ int swizzled(int row, int byte) {
+  int offset = row * RowBytes + byte;
+  return offset ^ (offset >> 7 & (RowBytes / 16 - 1)) << 4;
+}
+
+}  // namespace mircuda

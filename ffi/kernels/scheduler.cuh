@@ -1,0 +1,58 @@
+// Which tiles of the result a block computes, and in what order.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace mircuda {
+
+// A piece of work: the rows of each operand from `a_row` and `b_row` on, over a range of K blocks.
+struct Tile {
+  int batch;
+  int a_matrix;
+  int b_matrix;
+  int a_row;
+  int b_row;
+  int k_begin;
+  int k_end;
+};
+
+// Each cluster takes every n-th group of ClusterM x ClusterN tiles. Groups are ordered in bands, so
+// that those in flight form a near-square patch of the result and find their operands in L2. Odd
+// bands run backwards, to start on the columns that the last band left there.
+//
+// Every warp of a block runs a scheduler of its own, and they agree without talking. A block whose
+// tile lies past the edge still takes part: it loads its share for its neighbours.
+template <int TileM, int TileN, int ClusterM, int ClusterN>
+struct DenseScheduler {
+  static constexpr int kBlocks = ClusterM * ClusterN;
+
+  const GemmArguments& arguments;
+  int index = blockIdx.x / kBlocks;
+
+  static __forceinline__ int cluster_row() { return blockIdx.x % kBlocks % ClusterM; }
+  static __forceinline__ int cluster_column() { return blockIdx.x % kBlocks / ClusterM; }
+
+  __forceinline__ bool next(Tile& tile) {
+    const TileOrder& order = arguments.order;
+    if (index >= order.tiles) return false;
+    int batch = divide(index, order.per_batch);
+    int in_batch = index - batch * order.per_batch.value;
+    int band = divide(in_batch, order.per_band);
+    int in_band = in_batch - band * order.per_band.value;
+    Divisor height = band < order.full_bands ? order.band_height : order.last_band_height;
+    int column = divide(in_band, height);
+    int row = band * order.band_height.value + in_band - column * height.value;
+    if (band % 2) column = order.columns - 1 - column;
+    tile = {batch,
+            matrix_of(arguments.a, batch),
+            matrix_of(arguments.b, batch),
+            (row * ClusterM + cluster_row()) * TileM,
+            (column * ClusterN + cluster_column()) * TileN,
+            0,
+            arguments.k_blocks};
+    index += gridDim.x / kBlocks;
+    return true;
+  }
+};
+
+}  // namespace mircuda

@@ -1,0 +1,45 @@
+"""Fast matrix products for JAX on Hopper GPUs: bf16 and block-scaled FP8, as easy as `jnp.dot`."""
+
+import pkgutil
+
+import jax
+
+# An older XLA rejects our handlers, and may then fail to start at all.
+if jax.__version_info__ < (0, 10, 2):
+    raise ImportError(f"mircuda_jax needs jax 0.10.2 or later, not {jax.__version__}")
+
+# In a checkout, this folder hides the installed package, which alone has the compiled module.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from mircuda_jax import _compat, _runtime
+from mircuda_jax._explain import Explanation, Product, explain
+from mircuda_jax._lowering import FallbackError, FallbackWarning
+from mircuda_jax._options import options
+from mircuda_jax._products import dot, dot_general, einsum, matmul
+from mircuda_jax._quantize import quantize, quantize_weight
+from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._recipes import Recipe
+from mircuda_jax._runtime import export_checks
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "FallbackError",
+    "FallbackWarning",
+    "Product",
+    "QuantizedArray",
+    "Recipe",
+    "dot",
+    "dot_general",
+    "einsum",
+    "explain",
+    "export_checks",
+    "matmul",
+    "options",
+    "quantize",
+    "quantize_weight",
+]
+
+_compat.hide_own_frames()
+_runtime.start()

@@ -1,0 +1,192 @@
+"""One device's share of a product or a quantization, as custom calls.
+
+These functions are traced during lowering. They bring operands into the form that the chosen kernel
+reads, with XLA operations only where the kernel cannot take them as they are.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mircuda_jax import _reference, _runtime
+from mircuda_jax._operands import Format, Operand, covers, result_shape
+from mircuda_jax._options import Options
+from mircuda_jax._plans import (
+    ALIGNMENT,
+    QUANTIZE_SHARED_BYTES,
+    FewRowsPlan,
+    Fields,
+    HopperPlan,
+    PortablePlan,
+    Problem,
+    Side,
+    ceil_div,
+    describe,
+    product_constants,
+    round_up,
+)
+from mircuda_jax._problems import DTYPES, LONGEST_AXIS, TYPES, Choice
+
+
+def product(
+    a: Operand,
+    b: Operand,
+    dtype: Any,
+    choice: Choice,
+    options: Options,
+    index: jax.Array | None = None,
+) -> jax.Array:
+    """`a @ b.T`. With an `index`, `b` is a stack, of which only that matrix is read."""
+    problem, plan = choice.problem, choice.plan
+    shape = result_shape(a, a if index is not None else b)[:-2] + (problem.m, problem.n)
+    quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
+    constants = dict(product_constants(problem, plan))
+    if isinstance(plan, FewRowsPlan):
+        constants["power_of_two"] = bool(quantizes and a.format and a.format.power_of_two)
+    settings = {**_launch_settings(options), "indexed": index is not None}
+    if isinstance(plan, HopperPlan):
+        settings |= {"band": plan.band, "max_sms": options.max_sms or 0}
+
+    a = a if quantizes else _conform(a, problem.a, problem, options)
+    b = _conform(b, problem.b, problem, options)
+    stored_shape = shape
+    if not isinstance(plan, PortablePlan):
+        operands = [_padded(x.values, [-1]) for x in (a, b)]
+    elif plan.tensor_cores:
+        # CUTLASS loads and stores whole vectors, so N and K themselves must be aligned.
+        operands = [_padded(a.values, [-1] if a.k_major else [-2, -1], 8), _padded(b.values, [-2, -1], 8)]
+        stored_shape = (*shape[:-1], round_up(problem.n, 8))
+    else:
+        operands = [a.values, b.values]
+    for name, operand in ("a", a), ("b", b):
+        if operand.is_quantized:
+            scales, scale_rows = _kernel_scales(operand)
+            operands.append(scales)
+            settings |= {
+                f"{name}_scale_rows": scale_rows,
+                f"{name}_scales_k_major": operand.scales_k_major,
+            }
+    if index is not None:
+        operands.append(index.astype(np.int32))
+
+    (result,) = _runtime.call(
+        describe(plan.family, constants, settings),
+        operands,
+        [jax.ShapeDtypeStruct(stored_shape, DTYPES[problem.result])],
+    )
+    return result[..., : problem.n].astype(dtype)
+
+
+def reads_in_place(b: Operand, choice: Choice) -> bool:
+    """Whether `product` would pass this operand on untouched, so that a stack of them may do."""
+    side = choice.problem.b
+    if isinstance(choice.plan, PortablePlan) or (b.format is not None and not b.is_quantized):
+        return False
+    is_aligned = b.values.shape[-1] * side.bytes % ALIGNMENT == 0
+    return is_aligned and b.values.dtype == DTYPES[side.type] and b.k_major == side.k_major
+
+
+def _launch_settings(options: Options) -> dict[str, int | str]:
+    return {"max_sms": 0, "dependent_launch": options.dependent_launch}
+
+
+def _conform(operand: Operand, side: Side, problem: Problem, options: Options) -> Operand:
+    """The operand in the type and layout of its side of the problem."""
+    if operand.format is not None and not operand.is_quantized:
+        (operand, _) = quantize(operand, operand.format, None, options)  # type: ignore[assignment]
+    if problem.scaling == "unscaled":
+        operand = _reference.dequantize(operand, DTYPES[side.type])
+    return operand.laid(side.k_major)
+
+
+def _padded(values: jax.Array, axes: list[int], multiple: int | None = None) -> jax.Array:
+    """Zero-pads axes to a multiple of so many elements; by default, of the alignment in bytes."""
+    padding = [(0, 0)] * values.ndim
+    for axis in axes:
+        padding[axis] = (0, -values.shape[axis] % (multiple or ALIGNMENT // values.dtype.itemsize))
+    return jnp.pad(values, padding) if any(after for _, after in padding) else values
+
+
+def _kernel_scales(operand: Operand) -> tuple[jax.Array, int]:
+    """Scales for 1 or 128 rows (the second result) by 128 of K, or for all of either."""
+    assert operand.format is not None
+    rows, depth, scales = operand.format.rows, operand.format.depth, operand.scales
+    row_axis, k_axis = (-2, -1) if operand.scales_k_major else (-1, -2)
+    scale_rows = 128 if rows is None or rows % 128 == 0 else 1
+    if rows is not None and not covers(rows, operand.rows):
+        count = ceil_div(operand.rows, scale_rows)
+        scales = _reference.spread(scales, row_axis, rows // scale_rows, count)
+    if depth is not None and not covers(depth, operand.depth):
+        scales = _reference.spread(scales, k_axis, depth // 128, ceil_div(operand.depth, 128))
+    return scales, scale_rows
+
+
+def quantize(
+    operand: Operand, forward: Format | None, backward: Format | None, options: Options
+) -> tuple[Operand | None, Operand | None]:
+    """K-major copies of the operand in `forward` and of its transpose in `backward`, from one read.
+
+    The two formats have the same storage and rounding. Each copy's scales lie as the input does.
+    """
+    if not operand.k_major:
+        return quantize(operand.T, backward, forward, options)[::-1]
+    wanted = [
+        (name, source, format)
+        for name, source, format in (("straight", operand, forward), ("transposed", operand.T, backward))
+        if format is not None
+    ]
+    extents = {name: _extent(source, format) for name, source, format in wanted}
+    if not (_has_quantize_kernel(operand, options) and all(extents.values())):
+        copies = {name: _reference.quantize(source, format) for name, source, format in wanted}
+        return copies.get("straight"), copies.get("transposed")
+
+    x = operand.values if TYPES.get(operand.values.dtype) in ("bf16", "f16") else operand.values.astype(np.float32)
+    operands, results = [x], []
+    for name, source, format in wanted:
+        laid = format if source.k_major else format.T
+        if extents[name] == "given":
+            operands.append(_reference.block_maxima(x, (laid.rows, laid.depth)))
+        results += [
+            jax.ShapeDtypeStruct((*source.batch, source.rows, source.depth), format.storage),
+            jax.ShapeDtypeStruct((*source.batch, *laid.scale_shape(*x.shape[-2:])), np.float32),
+        ]
+    any_format = wanted[0][2]
+    constants: Fields = {
+        "input": TYPES[x.dtype],
+        "storage": TYPES[any_format.storage],
+        "power_of_two": any_format.power_of_two,
+        "straight": extents.get("straight") or "no_copy",
+        "transposed": extents.get("transposed") or "no_copy",
+        "aligned_rows": backward is None or operand.rows % 8 == 0,
+        "aligned_columns": operand.depth % 8 == 0,
+        "shared_bytes": QUANTIZE_SHARED_BYTES,
+    }
+    description = describe("quantize", constants, _launch_settings(options))
+    arrays = iter(_runtime.call(description, operands, results))
+    copies = {
+        name: Operand(next(arrays), next(arrays), format, True, source.k_major)
+        for name, source, format in wanted
+    }
+    return copies.get("straight"), copies.get("transposed")
+
+
+def _has_quantize_kernel(operand: Operand, options: Options) -> bool:
+    sizes_fit = all(isinstance(size, int) and 0 < size <= LONGEST_AXIS for size in operand.values.shape)
+    return sizes_fit and options.target().is_hopper
+
+
+def _extent(operand: Operand, format: Format) -> str | None:
+    """The kernel's name for a format's block (see ffi/kernels/quantize.cuh), if it has one."""
+
+    def is_128(block: int | None, size: int) -> bool:
+        return block == 128 or (size <= 128 and covers(block, size))
+
+    if is_128(format.depth, operand.depth):
+        if format.rows == 1:
+            return "line"
+        if is_128(format.rows, operand.rows):
+            return "square"
+    is_line_or_matrix = format.rows == 1 or covers(format.rows, operand.rows)
+    return "given" if is_line_or_matrix and covers(format.depth, operand.depth) else None

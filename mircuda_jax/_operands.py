@@ -1,0 +1,144 @@
+"""Operands: the two sides of a product, flattened to matrices that remember how they lie."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mircuda_jax._plans import ceil_div
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A quantized type: one scale covers `rows` by `depth` values, `None` meaning all of them."""
+
+    storage: np.dtype
+    rows: int | None
+    depth: int | None
+    power_of_two: bool = False
+
+    @property
+    def T(self) -> Self:
+        return dataclasses.replace(self, rows=self.depth, depth=self.rows)
+
+    def scale_shape(self, rows: int, depth: int) -> tuple[int, int]:
+        return block_count(rows, self.rows), block_count(depth, self.depth)
+
+
+def block_count(size: int, block: int | None) -> int:
+    return 1 if block is None else ceil_div(size, block)
+
+
+def covers(block: int | None, size: int) -> bool:
+    """Whether one block spans the whole axis."""
+    return block is None or block >= size
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A [rows, depth] matrix or a batch of them, where `depth` is the contraction.
+
+    `values` and `scales` each end in (rows, depth) if K-major, and in (depth, rows) if not. Without
+    a batch axis, an operand serves every entry of the other's batch. With a `format` but no
+    `scales`, it is pending: the product will quantize it.
+    """
+
+    values: Any
+    scales: Any = None
+    format: Format | None = dataclasses.field(default=None, metadata={"static": True})
+    k_major: bool = dataclasses.field(default=True, metadata={"static": True})
+    scales_k_major: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[:-2])
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[-2 if self.k_major else -1]  # type: ignore[no-any-return]
+
+    @property
+    def depth(self) -> int:
+        return self.values.shape[-1 if self.k_major else -2]  # type: ignore[no-any-return]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def T(self) -> Self:
+        """The same memory, to be contracted along its other axis."""
+        return self.replace(
+            format=self.format and self.format.T,
+            k_major=not self.k_major,
+            scales_k_major=not self.scales_k_major,
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def laid(self, k_major: bool) -> Self:
+        """The operand with its values lying that way, which is a copy if they did not."""
+        if k_major == self.k_major:
+            return self
+        return self.replace(values=self.values.mT, k_major=k_major)
+
+    def scales_laid(self, k_major: bool) -> Self:
+        if k_major == self.scales_k_major or self.scales is None:
+            return self
+        return self.replace(scales=self.scales.mT, scales_k_major=k_major)
+
+
+def result_shape(a: Operand, b: Operand) -> tuple[int, ...]:
+    return (*(a.batch or b.batch), a.rows, b.rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """What each axis of a `dot_general` operand is for."""
+
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    contracted: tuple[int, ...]
+
+    def groups(self, k_major: bool) -> list[tuple[int, ...]]:
+        """The axes that merge into each axis of the operand."""
+        matrix = [self.free, self.contracted] if k_major else [self.contracted, self.free]
+        return [self.batch, *matrix] if self.batch else matrix
+
+    def is_k_major(self, shape: Sequence[int], order: Sequence[int]) -> bool:
+        """For an array whose axes lie in memory in `order`. Axes of one element lie anywhere."""
+        spread = [axis for axis in order if shape[axis] != 1 and axis not in self.batch]
+        return not spread or spread[-1] in self.contracted
+
+
+def split_axes(dimension_numbers: Any, ranks: Sequence[int]) -> tuple[Axes, Axes]:
+    """Both operands' axes, with the contracted ones in the right operand's order."""
+    contracted, batch = dimension_numbers
+    pairs = sorted(zip(*contracted, strict=True), key=lambda pair: pair[1])
+
+    def axes(side: int) -> Axes:
+        taken = (*batch[side], *contracted[side])
+        return Axes(
+            tuple(map(int, batch[side])),
+            tuple(axis for axis in range(ranks[side]) if axis not in taken),
+            tuple(int(pair[side]) for pair in pairs),
+        )
+
+    return axes(0), axes(1)
+
+
+def merge_axes(array: jax.Array, groups: Sequence[Sequence[int]]) -> jax.Array:
+    """Makes one axis of each group of axes."""
+    sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
+    return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+
+def flatten(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) -> Operand:
+    """An unquantized operand, with no copy if the axes of each kind lie together in `order`."""
+    k_major = axes.is_k_major(array.shape, range(array.ndim) if order is None else order)
+    return Operand(merge_axes(array, axes.groups(k_major)), k_major=k_major)

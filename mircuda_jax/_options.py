@@ -1,0 +1,79 @@
+"""Settings that hold for the products traced inside a `with` block."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+import jax
+
+from mircuda_jax._device import H100, Device, cuda_device
+from mircuda_jax._plans import Plan
+
+Fallback = Literal["allow", "warn", "error"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Every primitive keeps the options that it was traced under, and so do its derivatives."""
+
+    fallback: Fallback = "allow"
+    batch_invariant: bool = False
+    max_sms: int | None = None
+
+    # For tests and benchmarks, through `override`.
+    device: Device | None = None
+    plan: Plan | None = None
+    dependent_launch: bool = True
+
+    def target(self) -> Device:
+        """The GPU to plan for. A lowering cannot learn it, so the handler checks the guess."""
+        return self.device or cuda_device() or H100
+
+
+_context = jax.make_user_context(Options())
+
+
+def current() -> Options:
+    return _context.value  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Changes any field of `Options`, unchecked."""
+    with _context(dataclasses.replace(current(), **changes)):
+        yield
+
+
+_INHERIT: Any = object()
+
+
+def options(
+    *,
+    fallback: Fallback = _INHERIT,
+    batch_invariant: bool = _INHERIT,
+    max_sms: int | None = _INHERIT,
+) -> contextlib.AbstractContextManager[None]:
+    """Sets options for the products traced inside a `with` block; they are part of `jit`'s key.
+
+    An option that is left out keeps the value of the enclosing block.
+
+    Args:
+        fallback: what happens when a product lowered for CUDA goes to XLA instead of our kernels:
+            nothing (`"allow"`, the default), a `FallbackWarning`, or a `FallbackError`.
+        batch_invariant: makes a row's bits independent of how many rows there are, on Hopper.
+            Products of a few rows become slower.
+        max_sms: the most multiprocessors that a Hopper product may occupy; `None` for all.
+
+    Example:
+        >>> with mx.options(fallback="error"):
+        ...     y = mx.dot(x, w)
+    """
+    if fallback is not _INHERIT and fallback not in get_args(Fallback):
+        raise ValueError(f"fallback must be one of {get_args(Fallback)}, not {fallback!r}")
+    if batch_invariant is not _INHERIT and not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    if max_sms not in (_INHERIT, None) and (type(max_sms) is not int or not 0 < max_sms < 2**31):
+        raise ValueError(f"max_sms must be a positive integer or None, not {max_sms!r}")
+    given = {"fallback": fallback, "batch_invariant": batch_invariant, "max_sms": max_sms}
+    return override(**{name: value for name, value in given.items() if value is not _INHERIT})

@@ -1,0 +1,101 @@
+"""The primitive for products with no recipe: `dot_general`'s twin, lowered to our kernels.
+
+It takes `dot_general`'s parameters, which it passes on unread, and `options`. Its rules for shapes,
+transposition and batching are JAX's own.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.extend.core.primitives import dot_general_p
+from jax.interpreters import ad, batching, mlir
+
+from mircuda_jax import _compat
+from mircuda_jax._lowering import Request, lower_product, memory_order
+from mircuda_jax._operands import Operand, flatten, split_axes
+from mircuda_jax._options import Options
+from mircuda_jax._tracing import Dot, Traced, with_dot
+
+plain_dot_p = core.Primitive("mircuda_dot")
+
+
+def plain_dot(options: Options) -> Dot:
+    """The replacement for `dot_general`. With nothing contracted, that is no matrix product."""
+
+    def dot(lhs: Traced, rhs: Traced, parameters: dict[str, Any], _: _compat.Aval) -> jax.Array:
+        (contracted, _), _ = parameters["dimension_numbers"]
+        if not contracted:
+            return dot_general_p.bind(lhs.value, rhs.value, **parameters)  # type: ignore[no-any-return]
+        return plain_dot_p.bind(lhs.value, rhs.value, options=options, **parameters)  # type: ignore[no-any-return]
+
+    return dot
+
+
+def _abstract_eval(lhs: Any, rhs: Any, *, options: Options, **parameters: Any) -> Any:
+    return dot_general_p.abstract_eval(lhs, rhs, **parameters)
+
+
+def _borrowed(rule: Any) -> Any:
+    def borrowed(*args: Any, options: Options, **parameters: Any) -> Any:
+        return with_dot(functools.partial(rule, **parameters), plain_dot(options))(*args)
+
+    return borrowed
+
+
+def _operands(
+    dimension_numbers: Any, orders: Sequence[Sequence[int] | None], lhs: jax.Array, rhs: jax.Array
+) -> tuple[Operand, Operand]:
+    lhs_axes, rhs_axes = split_axes(dimension_numbers, (lhs.ndim, rhs.ndim))
+    return flatten(lhs, lhs_axes, orders[0]), flatten(rhs, rhs_axes, orders[1])
+
+
+def request(
+    avals: Sequence[_compat.Aval],
+    result: _compat.Aval,
+    orders: Sequence[Sequence[int] | None] = (None, None),
+    *,
+    options: Options,
+    **parameters: Any,
+) -> Request:
+    """What an equation of this primitive asks for."""
+    to_operands = functools.partial(_operands, parameters["dimension_numbers"], orders)
+    a, b = jax.eval_shape(to_operands, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals))
+    unknown = _compat.unknown_dot_parameters(parameters)
+    obstacle = f"no kernel honours {unknown[0]}" if unknown else None
+    return Request(a, b, result.dtype, parameters["precision"], options, obstacle)
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, *values: Any, options: Options, **parameters: Any
+) -> Any:
+    avals = context.avals_in
+    orders = [memory_order(value, aval.ndim) for value, aval in zip(values, avals, strict=True)]
+    return lower_product(
+        context,
+        values,
+        request(avals, context.avals_out[0], orders, options=options, **parameters),
+        functools.partial(_operands, parameters["dimension_numbers"], orders),
+        functools.partial(dot_general_p.bind, **parameters),
+    )
+
+
+plain_dot_p.def_effectful_abstract_eval(_abstract_eval)
+_compat.run_eagerly_through_jit(plain_dot_p)
+_compat.treat_as_dot_in_remat(
+    plain_dot_p,
+    lambda equation: {name: value for name, value in equation.params.items() if name != "options"},
+)
+ad.defjvp(
+    plain_dot_p,
+    lambda tangent, lhs, rhs, **parameters: plain_dot_p.bind(tangent, rhs, **parameters),
+    lambda tangent, lhs, rhs, **parameters: plain_dot_p.bind(lhs, tangent, **parameters),
+)
+ad.primitive_transposes[plain_dot_p] = _borrowed(ad.primitive_transposes[dot_general_p])
+batching.fancy_primitive_batchers[plain_dot_p] = _borrowed(
+    batching.fancy_primitive_batchers[dot_general_p]
+)
+# Not cached, because the rule looks at the operations that made its operands.
+mlir.register_lowering(plain_dot_p, _lower, cacheable=False)

@@ -1,0 +1,117 @@
+"""Chooses a kernel and its tiling: a pure function of the problem and the device."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar
+
+from mircuda_jax import _costs
+from mircuda_jax._device import Device
+from mircuda_jax._plans import (
+    ALIGNMENT,
+    BULK,
+    BYTES,
+    SHORT,
+    SIMT,
+    WIDE,
+    FewRowsPlan,
+    HopperPlan,
+    Plan,
+    PortablePlan,
+    Problem,
+    ceil_div,
+)
+
+# A Hopper multiprocessor's shared memory, of which each resident block gives 1 KiB to the system.
+_SHARED_BYTES = 228 * 1024
+_FEW_ROWS = (8, 16, 32, 64, 128)
+_MOST_ROWS_TO_QUANTIZE = 32
+
+_Pipelined = TypeVar("_Pipelined", HopperPlan, FewRowsPlan)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_plan(
+    problem: Problem, device: Device, batch_invariant: bool = False, max_sms: int | None = None
+) -> Plan:
+    """The plan that the cost model expects to be fastest."""
+    if problem.true_f32:
+        return SIMT
+    if not device.is_hopper:
+        return _portable_plan(problem)
+    if max_sms is not None:
+        device = Device(device.capability, min(device.multiprocessors, max_sms))
+    # The Hopper family alone is persistent, and sums in one order whatever the tile.
+    plans = hopper_plans if batch_invariant or max_sms is not None else candidates
+    return min(plans(problem, device), key=lambda plan: _costs.microseconds(problem, plan, device))
+
+
+def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
+    """Every plan that a Hopper device could run the problem with."""
+    yield from hopper_plans(problem, device)
+    yield from few_rows_plans(problem, device)
+    if problem.a.bytes > 1 and not _is_aligned(problem):
+        yield SIMT
+
+
+def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
+    widths = range(32, 257, 32) if problem.b.k_major else range(64, 257, 64)
+    for tile_m, tile_n in itertools.product((64, 128, 192), widths):
+        if tile_m == 192 and tile_n > (128 if problem.is_fp8 else 192):
+            continue  # three warpgroups have 160 registers a thread
+        if tile_m - 64 >= problem.m or tile_n - widths.step >= problem.n:
+            continue
+        for cluster_m, cluster_n in (1, 1), (2, 1), (1, 2):
+            rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+            if cluster_m > rows or cluster_n > columns:
+                continue
+            if cluster_m * cluster_n > device.multiprocessors:
+                continue
+            band = max(1, 2048 // (tile_m * cluster_m))
+            plan = HopperPlan(tile_m, tile_n, 8, cluster_m, cluster_n, band=band)
+            yield _deepest(plan, problem)
+
+
+def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
+    if problem.m > _FEW_ROWS[-1] or not problem.a.k_major:
+        return
+    tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
+    quantizes = problem.raw_tokens is not None and tile_m <= _MOST_ROWS_TO_QUANTIZE
+    for tile_n, split in itertools.product((64, 128), (1, 2, 3, 4, 6, 8)):
+        if split > problem.k_blocks or tile_n - 64 >= problem.n:
+            continue
+        blocks = problem.batch * ceil_div(problem.n, tile_n) * split
+        # Blocks that all run at once finish together; registers limit how many can.
+        registers = (tile_n * 2 + 160) * (48 + tile_m * (1 + problem.is_fp8) // 2)
+        resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
+        plan = FewRowsPlan(tile_m, tile_n, 16, split, resident, quantizes)
+        plan = _deepest(plan, problem, resident)
+        if plan.stages >= 2:
+            yield plan
+
+
+def _deepest(plan: _Pipelined, problem: Problem, resident: int = 1) -> _Pipelined:
+    """The plan with as many of its stages as shared memory holds."""
+    while plan.stages > 1 and plan.shared_bytes(problem) > _SHARED_BYTES // resident - 1024:
+        plan = dataclasses.replace(plan, stages=plan.stages - 1)
+    return plan
+
+
+def _is_aligned(problem: Problem) -> bool:
+    lengths = (
+        (problem.k if problem.a.k_major else problem.m) * problem.a.bytes,
+        (problem.k if problem.b.k_major else problem.n) * problem.b.bytes,
+        problem.n * BYTES[problem.result],
+    )
+    return all(length % ALIGNMENT == 0 for length in lengths)
+
+
+def _portable_plan(problem: Problem) -> PortablePlan:
+    """A rule of thumb for sm_80 to sm_89; no cost model was measured there."""
+    is_small = problem.batch * problem.m * problem.n * problem.k < 2**25
+    if is_small and not _is_aligned(problem):
+        return SIMT
+    if problem.m > 32:
+        return BULK
+    return WIDE if problem.n >= 8192 or not problem.a.k_major else SHORT

@@ -1,0 +1,217 @@
+"""Problems, the plans that solve them, and the constants that a plan compiles into its kernel.
+
+A plan computes its kernel's shared memory and the kernel asserts the figure, so the layouts here
+follow the `Storage` structs in ffi/kernels/.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+FORMAT_VERSION = "v1"
+
+# Element types as the kernels name them. On tensor cores, f32 is multiplied as tf32.
+Type = Literal["bf16", "f16", "f32", "e4m3", "e5m2", "s8", "s32"]
+BYTES: dict[Type, int] = {"bf16": 2, "f16": 2, "f32": 4, "e4m3": 1, "e5m2": 1, "s8": 1, "s32": 4}
+
+# See ffi/kernels/scaling.cuh.
+Scaling = Literal["unscaled", "block_scaled", "column_scaled", "outer_scaled"]
+
+Fields = Mapping[str, int | str]
+
+BLOCK_BYTES = 128  # of the contraction, in one pipeline stage
+ALIGNMENT = 16  # TMA and vector loads need rows that are multiples of this many bytes
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """One operand, as a kernel reads it."""
+
+    type: Type
+    k_major: bool = True
+
+    @property
+    def bytes(self) -> int:
+        return BYTES[self.type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`batch` products of an [m, k] matrix `a` and the transpose of an [n, k] matrix `b`."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Side
+    b: Side
+    result: Type
+    scaling: Scaling = "unscaled"
+    true_f32: bool = False
+    # The type of `a` if it has yet to be quantized, in a way that the few-rows kernel can do.
+    raw_tokens: Type | None = None
+
+    @property
+    def k_blocks(self) -> int:
+        return ceil_div(self.k * self.b.bytes, BLOCK_BYTES)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.a.type in ("e4m3", "e5m2")
+
+    @property
+    def aligned_result(self) -> bool:
+        return self.n * BYTES[self.result] % ALIGNMENT == 0
+
+    def constants(self) -> Fields:
+        return {
+            "a": self.a.type,
+            "a_k_major": self.a.k_major,
+            "b": self.b.type,
+            "b_k_major": self.b.k_major,
+            "result": self.result,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperPlan:
+    """For ffi/kernels/hopper.cuh. `band` is the height, in clusters, of a band of tiles."""
+
+    family: ClassVar[str] = "hopper"
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    cluster_m: int = 1
+    cluster_n: int = 1
+    store_buffers: int = 2
+    band: int = 8
+    take_turns: bool = False
+    a_registers: bool = False
+    unroll: int = 1
+    early: bool = True
+
+    def shared_bytes(self, problem: Problem) -> int:
+        row_bytes = self.tile_n * BYTES[problem.result]
+        stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
+        stages_scales = problem.scaling in ("column_scaled", "outer_scaled")
+        scales = (self.stages if stages_scales else 1) * self.tile_n * 4
+        stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
+        return round_up(self.stages * stage + stores + scales, 1024)
+
+    def constants(self, problem: Problem) -> Fields:
+        tuning = {name: value for name, value in vars(self).items() if name != "band"}
+        return {**tuning, "scaling": problem.scaling, "aligned_result": problem.aligned_result}
+
+    def __str__(self) -> str:
+        return (
+            f"hopper {self.tile_m}x{self.tile_n}, {self.stages} stages,"
+            f" cluster {self.cluster_m}x{self.cluster_n}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class FewRowsPlan:
+    """For ffi/kernels/few_rows.cuh. `resident` blocks share a multiprocessor."""
+
+    family: ClassVar[str] = "few_rows"
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    split: int = 1
+    resident: int = 1
+    quantizes: bool = False
+
+    @property
+    def inbox_pieces(self) -> int:
+        """Enough for this split, and so for any smaller one that divides it."""
+        pieces = self.tile_n // 16 * self.tile_m // 8
+        return 0 if self.split == 1 else round_up(pieces, self.split)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        raw = BYTES[problem.raw_tokens] if self.quantizes and problem.raw_tokens else 0
+        tiles = (self.tile_m * (1 + raw) + self.tile_n) * BLOCK_BYTES
+        stage = tiles + self.tile_m * 4 + 24
+        return round_up(self.stages * stage + self.inbox_pieces * 512 + 24, 1024)
+
+    def constants(self, problem: Problem) -> Fields:
+        # Tokens are this kernel's columns, so their scales go through shared memory.
+        scaling = "column_scaled" if problem.scaling == "block_scaled" else problem.scaling
+        return {
+            **{name: value for name, value in vars(self).items() if name != "quantizes"},
+            "a": problem.raw_tokens if self.quantizes and problem.raw_tokens else problem.a.type,
+            "a_storage": problem.a.type,
+            "scaling": scaling,
+            "inbox_pieces": self.inbox_pieces,
+        }
+
+    def __str__(self) -> str:
+        return (
+            f"few_rows {self.tile_m}x{self.tile_n}, {self.stages} stages, K split {self.split}"
+            + (", quantizing" if self.quantizes else "")
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class PortablePlan:
+    """For ffi/kernels/portable.cuh. `tile_k` counts 16-bit elements on tensor cores."""
+
+    family: ClassVar[str] = "portable"
+
+    name: str
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warp_m: int
+    warp_n: int
+    stages: int
+    tensor_cores: bool = True
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """An upper bound: CUTLASS owns this layout, and pads rows by up to 8 elements."""
+        element = 2 if self.tensor_cores else 4
+        padding = 0 if self.tensor_cores else 16
+        return self.stages * (self.tile_m + self.tile_n + padding) * self.tile_k * element
+
+    def constants(self, problem: Problem) -> Fields:
+        tile_k = self.tile_k * 2 // problem.a.bytes if self.tensor_cores else self.tile_k
+        return {name: value for name, value in vars(self).items() if name != "name"} | {
+            "tile_k": tile_k
+        }
+
+    def __str__(self) -> str:
+        return f"portable {self.name} {self.tile_m}x{self.tile_n}"
+
+
+SHORT = PortablePlan("short", 16, 128, 32, warp_m=16, warp_n=64, stages=4)
+BULK = PortablePlan("bulk", 128, 128, 32, warp_m=64, warp_n=64, stages=3)
+WIDE = PortablePlan("wide", 64, 64, 64, warp_m=32, warp_n=32, stages=5)
+SIMT = PortablePlan("simt", 64, 64, 8, warp_m=32, warp_n=32, stages=2, tensor_cores=False)
+
+Plan = HopperPlan | FewRowsPlan | PortablePlan
+
+QUANTIZE_SHARED_BYTES = 2 * 16 * 132 * 4 + 2 * 144 * 16 + 32
+
+
+def product_constants(problem: Problem, plan: Plan) -> Fields:
+    """All that is compiled into a product's kernel. No size is, so new shapes compile nothing."""
+    shared = {"shared_bytes": plan.shared_bytes(problem)}
+    return {**problem.constants(), **plan.constants(problem), **shared}
+
+
+def describe(family: str, constants: Fields, settings: Fields) -> str:
+    """The text from which the runtime builds and launches a kernel; see ffi/description.h."""
+
+    def words(fields: Fields) -> list[str]:
+        return [f"{name}={value}".lower() for name, value in sorted(fields.items())]
+
+    return " ".join([FORMAT_VERSION, family, *words(constants), ";", *words(settings)])

@@ -1,0 +1,150 @@
+"""From a product's types and layouts to the problem that our kernels solve, or why none can."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax._device import Device
+from mircuda_jax._operands import Operand, covers, result_shape
+from mircuda_jax._options import Options
+from mircuda_jax._planner import choose_plan
+from mircuda_jax._plans import BYTES, Plan, Problem, Scaling, Side, Type
+
+DTYPES: dict[Type, np.dtype] = {
+    "bf16": np.dtype(jnp.bfloat16),
+    "f16": np.dtype(np.float16),
+    "f32": np.dtype(np.float32),
+    "e4m3": np.dtype(jnp.float8_e4m3fn),
+    "e5m2": np.dtype(jnp.float8_e5m2),
+    "s8": np.dtype(np.int8),
+    "s32": np.dtype(np.int32),
+}
+TYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+_FLOATS = ("bf16", "f16", "f32")
+_FP8 = ("e4m3", "e5m2")
+
+LONGEST_AXIS = 2**31 - 4096
+_LONGEST_INT8_SUM = 2**17 - 1  # of products up to 128 * 128, in 31 bits
+
+# The algorithms that a kernel implements: the operands' type, and whether it is true f32.
+_ALGORITHMS: dict[Any, tuple[Type, bool]] = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: ("bf16", False),
+    lax.DotAlgorithmPreset.F16_F16_F32: ("f16", False),
+    lax.DotAlgorithmPreset.TF32_TF32_F32: ("f32", False),
+    lax.DotAlgorithmPreset.F32_F32_F32: ("f32", True),
+}
+
+
+class NoKernel(Exception):
+    """Says why none of our kernels runs a product."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    problem: Problem
+    plan: Plan
+
+    def __str__(self) -> str:
+        problem = self.problem
+        types = "x".join(dict.fromkeys((problem.a.type, problem.b.type)))
+        types = "tf32" if types == "f32" and getattr(self.plan, "tensor_cores", True) else types
+        scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
+        return f"{self.plan}, {types}{scaling}"
+
+
+def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Options) -> Choice:
+    """How a product runs on CUDA; raises `NoKernel` if XLA must. Only shapes and types are read."""
+    device = options.target()
+    if not 80 <= device.capability <= 90:
+        raise NoKernel(f"there are kernels for sm_80 to sm_90, and this is sm_{device.capability}")
+    *batch, m, n = result_shape(a, b)
+    sizes = math.prod(batch), m, n, a.depth
+    if not all(isinstance(size, int) for size in sizes):
+        raise NoKernel("its shape is symbolic")
+    if max(sizes) > LONGEST_AXIS:
+        raise NoKernel(f"an axis is longer than {LONGEST_AXIS}")
+
+    scaling: Scaling = "unscaled"
+    true_f32 = False
+    if a.format is None:
+        types, true_f32 = _plain_types(a, b, dtype, precision, device)
+    else:
+        types, scaling = _quantized_types(a, b, dtype, device)
+    result: Type = TYPES[dtype] if TYPES.get(dtype) in _FLOATS else "f32"
+    if types[0] == "s8" and scaling == "unscaled":
+        result = "s32"
+
+    # Hopper's tensor cores transpose only 16-bit operands; a single row lies either way.
+    def side(operand: Operand, type: Type) -> Side:
+        any_layout = BYTES[type] == 2 or true_f32 or not device.is_hopper
+        return Side(type, operand.k_major or operand.rows == 1 or not any_layout)
+
+    sides = side(a, types[0]), side(b, types[1])
+    problem = Problem(*sizes, *sides, result, scaling, true_f32, _raw_tokens(a, scaling))
+    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    return Choice(problem, plan)
+
+
+def _plain_types(
+    a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device
+) -> tuple[tuple[Type, Type], bool]:
+    """The types to multiply in, by JAX's rules, and whether that is true f32."""
+    first, second = TYPES.get(a.values.dtype), TYPES.get(b.values.dtype)
+    if dtype not in TYPES and not (first == second == "s8" and dtype == np.int16):
+        raise NoKernel(f"no kernel gives {dtype} results")
+    if precision in _ALGORITHMS and TYPES[dtype] in _FLOATS:
+        type, true_f32 = _ALGORITHMS[precision]
+        return (type, type), true_f32
+    if precision not in (None, lax.DotAlgorithmPreset.DEFAULT) and not isinstance(precision, tuple):
+        raise NoKernel(f"no kernel implements the algorithm {precision}")
+
+    if first != second and not (first in _FP8 and second in _FP8):
+        first = second = TYPES[dtype]  # mixed operands are converted to the result's type
+    if first is None or second is None or first == "s32":
+        raise NoKernel(f"no kernel multiplies {a.values.dtype} by {b.values.dtype}")
+    if first == "s8":
+        if not device.is_hopper:
+            raise NoKernel("int8 kernels need Hopper")
+        if a.depth > _LONGEST_INT8_SUM and not np.issubdtype(dtype, np.integer):
+            raise NoKernel("so long a sum of int8 products could overflow 32 bits")
+    elif np.issubdtype(dtype, np.integer):
+        raise NoKernel(f"no kernel gives {dtype} results from floating-point operands")
+    if first in _FP8 and not device.is_hopper:
+        first = second = "bf16"  # which holds every FP8 value exactly
+    highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+    return (first, second), first == "f32" and highest
+
+
+def _quantized_types(
+    a: Operand, b: Operand, dtype: np.dtype, device: Device
+) -> tuple[tuple[Type, Type], Scaling]:
+    """The storage types and how to scale them; or, if no kernel can, a type to widen both to."""
+    assert a.format is not None and b.format is not None
+    first, second = TYPES.get(a.format.storage), TYPES.get(b.format.storage)
+    depths = [depth for depth in (a.format.depth, b.format.depth) if not covers(depth, a.depth)]
+    is_fp8 = first in _FP8 and second in _FP8
+    is_int8 = first == second == "s8" and a.depth <= _LONGEST_INT8_SUM
+    if device.is_hopper and first and second:
+        blocks_suit = all(depth is None or depth % 128 == 0 for depth in depths)
+        wide_columns = covers(b.format.rows, b.rows) or (b.format.rows or 0) % 128 == 0
+        # A single block of K is still the 128-wide recipe, which the few-rows kernel can quantize.
+        if is_fp8 and blocks_suit and (depths or a.format.depth == 128):
+            return (first, second), "block_scaled" if wide_columns else "column_scaled"
+        if (is_fp8 or is_int8) and not depths:
+            return (first, second), "outer_scaled"
+    wide: Type = "bf16" if dtype == DTYPES["bf16"] else "f32"
+    return (wide, wide), "unscaled"
+
+
+def _raw_tokens(a: Operand, scaling: Scaling) -> Type | None:
+    is_pending = a.format is not None and not a.is_quantized
+    if not (is_pending and a.k_major and scaling in ("block_scaled", "column_scaled")):
+        return None
+    assert a.format is not None
+    type = TYPES.get(a.values.dtype)
+    return type if type in _FLOATS and (a.format.rows, a.format.depth) == (1, 128) else None

@@ -1,0 +1,169 @@
+"""The public products: JAX's own functions, with our kernels inside."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.extend.core import primitives
+from jax.typing import ArrayLike, DTypeLike
+
+from mircuda_jax import _compat, _options
+from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._quantized_dot import any_dot, dequantized
+from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
+from mircuda_jax._tracing import Traced, bind, replay
+
+Factor = ArrayLike | QuantizedArray
+
+
+def dot(
+    a: Factor,
+    b: Factor,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    recipe: RecipeLike = None,
+    **keywords: Any,
+) -> jax.Array:
+    """`jnp.dot` on our kernels, with the same arguments, result type and errors.
+
+    Args:
+        a: the activations, `[..., K]`; an array or a `QuantizedArray`.
+        b: the weight, `[K, N]`; an array or a `QuantizedArray`.
+        recipe: how to quantize the product and its gradients: `None` for not at all, `"fp8"`,
+            `"fp8_rowwise"`, `"fp8_tensorwise"`, `"int8"` or a `Recipe`. A quantized operand brings
+            its own.
+
+    Example:
+        >>> y = mx.dot(x, w, recipe="fp8")
+    """
+    keywords.update(
+        precision=precision, preferred_element_type=preferred_element_type, out_sharding=out_sharding
+    )
+    return _run(jnp.dot, (a, b), keywords, recipe)
+
+
+def matmul(
+    a: Factor,
+    b: Factor,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    recipe: RecipeLike = None,
+    **keywords: Any,
+) -> jax.Array:
+    """`jnp.matmul` on our kernels: `[..., M, K]` by `[..., K, N]`. See `dot` for `recipe`."""
+    keywords.update(
+        precision=precision, preferred_element_type=preferred_element_type, out_sharding=out_sharding
+    )
+    return _run(jnp.matmul, (a, b), keywords, recipe)
+
+
+def dot_general(
+    lhs: Factor,
+    rhs: Factor,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    recipe: RecipeLike = None,
+    **keywords: Any,
+) -> jax.Array:
+    """`lax.dot_general` on our kernels. `rhs` is the weight; see `dot` for `recipe`.
+
+    Example:
+        >>> layer = nnx.Linear(4096, 4096, dot_general=mx.dot_general, rngs=rngs)
+    """
+    keywords.update(
+        dimension_numbers=dimension_numbers,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    return _run(lax.dot_general, (lhs, rhs), keywords, recipe)
+
+
+def einsum(subscripts: Any, /, *operands: Any, recipe: RecipeLike = None, **keywords: Any) -> jax.Array:
+    """`jnp.einsum` on our kernels. The later operand of each product is the weight.
+
+    Example:
+        >>> y = mx.einsum("bsd,dh->bsh", x, w, recipe="fp8")
+    """
+    if isinstance(subscripts, str):
+        return _run(_einsum_of_text, operands, {"subscripts": subscripts, **keywords}, recipe)
+    # NumPy's other form: each operand is followed by its axes, and the result's may come last.
+    interleaved = (subscripts, *operands)
+    count = len(interleaved) // 2
+    axes = (*interleaved[1::2], *interleaved[2 * count :])
+    return _run(_einsum_of_lists, interleaved[: 2 * count : 2], {"axes": axes, **keywords}, recipe)
+
+
+def _einsum_of_text(*operands: Any, subscripts: str, **keywords: Any) -> jax.Array:
+    return jnp.einsum(subscripts, *operands, **keywords)
+
+
+def _einsum_of_lists(*operands: Any, axes: Sequence[Any], **keywords: Any) -> jax.Array:
+    interleaved = [item for pair in zip(operands, axes, strict=False) for item in pair]
+    return jnp.einsum(*interleaved, *axes[len(operands) :], **keywords)  # type: ignore[no-any-return]
+
+
+def _run(
+    function: Callable[..., jax.Array],
+    operands: Sequence[Any],
+    keywords: dict[str, Any],
+    recipe: RecipeLike,
+) -> jax.Array:
+    # Flattening makes lists of axes hashable, as jit's static arguments must be.
+    leaves, tree = jax.tree.flatten(keywords)
+    leaves = [leaf.tolist() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    static = tree, tuple(tuple(leaf) if isinstance(leaf, list) else leaf for leaf in leaves)
+    operands = [x.__jax_array__() if hasattr(type(x), "__jax_array__") else x for x in operands]
+    return _run_jitted(function, static, as_recipe(recipe), *operands)  # type: ignore[no-any-return]
+
+
+# Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _run_jitted(
+    function: Callable[..., jax.Array], static: Any, recipe: Recipe | None, *operands: Any
+) -> jax.Array:
+    tree, leaves = static
+    traced = jax.make_jaxpr(functools.partial(function, **tree.unflatten(leaves)))(
+        *map(_stand_in, operands)
+    )
+    inputs = [Traced(operand, position) for position, operand in enumerate(operands)]
+    (result,) = replay(traced, inputs, any_dot(recipe, _options.current()), _keep_quantized)
+    return dequantized(result.value)  # type: ignore[no-any-return]
+
+
+def _stand_in(operand: Any) -> Any:
+    """What JAX's function is traced with: for a quantized array, the type that it stands for."""
+    if not isinstance(operand, QuantizedArray):
+        return operand
+    return jax.eval_shape(lambda q: jnp.asarray(q.values).astype(q.dtype), operand)
+
+
+def _keep_quantized(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    """Evaluates an equation, dequantizing only for operations that blocks cannot follow."""
+    x, primitive, parameters = next(iter(operands), None), equation.primitive, equation.params
+    if isinstance(x, QuantizedArray):
+        if primitive is primitives.transpose_p:
+            return [x.transpose(parameters["permutation"])]
+        if primitive is primitives.convert_element_type_p:
+            if jnp.issubdtype(parameters["new_dtype"], jnp.floating):
+                return [x.astype(parameters["new_dtype"])]
+        elif primitive is primitives.squeeze_p:
+            axes = parameters["dimensions"]
+            if all(x.full_block[axis] == 1 for axis in axes):
+                rest = [axis for axis in range(x.ndim) if axis not in axes]
+                return [x.transpose([*axes, *rest])[(0,) * len(axes)]]
+        elif _compat.only_retypes(primitive):
+            return [jax.tree.map(lambda leaf: bind(equation, [leaf])[0], x)]
+    return bind(equation, list(map(dequantized, operands)))

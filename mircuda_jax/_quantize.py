@@ -1,0 +1,102 @@
+"""Making quantized arrays."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from mircuda_jax import _compat, _options, _quantizer, _reference
+from mircuda_jax._operands import Format, Operand, block_count
+from mircuda_jax._quantized_array import QuantizedArray, fit_block, with_recipe
+from mircuda_jax._recipes import E4M3, Block, RecipeLike, as_recipe, as_storage
+
+
+def quantize(
+    x: ArrayLike,
+    block: Sequence[int | None] = (1, 128),
+    *,
+    storage: DTypeLike = E4M3,
+    power_of_two_scales: bool = False,
+) -> QuantizedArray:
+    """Quantizes `x` with a scale of `amax / 448` (for e4m3) in each block.
+
+    No gradient flows through it; to train through quantization, give a product a `recipe`.
+
+    Args:
+        x: a floating-point array.
+        block: how many values one scale covers along each trailing axis; `None` for all of them.
+        storage: e4m3, e5m2 or int8.
+        power_of_two_scales: rounds each scale up to a power of two.
+
+    Example:
+        >>> q = mx.quantize(x)  # [M, K] -> values [M, K], scales [M, ceil(K / 128)]
+    """
+    x = _as_floats(x, "quantize")
+    block = fit_block(block, x.shape)
+    leaves = _quantize(x, block, as_storage(storage), bool(power_of_two_scales), False)
+    return QuantizedArray(*leaves, block, x.dtype)
+
+
+def quantize_weight(w: ArrayLike, recipe: RecipeLike = "fp8") -> QuantizedArray:
+    """Quantizes a `[..., K, N]` weight once, and stores it as the kernels read it.
+
+    Example:
+        >>> q = mx.quantize_weight(w)
+        >>> y = mx.dot(x, q)  # x is quantized on the fly, by the same recipe
+    """
+    chosen = as_recipe(recipe)
+    if chosen is None:
+        raise ValueError("quantize_weight needs a recipe, not None")
+    w = _as_floats(w, "quantize_weight")
+    if w.ndim < 2:
+        raise ValueError(f"quantize_weight needs a weight of shape [..., K, N], not {w.shape}")
+    block = tuple(chosen.weight_block)
+    leaves = _quantize(w, block, np.dtype(chosen.storage), chosen.power_of_two_scales, True)
+    return with_recipe(QuantizedArray(*leaves, block[::-1], w.dtype).mT, chosen)
+
+
+def _as_floats(x: ArrayLike, function: str) -> jax.Array:
+    if isinstance(x, QuantizedArray):
+        raise TypeError(f"{function} got an array that is already quantized")
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{function} needs a floating-point array, not {x.dtype}")
+    return x
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _quantize(
+    x: jax.Array, block: Block, storage: np.dtype, power_of_two: bool, transposed: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The values and scales of `x`, with their last two axes swapped if `transposed`."""
+    full_block = (1,) * (x.ndim - len(block)) + block
+    scale_shape = tuple(map(block_count, x.shape, full_block))
+
+    def run(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = lax.stop_gradient(x)
+        if x.ndim == 0 or any(extent != 1 for extent in full_block[:-2]):
+            return _reference.quantize_blocks(x, block, storage, power_of_two)
+        format = Format(storage, *((1, 1) + block)[-2:], power_of_two)
+        # Rows that are scaled alone need no batch axis to keep them apart.
+        kept = 1 if format.rows == 1 and not transposed else 2
+        matrices = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-kept]), *x.shape[-kept:])
+        source = Operand(matrices, k_major=not transposed)
+        copy, _ = _quantizer.quantize(source, format.T if transposed else format, None, _options.current())
+        copy = copy.scales_laid(True)
+        return copy.values.reshape(stored(x.shape)), copy.scales.reshape(stored(scale_shape))
+
+    def stored(axes: tuple) -> tuple:  # type: ignore[type-arg]
+        return (*axes[:-2], axes[-1], axes[-2]) if transposed else axes
+
+    like = jax.typeof(x)
+    value_spec = tuple(like.sharding.spec)
+    scale_spec = tuple(
+        axes if extent == 1 else None for axes, extent in zip(value_spec, full_block, strict=True)
+    )
+    specs = jax.P(*stored(value_spec)), jax.P(*stored(scale_spec))
+    return _compat.with_auto_axes(run, like, specs)(x)  # type: ignore[no-any-return]

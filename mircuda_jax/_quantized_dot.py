@@ -1,0 +1,145 @@
+"""A `dot_general` with a recipe or a quantized operand, as a product of flattened operands."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax import _compat, _reference, _training  # noqa: F401 (registers the derivatives)
+from mircuda_jax._operands import Axes, Format, Operand, covers, flatten, merge_axes, split_axes
+from mircuda_jax._options import Options
+from mircuda_jax._plain_dot import plain_dot
+from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._recipes import PRESETS, Recipe, activation_format, name_of, weight_format
+from mircuda_jax._scaled_dot import Context, scaled_dot
+from mircuda_jax._tracing import Dot, Traced
+
+
+def dequantized(x: Any) -> Any:
+    return x.dequantize() if isinstance(x, QuantizedArray) else x
+
+
+def any_dot(recipe: Recipe | None, options: Options) -> Dot:
+    """The replacement for `dot_general` that quantizes where it is asked to, and can."""
+
+    def dot(lhs: Traced, rhs: Traced, parameters: dict[str, Any], result: _compat.Aval) -> jax.Array:
+        pair = lhs.value, rhs.value
+        (contracted, _), _ = numbers = parameters["dimension_numbers"]
+        is_asked = recipe or any(isinstance(x, QuantizedArray) for x in pair)
+        is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
+        if not (is_asked and is_narrow_float and contracted and all(x.size for x in pair)):
+            plain = (Traced(dequantized(x)) for x in pair)
+            return plain_dot(options)(*plain, parameters, result)  # type: ignore[call-arg]
+
+        def product(*pair: Any) -> jax.Array:
+            weight_is_first = lhs.position > rhs.position
+            return _product(pair, numbers, weight_is_first, result, recipe, options)
+
+        return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair)  # type: ignore[no-any-return]
+
+    return dot
+
+
+def _product(
+    pair: Sequence[Any],
+    dimension_numbers: Any,
+    weight_is_first: bool,
+    result: _compat.Aval,
+    recipe: Recipe | None,
+    options: Options,
+) -> jax.Array:
+    if weight_is_first:
+        pair, dimension_numbers = pair[::-1], [axes[::-1] for axes in dimension_numbers]
+    axes = split_axes(dimension_numbers, [x.ndim for x in pair])
+    tokens, weight = (_flatten(x, its_axes) for x, its_axes in zip(pair, axes, strict=True))
+    recipe = _agreed_recipe(recipe, [(x, y) for x, y in zip(pair, (tokens, weight), strict=True) if y.is_quantized][::-1])
+
+    # A first operand that is quantized as a weight is one, and the other's tokens stay independent.
+    is_swapped = tokens.is_quantized and not weight.is_quantized and (
+        _has_format(tokens, weight_format(recipe)) and not _has_format(tokens, activation_format(recipe))
+    )
+    if is_swapped:
+        tokens, weight = weight, tokens
+    tokens = tokens.replace(format=tokens.format or activation_format(recipe))
+    weight = weight.replace(format=weight.format or weight_format(recipe))
+    y = scaled_dot(tokens, weight, result.dtype, Context(recipe, options))
+    return (y.mT if is_swapped != weight_is_first else y).reshape(result.shape)
+
+
+def _flatten(x: Any, axes: Axes) -> Operand:
+    if not isinstance(x, QuantizedArray):
+        is_wide_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+        return flatten(jnp.asarray(x) if is_wide_float else jnp.asarray(x, np.float32), axes)
+
+    x.check()
+    stored = x.stored_axes
+    values, scales = map(lax.stop_gradient, jax.tree.leaves(x))
+    k_major = axes.is_k_major(x.shape, np.argsort(stored).tolist())
+    extents = {}
+    for group in axes.groups(k_major):
+        wanted = [1] * len(group) if group is axes.batch and group else _mergeable_block(x, group)
+        for axis, extent in zip(group, wanted, strict=True):
+            if extent not in (x.full_block[axis], None):
+                times = None if x.full_block[axis] is None else x.full_block[axis] // extent  # type: ignore[operator]
+                count = -(-x.shape[axis] // extent)
+                scales = _reference.spread(scales, stored[axis], times, count)
+        extents[group] = wanted[-1] if group else 1
+    groups = [[stored[axis] for axis in group] for group in axes.groups(k_major)]
+    format = Format(values.dtype, extents[axes.free], extents[axes.contracted])
+    return Operand(merge_axes(values, groups), merge_axes(scales, groups), format, k_major, k_major)
+
+
+def _mergeable_block(x: QuantizedArray, group: Sequence[int]) -> list[int | None]:
+    """The coarsest blocks, within the array's own, that are still runs once the axes are merged."""
+    block = [x.full_block[axis] for axis in group]
+    if len(group) < 2:
+        return block
+    if all(covers(extent, x.shape[axis]) for extent, axis in zip(block, group, strict=True)) and None in block:
+        return [None] * len(group)
+    size = x.shape[group[-1]]
+    return [*[1] * (len(group) - 1), math.gcd(block[-1] or size, size)]
+
+
+def _has_format(operand: Operand, format: Format) -> bool:
+    assert operand.format is not None
+
+    def meaning(format: Format) -> tuple[Any, ...]:
+        rows, depth = operand.rows, operand.depth
+        return format.storage, min(format.rows or rows, rows), min(format.depth or depth, depth)
+
+    return meaning(operand.format) == meaning(format)
+
+
+def _agreed_recipe(
+    recipe: Recipe | None, quantized: Sequence[tuple[QuantizedArray, Operand]]
+) -> Recipe:
+    """The recipe that was asked for if the quantized operands suit it, or else the first one's."""
+    if recipe is None:
+        array, operand = quantized[0]
+        return array.recipe or _recipe_of(operand)
+    formats = activation_format(recipe), weight_format(recipe), weight_format(recipe).T
+    for array, operand in quantized:
+        if not any(_has_format(operand, format) for format in formats):
+            raise ValueError(
+                f"recipe={name_of(recipe)!r} conflicts with an operand that is already quantized:"
+                f" {array!r}. Leave the recipe out to use the operand's own."
+            )
+    return recipe
+
+
+def _recipe_of(operand: Operand) -> Recipe:
+    """The preset whose blocks are most like an operand's, with the operand's storage."""
+    assert operand.format is not None
+    sizes = (operand.format.rows, operand.rows), (operand.format.depth, operand.depth)
+    rows_are_whole, depth_is_whole = (covers(block, size) and block not in (1, 128) for block, size in sizes)
+    name = "fp8"
+    if rows_are_whole and depth_is_whole:
+        name = "fp8_tensorwise"
+    elif depth_is_whole or (rows_are_whole and operand.format.depth == 1):
+        name = "fp8_rowwise"
+    return dataclasses.replace(PRESETS[name], storage=operand.format.storage)

@@ -1,0 +1,129 @@
+"""Runs JAX's own functions with their `dot_general`s replaced.
+
+Tracing `jnp.dot`, `jnp.einsum` or one of JAX's derivative rules, and then replaying the trace,
+gives JAX's promotion, broadcasting and errors for free, in every release.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.extend.core import primitives
+
+from mircuda_jax import _compat
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A value in a replay. `position` is that of the last of the user's operands that fed it."""
+
+    value: Any
+    position: int = -1
+
+
+# Takes a dot_general's two operands, its parameters and its result's type.
+Dot = Callable[[Traced, Traced, dict[str, Any], _compat.Aval], jax.Array]
+# Takes any other equation and its operands, and returns its results.
+Other = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+
+
+def bind(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    """Evaluates an equation unchanged."""
+    results = equation.primitive.bind(*operands, **equation.params)
+    return results if equation.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+
+
+def replay(
+    traced: core.ClosedJaxpr, inputs: Sequence[Traced], dot: Dot, other: Other = bind
+) -> list[Traced]:
+    jaxpr = traced.jaxpr
+    known = dict(zip(jaxpr.constvars, map(Traced, traced.consts), strict=True))
+    known.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(var: Any) -> Traced:
+        return Traced(var.val) if isinstance(var, core.Literal) else known[var]
+
+    for equation in _without_result_transposes(jaxpr):
+        operands = list(map(read, equation.invars))
+        position = max((operand.position for operand in operands), default=-1)
+        with equation.ctx.manager:
+            if inner := _compat.inner_jaxpr(equation):
+                results = replay(inner, operands, dot, other)
+            elif equation.primitive is primitives.dot_general_p:
+                lhs, rhs = operands
+                results = [Traced(dot(lhs, rhs, equation.params, equation.outvars[0].aval), position)]
+            else:
+                values = other(equation, [operand.value for operand in operands])
+                results = [Traced(value, position) for value in values]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _without_result_transposes(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    """Turns `dot(x, y).T` into `dot(y, x)`. XLA cannot fold a transpose into a custom call.
+
+    JAX emits the pair, one after the other, for every weight gradient, and never reuses the middle.
+    """
+    equations: list[core.JaxprEqn] = []
+    for equation in jaxpr.eqns:
+        if equations and _swaps_result(equations[-1], equation):
+            dot = equations.pop()
+            contracted, batch = dot.params["dimension_numbers"]
+            precision, result = dot.params["precision"], equation.outvars[0]
+            changes = {
+                "dimension_numbers": (contracted[::-1], batch[::-1]),
+                "precision": precision and precision[::-1],
+                "out_sharding": dot.params["out_sharding"] and result.aval.sharding,
+            }
+            equation = dot.replace(
+                invars=dot.invars[::-1], outvars=[result], params={**dot.params, **changes}
+            )
+        equations.append(equation)
+    return equations
+
+
+def _swaps_result(dot: core.JaxprEqn, transpose: core.JaxprEqn) -> bool:
+    if not (
+        dot.primitive is primitives.dot_general_p
+        and transpose.primitive is primitives.transpose_p
+        and transpose.invars[0] is dot.outvars[0]
+        and isinstance(dot.params["precision"], tuple | None)
+        and not _compat.unknown_dot_parameters(dot.params)
+    ):
+        return False
+    (contracted, _), (batch, _) = dot.params["dimension_numbers"]
+    middle, rank = dot.invars[0].aval.ndim - len(contracted), dot.outvars[0].aval.ndim
+    swap = (*range(len(batch)), *range(middle, rank), *range(len(batch), middle))
+    return tuple(transpose.params["permutation"]) == swap
+
+
+def with_dot(function: Callable[..., Any], dot: Dot) -> Callable[..., Any]:
+    """`function` with its products replaced. Whatever is not an array passes through untraced."""
+
+    def replaced(*args: Any) -> Any:
+        arrays, rebuild_args = _split_arrays(args)
+        rebuilders = []
+
+        def flat(*tracers: jax.Array) -> list[jax.Array]:
+            results, rebuild = _split_arrays(function(*rebuild_args(tracers)))
+            rebuilders.append(rebuild)
+            return results
+
+        results = replay(jax.make_jaxpr(flat)(*arrays), list(map(Traced, arrays)), dot)
+        return rebuilders[0]([result.value for result in results])
+
+    return replaced
+
+
+def _split_arrays(tree: Any) -> tuple[list[jax.Array], Callable[[Sequence[Any]], Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
+
+    def rebuild(arrays: Sequence[Any]) -> Any:
+        fresh = iter(arrays)
+        pairs = zip(leaves, is_array, strict=True)
+        return structure.unflatten([next(fresh) if new else leaf for leaf, new in pairs])
+
+    return [leaf for leaf, wanted in zip(leaves, is_array, strict=True) if wanted], rebuild

@@ -1,0 +1,29 @@
+import os
+
+# Several test processes may share one GPU, and the sharding tests want eight CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+
+import numpy as np
+import pytest
+from support import ON_HOPPER
+
+import mircuda_jax as mx
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not ON_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def no_fallback():
+    """On a GPU, a product that reached XLA fails its test, unless the test allows that."""
+    with mx.options(fallback="error"):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
