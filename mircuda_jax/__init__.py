@@ -12,9 +12,11 @@ if jax.__version_info__ < (0, 10, 2):
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from mircuda_jax import _compat, _runtime
+from mircuda_jax._checkpoints import load_safetensors
 from mircuda_jax._explain import Explanation, Product, explain
 from mircuda_jax._lowering import FallbackError, FallbackWarning
 from mircuda_jax._options import options
+from mircuda_jax._placement import device_put
 from mircuda_jax._products import dot, dot_general, einsum, matmul
 from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
@@ -30,11 +32,13 @@ __all__ = [
     "Product",
     "QuantizedArray",
     "Recipe",
+    "device_put",
     "dot",
     "dot_general",
     "einsum",
     "explain",
     "export_checks",
+    "load_safetensors",
     "matmul",
     "options",
     "quantize",
