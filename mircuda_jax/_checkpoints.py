@@ -286,7 +286,7 @@ def _as_sharding(target: Any, tensor: Tensor) -> jax.sharding.Sharding | None:
     if target is None:
         return None
     if isinstance(target, jax.Device):
-        return jax.sharding.SingleDeviceSharding(target)
+        return jax.sharding.make_single_device_sharding(target)
     if not isinstance(target, jax.sharding.Sharding | jax.P):
         raise TypeError(
             f"{tensor.name!r} needs a device, a Sharding, a PartitionSpec or None, not {target!r}"
