@@ -16,6 +16,12 @@ from jax.interpreters import mlir, partial_eval
 # JAX exports no stable name for the type of an abstract value.
 Aval = Any
 
+# `jit`'s `inline` argument, for inlining while tracing and while lowering. From jax 0.11 on, `True`
+# means the second; before, it meant the first and there was no second.
+_Inline = getattr(jax, "Inline", None)
+INLINE_EARLY: Any = _Inline.JAX_EARLY if _Inline else True
+_INLINE_LATE = _Inline.JAX_LATE if _Inline else None
+
 
 def has_cuda_plugin() -> bool:
     """Whether JAX could start a CUDA backend. Asking JAX would start it."""
@@ -151,6 +157,13 @@ def with_auto_axes(function: Callable[..., Any], like: Aval, specs: Any) -> Call
     return automatic
 
 
-def is_inlined(equation: core.JaxprEqn) -> bool:
-    """Whether a `jit` equation is a library's wrapper, as ours and `jax.numpy`'s are."""
-    return equation.params["inline"] is True or getattr(equation.params["inline"], "name", "") == "JAX_EARLY"
+def is_library_wrapper(equation: core.JaxprEqn) -> bool:
+    """Whether this is the `jit` around a `jax.numpy` function, whose trace all callers share."""
+    return equation.primitive is primitives.jit_p and equation.params["inline"] is _INLINE_LATE
+
+
+def on_dead_results(
+    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+) -> None:
+    """Registers a rule for dead-code elimination. jax 0.12 passes one more argument, in between."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

@@ -98,7 +98,7 @@ def _products(jaxpr: core.Jaxpr, outer_scope: str, caller: str | None) -> Iterat
         elif primitive is _training.tangent_dot_p:
             yield from _products(_training.expand(equation), scope, caller or _compat.source_line(equation))
         else:
-            is_inlined = primitive is primitives.jit_p and _compat.is_inlined(equation)
+            is_inlined = _compat.is_library_wrapper(equation)
             source = caller or (_compat.source_line(equation) if is_inlined else None)
             for inner in core.jaxprs_in_params(equation.params):
                 yield from _products(inner, scope, source)

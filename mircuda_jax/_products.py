@@ -125,12 +125,12 @@ def _run(
     leaves, tree = jax.tree.flatten(keywords)
     leaves = [leaf.tolist() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     static = tree, tuple(tuple(leaf) if isinstance(leaf, list) else leaf for leaf in leaves)
-    operands = [x.__jax_array__() if hasattr(type(x), "__jax_array__") else x for x in operands]
+    operands = [x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands]
     return _run_jitted(function, static, as_recipe(recipe), *operands)  # type: ignore[no-any-return]
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_compat.INLINE_EARLY)
 def _run_jitted(
     function: Callable[..., jax.Array], static: Any, recipe: Recipe | None, *operands: Any
 ) -> jax.Array:

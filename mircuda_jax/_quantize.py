@@ -69,7 +69,7 @@ def _as_floats(x: ArrayLike, function: str) -> jax.Array:
     return x
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=_compat.INLINE_EARLY)
 def _quantize(
     x: jax.Array, block: Block, storage: np.dtype, power_of_two: bool, transposed: bool
 ) -> tuple[jax.Array, jax.Array]:

@@ -197,9 +197,11 @@ class QuantizedArray:
         if len(index) == 1 and isinstance(index[0], jax.Array) and index[0].ndim == 0:
             # One index for both leaves, so that the lowering can tell that they belong together.
             i = jnp.where(index[0] < 0, index[0] + len(self), index[0]).astype(np.int32)
-            return jax.tree.map(  # type: ignore[no-any-return]
-                lambda x: lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False), array
-            )
+
+            def entry(x: jax.Array) -> jax.Array:
+                return lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False).reshape(x.shape[1:])
+
+            return jax.tree.map(entry, array)  # type: ignore[no-any-return]
         return jax.tree.map(lambda x: x[index], array)  # type: ignore[no-any-return]
 
     def check(self) -> None:

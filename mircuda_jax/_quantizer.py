@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _cuda, _reference
 from mircuda_jax._lowering import lower_by_platform, memory_order
@@ -189,7 +189,7 @@ _compat.run_eagerly_through_jit(quantize_p)
 ad.primitive_jvps[quantize_p] = _quantize_jvp
 ad.primitive_transposes[quantize_p] = _quantize_transpose
 batching.primitive_batchers[quantize_p] = _quantize_batch
-partial_eval.dce_rules[quantize_p] = _drop_unused_copy
+_compat.on_dead_results(quantize_p, _drop_unused_copy)
 mlir.register_lowering(quantize_p, _lower_quantize, cacheable=False)
 
 dequantize_p.def_abstract_eval(

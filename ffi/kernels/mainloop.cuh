@@ -82,9 +82,10 @@ struct Mainloop {
   // stage, which is still held.
   template <class Accumulator>
   __forceinline__ int sum_in_place(Accumulator (&sum)[kColumns / 2], const Tile& tile) {
-    int previous = 0;
+    int previous = 0, k = tile.k_begin;
+    pin(sum);
 #pragma unroll 1
-    for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
+    do {
       ring.wait_until_full();
       wgmma_begin();
 #pragma unroll
@@ -96,7 +97,8 @@ struct Mainloop {
       wgmma_wait<1>();
       if (k > tile.k_begin) ring.release(previous);
       previous = ring.stage;
-    }
+      ring.advance();
+    } while (++k < tile.k_end);
     wgmma_wait<0>();
     pin(sum);
     return previous;

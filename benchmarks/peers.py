@@ -1,0 +1,73 @@
+"""cuBLAS, through PyTorch, and DeepGEMM. A peer that is not installed stays out of the race.
+
+Their operands come ready: quantized, laid out and padded at no cost to them.
+"""
+
+import importlib
+import importlib.util
+from typing import Any
+
+from benchmarks.clock import Thunk
+
+
+def _optional(name: str) -> Any:
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+torch = _optional("torch")
+deep_gemm = torch and _optional("deep_gemm")
+
+
+def _normal(*shape: int) -> Any:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _fp8(rows: int, depth: int, block_rows: int) -> tuple[Any, Any]:
+    """Values that fill e4m3's range as quantized ones do, and scales as DeepGEMM wants them."""
+    values = (_normal(rows, depth) * 150).clamp(-448, 448).to(torch.float8_e4m3fn)
+    if block_rows == 1:
+        return values, (torch.rand(depth // 128, rows + -rows % 4, device="cuda") + 0.5).T[:rows]
+    return values, torch.rand(-(-rows // 128), depth // 128, device="cuda") + 0.5
+
+
+def bf16(m: int, n: int, k: int) -> dict[str, Thunk]:
+    if not torch:
+        return {}
+    x, w, transposed, y = _normal(m, k), _normal(k, n), _normal(n, k), _normal(m, n)
+    peers = {
+        "cublas-nn": lambda: torch.mm(x, w, out=y),
+        "cublas-nt": lambda: torch.mm(x, transposed.T, out=y),
+    }
+    if deep_gemm:
+        peers["deepgemm"] = lambda: deep_gemm.bf16_gemm_nt(x, transposed, y, compiled_dims="nk")
+    return peers
+
+
+def block_fp8(m: int, n: int, k: int) -> dict[str, Thunk]:
+    if not deep_gemm:
+        return {}
+    x, w, y = _fp8(m, k, 1), _fp8(n, k, 128), _normal(m, n)
+    return {"deepgemm": lambda: deep_gemm.fp8_gemm_nt(x, w, y, compiled_dims="nk")}
+
+
+def tensor_fp8(m: int, n: int, k: int) -> dict[str, Thunk]:
+    if not torch:
+        return {}
+    (x, _), (w, _), one = _fp8(m, k, 1), _fp8(n, k, 128), torch.ones((), device="cuda")
+    return {"cublas-tensor": lambda: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)}
+
+
+def weight_gradient(m: int, n: int, k: int) -> dict[str, Thunk]:
+    """DeepGEMM's only kernel for this adds into an f32 result."""
+    if not deep_gemm:
+        return {}
+    g, x, dw = _fp8(n, m, 1), _fp8(k, m, 1), _normal(n, k).float()
+    settings = {"c": dw, "recipe": (1, 1, 128), "compiled_dims": "mn"}
+    return {"deepgemm": lambda: deep_gemm.fp8_gemm_nt(g, x, dw, **settings)}
+
+
+def copy(*shape: int) -> dict[str, Thunk]:
+    if not torch:
+        return {}
+    source, target = _normal(*shape), _normal(*shape)
+    return {"torch-copy": lambda: target.copy_(source)}

@@ -1,0 +1,28 @@
+"""The shapes of each suite, as (M, N, K) unless it says otherwise."""
+
+Shape = tuple[int, ...]
+
+# The (N, K) of the projections in Llama-3-8B and DeepSeek-V3.
+LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+DEEPSEEK = [(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+
+
+def with_rows(rows: list[int], weights: list[tuple[int, int]]) -> list[Shape]:
+    return [(m, n, k) for m in rows for n, k in weights]
+
+
+def cubes(*sizes: int) -> list[Shape]:
+    return [(size,) * 3 for size in sizes]
+
+
+BF16_LARGE = cubes(1024, 2048, 4096, 8192) + with_rows([8192], LLAMA)
+BF16_DECODE = with_rows([1, 16, 128], LLAMA)
+FP8_LARGE = with_rows([4096], DEEPSEEK) + cubes(8192)
+FP8_DECODE = with_rows([1, 16], DEEPSEEK)
+FP8_DECODE_128 = with_rows([128], DEEPSEEK)
+TRAIN = with_rows([8192], LLAMA)
+CROSSOVER = with_rows([1, 16, 256, 1024, 4096], [(4096, 4096)]) + cubes(1024, 2048)
+QUANTIZE: list[Shape] = [(4096, 7168), (16384, 4096)]  # (M, K)
+# Small, unaligned, and batched as (batch, M, N, K).
+EVERYDAY = [*cubes(256, 512, 1000), (4096, 50257, 768), (64, 1024, 1024, 128)]
+STACKS: list[Shape] = [(8, 16, 4096, 4096)]  # (layers, M, N, K)
