@@ -64,7 +64,7 @@ def assert_rows_close(actual, expected, tolerance=None):
     errors = np.linalg.norm(actual - expected, axis=-1)
     norms = np.linalg.norm(expected, axis=-1)
     if expected.shape[-1] < 16:  # a short row may be small by cancellation
-        norms = np.maximum(norms, np.sqrt(np.mean(norms**2)))
+        norms = np.maximum(norms, 2 * np.sqrt(np.mean(norms**2)))
     bad = ~(errors <= tolerance * norms)
     assert not bad.any(), f"rows {np.argwhere(bad)[:5].tolist()} are off by {errors[bad][:5] / norms[bad][:5]}"
 

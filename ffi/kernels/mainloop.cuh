@@ -52,6 +52,8 @@ struct Mainloop {
       sum_promoted(sum, tile);
     } else if constexpr (ATile::kType == s8) {
       int exact[kColumns / 2] = {};
+      pin(exact);
+      wgmma_begin();
       int last = sum_in_place(exact, tile);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) sum[i] = __int_as_float(exact[i]);
@@ -82,10 +84,9 @@ struct Mainloop {
   // stage, which is still held.
   template <class Accumulator>
   __forceinline__ int sum_in_place(Accumulator (&sum)[kColumns / 2], const Tile& tile) {
-    int previous = 0, k = tile.k_begin;
-    pin(sum);
+    int previous = 0;
 #pragma unroll 1
-    do {
+    for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
       ring.wait_until_full();
       wgmma_begin();
 #pragma unroll
@@ -97,8 +98,7 @@ struct Mainloop {
       wgmma_wait<1>();
       if (k > tile.k_begin) ring.release(previous);
       previous = ring.stage;
-      ring.advance();
-    } while (++k < tile.k_end);
+    }
     wgmma_wait<0>();
     pin(sum);
     return previous;
