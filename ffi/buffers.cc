@@ -61,7 +61,7 @@ Matrices Buffers::next(std::string_view type_name) {
 }
 
 TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
-  cuuint64_t pitch = cuuint64_t(matrices.length) * matrices.type.bytes;
+  cuuint64_t pitch = matrices.pitch();
   require(pitch % 16 == 0 && reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0,
           "TMA needs rows that start on multiples of 16 bytes, and these are ", pitch,
           " bytes long from ", matrices.data);
@@ -76,14 +76,14 @@ TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
                                : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                  : CU_TENSOR_MAP_SWIZZLE_128B;
   // f32 on its way to the tensor cores is rounded to tf32 by TMA; wgmma would truncate it.
-  bool rounds = matrices.type.xla == DataType::F32 && access == Access::load && box.swizzled;
+  bool rounds = matrices.type.xla == DataType::F32 && access != Access::store && box.swizzled;
 
   TensorMap map;
   static_assert(sizeof(map) == sizeof(CUtensorMap));
   MIRCUDA_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
                rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : matrices.type.tma, 3, matrices.data,
                sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+               access == Access::stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

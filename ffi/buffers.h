@@ -26,6 +26,8 @@ struct Matrices {
   int count;
   int lines;   // the outer axis of each matrix
   int length;  // the contiguous one
+
+  long long pitch() const { return 1ll * length * type.bytes; }
 };
 
 // Hands out a call's operands, or its results, in order. Each must have the type that the kernel
@@ -49,7 +51,9 @@ struct Box {
   bool swizzled = true;
 };
 
-enum class Access { load, store };
+// A `load` makes L2 fetch the next block of K too, which would only delay a `stream` that is bound
+// by DRAM.
+enum class Access { load, stream, store };
 
 TensorMap tensor_map(const Matrices& matrices, Box box, Access access);
 

@@ -70,8 +70,11 @@ ScaleView take_scales(const Description& description, const std::string& name, c
               (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
               1ll * rows * blocks <= INT_MAX / scales.count,
           "the scales of operand ", name, " do not fit its shape");
-  return {static_cast<const float*>(scales.data), rows * blocks,
-          rows == 1 ? 0 : (k_major ? blocks : 1), blocks == 1 ? 0 : (k_major ? 1 : rows), shift};
+  int row_stride = rows == 1 ? 0 : k_major ? blocks : 1;
+  int k_stride = blocks == 1 ? 0 : k_major ? 1 : rows;
+  bool in_fours = row_stride == 1 && shift == 0 && rows % 4 == 0 &&
+                  reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
+  return {static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
 }
 
 // The box of one of `sharers` blocks that load a tile together; see OperandTile::load.
@@ -79,24 +82,45 @@ Box operand_box(const Side& side, int tile_rows, int sharers) {
   return {kBlockBytes / side.values.type.bytes, (side.k_major ? tile_rows : 64) / sharers};
 }
 
+HeadStart head_start(const Description& description, const Product& product,
+                     const GemmArguments& arguments) {
+  auto if_small = [](const void* data, long long size) {
+    constexpr long long kSmall = 2 << 20;
+    return ByteRange{static_cast<const unsigned char*>(data), size <= kSmall ? unsigned(size) : 0};
+  };
+  auto scales = [&](const OperandView& operand) {
+    return if_small(operand.scales.data, 4ll * operand.scales.batch_stride * operand.matrices);
+  };
+  const Matrices &a = product.a.values, &b = product.b.values;
+  int blocks = std::min(description.number("head_start"), kMostHeadStartBlocks);
+  return {{if_small(a.data, a.pitch() * a.lines * a.count), scales(arguments.a), scales(arguments.b)},
+          static_cast<const unsigned char*>(b.data),
+          b.pitch(),
+          b.lines,
+          arguments.b.matrix ? 0 : blocks};
+}
+
 // Everything but the tile order and the result's map.
 GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
-                             Box b_box, bool a_has_scales, Buffers& operands) {
+                             Box b_box, Access access, bool a_has_scales, Buffers& operands) {
   GemmArguments arguments{};
+  const Matrices& b = product.b.values;
+  arguments.a_map = tensor_map(product.a.values, a_box, access);
+  arguments.b_map = tensor_map(b, b_box, access);
   arguments.result = product.result.data;
-  arguments.k_blocks = ceil_div(product.depth(), kBlockBytes / product.b.values.type.bytes);
-  auto fill = [&](OperandView& view, const char* name, const Side& side, Box box, bool scaled) {
-    view.map = tensor_map(side.values, box, Access::load);
+  arguments.k_blocks = ceil_div(product.depth(), kBlockBytes / b.type.bytes);
+  auto fill = [&](OperandView& view, const char* name, const Side& side, bool scaled) {
     view.rows = side.rows;
     view.matrices = side.values.count;
     if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, operands);
   };
   bool scaled = description.word("scaling") != "unscaled";
-  fill(arguments.a, "a", product.a, a_box, scaled && a_has_scales);
-  fill(arguments.b, "b", product.b, b_box, scaled);
+  fill(arguments.a, "a", product.a, scaled && a_has_scales);
+  fill(arguments.b, "b", product.b, scaled);
   if (description.number("indexed")) {
     arguments.b.matrix = static_cast<const int*>(operands.next("s32").data);
   }
+  arguments.head_start = head_start(description, product, arguments);
   return arguments;
 }
 
@@ -109,7 +133,7 @@ void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buf
   Product product = take_product(description, operands, results);
   GemmArguments arguments =
       gemm_arguments(description, product, operand_box(product.a, tile_m, cluster_n),
-                     operand_box(product.b, tile_n, cluster_m), true, operands);
+                     operand_box(product.b, tile_n, cluster_m), Access::load, true, operands);
   arguments.order = tile_order(product.result, tile_m * cluster_m, tile_n * cluster_n,
                                description.number("band"));
   if (description.number("aligned_result")) {
@@ -127,7 +151,7 @@ void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, B
   Product product = take_product(description, operands, results);
   Box tokens = quantizes ? Box{128, tile_m, false} : operand_box(product.a, tile_m, 1);
   GemmArguments arguments = gemm_arguments(description, product, tokens,
-                                           operand_box(product.b, tile_n, 1), !quantizes, operands);
+                                           operand_box(product.b, tile_n, 1), Access::stream, !quantizes, operands);
   require(product.a.k_major && arguments.k_blocks >= kernel.cluster_blocks(),
           "the few-rows kernel needs K-major tokens and a block of K for each split");
   arguments.order = tile_order(product.result, tile_m, tile_n, INT_MAX);
@@ -140,7 +164,7 @@ void launch_portable(const Kernel& kernel, CUstream stream, Buffers& operands, B
   const Matrices &a = product.a.values, &b = product.b.values, &result = product.result;
   if (description.number("tensor_cores")) {
     for (const Matrices* matrices : {&a, &b, &result}) {
-      require(1ll * matrices->length * matrices->type.bytes % 16 == 0,
+      require(matrices->pitch() % 16 == 0,
               "the portable tensor-core kernels need rows that are multiples of 16 bytes");
     }
   }

@@ -11,21 +11,22 @@ QuantizedView take_copy(const Description& description, bool transposed, const M
   Matrices values = results.next(description.word("storage")), scales = results.next("f32");
 
   // The copy's lines and their length, and how many scales it has in each of those directions.
-  int lines = input.lines, length = input.length, down = scales.lines, along = scales.length;
-  if (transposed) std::swap(lines, length), std::swap(down, along);
+  bool k_major = description.number("scales_k_major");
+  int lines = transposed ? input.length : input.lines, length = transposed ? input.lines : input.length;
+  int down = k_major ? scales.lines : scales.length, along = k_major ? scales.length : scales.lines;
   bool scales_fit = extent == "given"
                         ? along == 1 && (down == 1 || down == lines)
                         : along == ceil_div(length, 128) &&
                               down == (extent == "square" ? ceil_div(lines, 128) : lines);
   require(scales_fit && values.lines == lines && values.length == length &&
               values.count == input.count && scales.count == input.count &&
-              (length % 8 == 0 ||
+              (length % (transposed ? 16 : 8) == 0 ||
                !description.number(transposed ? "aligned_rows" : "aligned_columns")),
           "a quantized copy does not fit its input's shape");
 
   const void* maxima = extent == "given" ? operands.next("f32").data : nullptr;
   return {static_cast<unsigned char*>(values.data), static_cast<float*>(scales.data),
-          static_cast<const float*>(maxima), scales.lines, scales.length};
+          static_cast<const float*>(maxima), transposed ? along : down, transposed ? down : along, transposed == k_major};
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax import _reference, _runtime
-from mircuda_jax._operands import Format, Operand, covers, result_shape
+from mircuda_jax._operands import Format, Operand, covers
 from mircuda_jax._options import Options
 from mircuda_jax._plans import (
     ALIGNMENT,
@@ -40,14 +40,11 @@ def product(
 ) -> jax.Array:
     """`a @ b.T`. With an `index`, `b` is a stack, of which only that matrix is read."""
     problem, plan = choice.problem, choice.plan
-    shape = result_shape(a, a if index is not None else b)[:-2] + (problem.m, problem.n)
+    shape = (*(a.batch if index is not None else a.batch or b.batch), problem.m, problem.n)
     quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
-    constants = dict(product_constants(problem, plan))
-    if isinstance(plan, FewRowsPlan):
-        constants["power_of_two"] = bool(quantizes and a.format and a.format.power_of_two)
-    settings = {**_launch_settings(options), "indexed": index is not None}
+    settings = {**_launch_settings(options), **plan.settings(), "indexed": index is not None}
     if isinstance(plan, HopperPlan):
-        settings |= {"band": plan.band, "max_sms": options.max_sms or 0}
+        settings["max_sms"] = options.max_sms or 0
 
     a = a if quantizes else _conform(a, problem.a, problem, options)
     b = _conform(b, problem.b, problem, options)
@@ -72,7 +69,7 @@ def product(
         operands.append(index.astype(np.int32))
 
     (result,) = _runtime.call(
-        describe(plan.family, constants, settings),
+        describe(plan.family, product_constants(problem, plan), settings),
         operands,
         [jax.ShapeDtypeStruct(stored_shape, DTYPES[problem.result])],
     )
@@ -95,7 +92,7 @@ def _launch_settings(options: Options) -> dict[str, int | str]:
 def _conform(operand: Operand, side: Side, problem: Problem, options: Options) -> Operand:
     """The operand in the type and layout of its side of the problem."""
     if operand.format is not None and not operand.is_quantized:
-        (operand, _) = quantize(operand, operand.format, None, options)  # type: ignore[assignment]
+        operand, _ = quantize(operand, operand.format, None, options)
     if problem.scaling == "unscaled":
         operand = _reference.dequantize(operand, DTYPES[side.type])
     return operand.laid(side.k_major)
@@ -124,52 +121,53 @@ def _kernel_scales(operand: Operand) -> tuple[jax.Array, int]:
 
 
 def quantize(
-    operand: Operand, forward: Format | None, backward: Format | None, options: Options
-) -> tuple[Operand | None, Operand | None]:
+    operand: Operand,
+    forward: Format | None,
+    backward: Format | None,
+    options: Options,
+    scales_k_major: bool = False,
+) -> tuple[Any, Any]:
     """K-major copies of the operand in `forward` and of its transpose in `backward`, from one read.
 
-    The two formats have the same storage and rounding. Each copy's scales lie as the input does.
+    The two formats have the same storage and rounding; where one is `None`, so is its copy. Scales
+    that are not K-major are a little faster to write and to read.
     """
     if not operand.k_major:
-        return quantize(operand.T, backward, forward, options)[::-1]
-    wanted = [
-        (name, source, format)
-        for name, source, format in (("straight", operand, forward), ("transposed", operand.T, backward))
-        if format is not None
-    ]
-    extents = {name: _extent(source, format) for name, source, format in wanted}
+        return quantize(operand.T, backward, forward, options, scales_k_major)[::-1]
+    requests = {"straight": (operand, forward), "transposed": (operand.T, backward)}
+    wanted = {name: (source, format) for name, (source, format) in requests.items() if format}
+    extents = {name: _extent(*request) for name, request in wanted.items()}
     if not (_has_quantize_kernel(operand, options) and all(extents.values())):
-        copies = {name: _reference.quantize(source, format) for name, source, format in wanted}
-        return copies.get("straight"), copies.get("transposed")
+        return _reference.quantize_both_ways(operand, forward, backward, scales_k_major)
 
-    x = operand.values if TYPES.get(operand.values.dtype) in ("bf16", "f16") else operand.values.astype(np.float32)
+    x = operand.values
+    if TYPES.get(x.dtype) not in ("bf16", "f16"):
+        x = x.astype(np.float32)
     operands, results = [x], []
-    for name, source, format in wanted:
-        laid = format if source.k_major else format.T
+    for name, (source, format) in wanted.items():
         if extents[name] == "given":
+            laid = format if source.k_major else format.T
             operands.append(_reference.block_maxima(x, (laid.rows, laid.depth)))
+        scale_shape = format.scale_shape(source.rows, source.depth)[:: 1 if scales_k_major else -1]
         results += [
             jax.ShapeDtypeStruct((*source.batch, source.rows, source.depth), format.storage),
-            jax.ShapeDtypeStruct((*source.batch, *laid.scale_shape(*x.shape[-2:])), np.float32),
+            jax.ShapeDtypeStruct((*source.batch, *scale_shape), np.float32),
         ]
-    any_format = wanted[0][2]
     constants: Fields = {
         "input": TYPES[x.dtype],
-        "storage": TYPES[any_format.storage],
-        "power_of_two": any_format.power_of_two,
-        "straight": extents.get("straight") or "no_copy",
-        "transposed": extents.get("transposed") or "no_copy",
-        "aligned_rows": backward is None or operand.rows % 8 == 0,
+        "storage": TYPES[format.storage],
+        "power_of_two": format.power_of_two,
+        **{name: extents.get(name) or "no_copy" for name in requests},
+        "aligned_rows": backward is None or operand.rows % 16 == 0,
         "aligned_columns": operand.depth % 8 == 0,
         "shared_bytes": QUANTIZE_SHARED_BYTES,
     }
-    description = describe("quantize", constants, _launch_settings(options))
-    arrays = iter(_runtime.call(description, operands, results))
-    copies = {
-        name: Operand(next(arrays), next(arrays), format, True, source.k_major)
-        for name, source, format in wanted
-    }
-    return copies.get("straight"), copies.get("transposed")
+    settings = {**_launch_settings(options), "scales_k_major": scales_k_major}
+    arrays = iter(_runtime.call(describe("quantize", constants, settings), operands, results))
+    return (
+        forward and Operand(next(arrays), next(arrays), forward, True, scales_k_major),
+        backward and Operand(next(arrays), next(arrays), backward, True, scales_k_major),
+    )
 
 
 def _has_quantize_kernel(operand: Operand, options: Options) -> bool:

@@ -126,6 +126,12 @@ def memory_order(value: Any, rank: int) -> tuple[int, ...]:
     return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0], rank))
 
 
+def is_transpose(matrices: Any) -> bool:
+    """Whether a value's last two axes lie swapped in memory."""
+    rank = len(matrices.type.shape)
+    return memory_order(matrices, rank)[-1] == rank - 2
+
+
 @dataclasses.dataclass(frozen=True)
 class _Stack:
     """The stacks that `b`'s `leaves` arrays were sliced from, then the index unless `start` is."""

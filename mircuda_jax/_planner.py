@@ -10,6 +10,7 @@ from mircuda_jax import _costs
 from mircuda_jax._device import Device
 from mircuda_jax._plans import (
     ALIGNMENT,
+    BLOCK_BYTES,
     BULK,
     BYTES,
     SHORT,
@@ -25,6 +26,8 @@ from mircuda_jax._plans import (
 
 # A Hopper multiprocessor's shared memory, of which each resident block gives 1 KiB to the system.
 _SHARED_BYTES = 228 * 1024
+# Enough requests to keep DRAM busy. More only lengthen the queue that everything else waits in.
+_BYTES_IN_FLIGHT = 8 * 2**20
 _FEW_ROWS = (8, 16, 32, 64, 128)
 _MOST_ROWS_TO_QUANTIZE = 32
 
@@ -68,8 +71,10 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
                 continue
             if cluster_m * cluster_n > device.multiprocessors:
                 continue
+            blocks = min(problem.batch * rows * columns, device.multiprocessors)
+            head_start = _head_start(blocks * tile_n) if blocks < device.multiprocessors else 0
             band = max(1, 2048 // (tile_m * cluster_m))
-            plan = HopperPlan(tile_m, tile_n, 8, cluster_m, cluster_n, band=band)
+            plan = HopperPlan(tile_m, tile_n, 8, cluster_m, cluster_n, band=band, head_start=head_start)
             yield _deepest(plan, problem)
 
 
@@ -83,18 +88,25 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
             continue
         blocks = problem.batch * ceil_div(problem.n, tile_n) * split
         # Blocks that all run at once finish together; registers limit how many can.
-        registers = (tile_n * 2 + 160) * (48 + tile_m * (1 + problem.is_fp8) // 2)
+        registers = (tile_n * 2 + 64 + 16 * min(tile_m, 16) * quantizes) * (48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
         resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
-        plan = FewRowsPlan(tile_m, tile_n, 16, split, resident, quantizes)
-        plan = _deepest(plan, problem, resident)
-        if plan.stages >= 2:
+        stages = min(max(round(_BYTES_IN_FLIGHT / (blocks * tile_n * BLOCK_BYTES) / 4), 1), 4) * 4
+        plan = FewRowsPlan(tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n))
+        # The warps that quantize take the stages in turn, four at a time.
+        plan = _deepest(plan, problem, resident, step=4 if quantizes else 1)
+        if plan.stages >= 3:
             yield plan
 
 
-def _deepest(plan: _Pipelined, problem: Problem, resident: int = 1) -> _Pipelined:
+def _head_start(rows: int) -> int:
+    """How many blocks of K to prefetch, for so many rows of weights over the whole grid."""
+    return min(max(round(_BYTES_IN_FLIGHT / 2 / (rows * BLOCK_BYTES)), 1), 4)
+
+
+def _deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 1) -> _Pipelined:
     """The plan with as many of its stages as shared memory holds."""
     while plan.stages > 1 and plan.shared_bytes(problem) > _SHARED_BYTES // resident - 1024:
-        plan = dataclasses.replace(plan, stages=plan.stages - 1)
+        plan = dataclasses.replace(plan, stages=plan.stages - step)
     return plan
 
 

@@ -58,6 +58,7 @@ class Problem:
     true_f32: bool = False
     # The type of `a` if it has yet to be quantized, in a way that the few-rows kernel can do.
     raw_tokens: Type | None = None
+    power_of_two: bool = False  # how the scales of raw tokens are rounded
 
     @property
     def k_blocks(self) -> int:
@@ -81,9 +82,17 @@ class Problem:
         }
 
 
+def _fields(plan: object, names: str) -> Fields:
+    return {name: getattr(plan, name) for name in names.split()}
+
+
 @dataclasses.dataclass(frozen=True)
 class HopperPlan:
-    """For ffi/kernels/hopper.cuh. `band` is the height, in clusters, of a band of tiles."""
+    """For ffi/kernels/hopper.cuh.
+
+    `band` is the height, in clusters, of a band of tiles. `head_start` is how many blocks of K are
+    prefetched before TMA is ready.
+    """
 
     family: ClassVar[str] = "hopper"
 
@@ -94,10 +103,7 @@ class HopperPlan:
     cluster_n: int = 1
     store_buffers: int = 2
     band: int = 8
-    take_turns: bool = False
-    a_registers: bool = False
-    unroll: int = 1
-    early: bool = True
+    head_start: int = 0
 
     def shared_bytes(self, problem: Problem) -> int:
         row_bytes = self.tile_n * BYTES[problem.result]
@@ -108,8 +114,14 @@ class HopperPlan:
         return round_up(self.stages * stage + stores + scales, 1024)
 
     def constants(self, problem: Problem) -> Fields:
-        tuning = {name: value for name, value in vars(self).items() if name != "band"}
-        return {**tuning, "scaling": problem.scaling, "aligned_result": problem.aligned_result}
+        return {
+            **_fields(self, "tile_m tile_n stages cluster_m cluster_n store_buffers"),
+            "scaling": problem.scaling,
+            "aligned_result": problem.aligned_result,
+        }
+
+    def settings(self) -> Fields:
+        return _fields(self, "band head_start")
 
     def __str__(self) -> str:
         return (
@@ -130,6 +142,7 @@ class FewRowsPlan:
     split: int = 1
     resident: int = 1
     quantizes: bool = False
+    head_start: int = 0
 
     @property
     def inbox_pieces(self) -> int:
@@ -143,16 +156,21 @@ class FewRowsPlan:
         stage = tiles + self.tile_m * 4 + 24
         return round_up(self.stages * stage + self.inbox_pieces * 512 + 24, 1024)
 
+    def _scaling(self, problem: Problem) -> Scaling:
+        """Tokens are this kernel's columns, and each has its own scale."""
+        return "column_scaled" if problem.scaling == "block_scaled" else problem.scaling
+
     def constants(self, problem: Problem) -> Fields:
-        # Tokens are this kernel's columns, so their scales go through shared memory.
-        scaling = "column_scaled" if problem.scaling == "block_scaled" else problem.scaling
         return {
-            **{name: value for name, value in vars(self).items() if name != "quantizes"},
+            **_fields(self, "tile_m tile_n stages split resident inbox_pieces"),
             "a": problem.raw_tokens if self.quantizes and problem.raw_tokens else problem.a.type,
             "a_storage": problem.a.type,
-            "scaling": scaling,
-            "inbox_pieces": self.inbox_pieces,
+            "scaling": self._scaling(problem),
+            "power_of_two": self.quantizes and problem.power_of_two,
         }
+
+    def settings(self) -> Fields:
+        return _fields(self, "head_start")
 
     def __str__(self) -> str:
         return (
@@ -184,9 +202,10 @@ class PortablePlan:
 
     def constants(self, problem: Problem) -> Fields:
         tile_k = self.tile_k * 2 // problem.a.bytes if self.tensor_cores else self.tile_k
-        return {name: value for name, value in vars(self).items() if name != "name"} | {
-            "tile_k": tile_k
-        }
+        return {**_fields(self, "tile_m tile_n warp_m warp_n stages tensor_cores"), "tile_k": tile_k}
+
+    def settings(self) -> Fields:
+        return {}
 
     def __str__(self) -> str:
         return f"portable {self.name} {self.tile_m}x{self.tile_n}"

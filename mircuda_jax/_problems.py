@@ -85,7 +85,9 @@ def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Opt
         return Side(type, operand.k_major or operand.rows == 1 or not any_layout)
 
     sides = side(a, types[0]), side(b, types[1])
-    problem = Problem(*sizes, *sides, result, scaling, true_f32, _raw_tokens(a, scaling))
+    raw_tokens = _raw_tokens(a, scaling)
+    power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
+    problem = Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
     plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
     return Choice(problem, plan)
 

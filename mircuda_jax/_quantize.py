@@ -86,8 +86,7 @@ def _quantize(
         kept = 1 if format.rows == 1 and not transposed else 2
         matrices = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-kept]), *x.shape[-kept:])
         source = Operand(matrices, k_major=not transposed)
-        copy, _ = _quantizer.quantize(source, format.T if transposed else format, None, _options.current())
-        copy = copy.scales_laid(True)
+        copy, _ = _quantizer.quantize(source, format.T if transposed else format, None, _options.current(), True)
         return copy.values.reshape(stored(x.shape)), copy.scales.reshape(stored(scale_shape))
 
     def stored(axes: tuple) -> tuple:  # type: ignore[type-arg]

@@ -20,7 +20,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _cuda, _reference
-from mircuda_jax._lowering import lower_by_platform, memory_order
+from mircuda_jax._lowering import is_transpose, lower_by_platform
 from mircuda_jax._operands import Format, Operand
 from mircuda_jax._options import Options
 
@@ -32,21 +32,22 @@ dequantize_p = core.Primitive("mircuda_dequantize")
 
 
 def quantize(
-    operand: Operand, forward: Format | None, backward: Format | None, options: Options
+    operand: Operand,
+    forward: Format | None,
+    backward: Format | None,
+    options: Options,
+    scales_k_major: bool = False,
 ) -> tuple[Any, Any]:
     """K-major copies of an operand in `forward`, and of its transpose in `backward`, or `None`."""
     if not operand.k_major:
-        return quantize(operand.T, backward, forward, options)[::-1]
+        return quantize(operand.T, backward, forward, options, scales_k_major)[::-1]
     if forward is None and backward is None:
         return None, None
-    arrays = iter(
-        quantize_p.bind(
-            operand.values, straight=forward, transposed=backward, sealed=False, options=options
-        )
-    )
+    parameters = {"scales_k_major": scales_k_major, "sealed": False, "options": options}
+    arrays = iter(quantize_p.bind(operand.values, straight=forward, transposed=backward, **parameters))
     return (
-        forward and Operand(next(arrays), next(arrays), forward),
-        backward and Operand(next(arrays), next(arrays), backward, scales_k_major=False),
+        forward and Operand(next(arrays), next(arrays), forward, True, scales_k_major),
+        backward and Operand(next(arrays), next(arrays), backward, True, scales_k_major),
     )
 
 
@@ -55,9 +56,10 @@ def dequantize(operand: Operand, dtype: Any, options: Options) -> Operand:
     assert operand.format is not None
     values = dequantize_p.bind(
         operand.values,
-        operand.scales_laid(operand.k_major).scales,
+        operand.scales,
         format=operand.format if operand.k_major else operand.format.T,
         dtype=np.dtype(dtype),
+        scales_k_major=operand.scales_k_major == operand.k_major,
         sealed=False,
         options=options,
     )
@@ -75,14 +77,15 @@ def _unseal(sealed: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(sealed), scales, np.float32(np.nan))
 
 
-def _quantize_types(x: Any, *, straight: Format | None, transposed: Format | None, **_: Any) -> Any:
-    *batch, rows, columns = x.shape
+def _quantize_types(
+    x: Any, *, straight: Format | None, transposed: Format | None, scales_k_major: bool, **_: Any
+) -> Any:
     types = []
-    if straight:
-        types += [((rows, columns), straight.storage), (straight.scale_shape(rows, columns), "f4")]
-    if transposed:
-        types += [((columns, rows), transposed.storage), (transposed.T.scale_shape(rows, columns), "f4")]
-    return [_compat.reshaped(x, (*batch, *shape), np.dtype(dtype)) for shape, dtype in types]
+    for format, shape in (straight, x.shape[-2:]), (transposed, x.shape[:-3:-1]):
+        if format:
+            scale_shape = format.scale_shape(*shape)[:: 1 if scales_k_major else -1]
+            types += [(shape, format.storage), (scale_shape, np.dtype(np.float32))]
+    return [_compat.reshaped(x, (*x.shape[:-2], *shape), dtype) for shape, dtype in types]
 
 
 def _lower_quantize(
@@ -91,22 +94,19 @@ def _lower_quantize(
     *,
     straight: Format | None,
     transposed: Format | None,
+    scales_k_major: bool,
     sealed: bool,
     options: Options,
 ) -> Any:
-    rank = context.avals_in[0].ndim
-    is_transpose = memory_order(value, rank)[-1] == rank - 2
+    def arrays(copies: Any) -> list[Any]:
+        return [(q.values, _seal(q.scales) if sealed else q.scales) for q in copies if q]
 
-    def arrays(copies: Any) -> list[jax.Array]:
-        laid = [copy.scales_laid(k_major) for copy, k_major in zip(copies, (True, False), strict=True) if copy]
-        return [x for copy in laid for x in (copy.values, _seal(copy.scales) if sealed else copy.scales)]
+    def on_cuda(x: jax.Array) -> list[Any]:
+        operand = Operand(x).laid(not is_transpose(value))
+        return arrays(_cuda.quantize(operand, straight, transposed, options, scales_k_major))
 
-    def on_cuda(x: jax.Array) -> list[jax.Array]:
-        return arrays(_cuda.quantize(Operand(x).laid(not is_transpose), straight, transposed, options))
-
-    def elsewhere(x: jax.Array) -> list[jax.Array]:
-        pairs = (Operand(x), straight), (Operand(x).T, transposed)
-        return arrays([format and _reference.quantize(source, format) for source, format in pairs])
+    def elsewhere(x: jax.Array) -> list[Any]:
+        return arrays(_reference.quantize_both_ways(Operand(x), straight, transposed, scales_k_major))
 
     is_partitioned = _compat.is_partitioned(context)
     return lower_by_platform(context, [value], elsewhere if is_partitioned else on_cuda, elsewhere)
@@ -128,9 +128,8 @@ def _quantize_transpose(
             continue
         values, scales = next(arrays), next(arrays)
         if type(values) is not ad.Zero:
-            laid = (values.mT, scales) if flip else (values, scales)
-            format = format.T if flip else format
-            parts.append(dequantize_p.bind(*laid, format=format, dtype=x.aval.dtype, **rest))
+            part = dequantize_p.bind(values, scales, format=format, dtype=x.aval.dtype, **rest)
+            parts.append(part.mT if flip else part)
     return [sum(parts[1:], parts[0]) if parts else None]
 
 
@@ -156,9 +155,9 @@ def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
 
 
 def _dequantize(
-    values: jax.Array, scales: jax.Array, *, format: Format, dtype: Any, sealed: bool, **_: Any
+    values: jax.Array, scales: jax.Array, *, format: Format, dtype: Any, scales_k_major: bool, sealed: bool, **_: Any
 ) -> jax.Array:
-    operand = Operand(values, _unseal(scales) if sealed else scales, format)
+    operand = Operand(values, _unseal(scales) if sealed else scales, format, True, scales_k_major)
     return _reference.dequantize(operand, dtype).values  # type: ignore[no-any-return]
 
 

@@ -108,6 +108,16 @@ def quantize(operand: Operand, format: Format) -> Operand:
     return Operand(values, scales, format, operand.k_major, operand.k_major).laid(True)
 
 
+def quantize_both_ways(
+    operand: Operand, forward: Format | None, backward: Format | None, scales_k_major: bool
+) -> tuple[Any, Any]:
+    """A copy of the operand in `forward` and one of its transpose in `backward`, where wanted."""
+    return (
+        forward and quantize(operand, forward).scales_laid(scales_k_major),
+        backward and quantize(operand.T, backward).scales_laid(scales_k_major),
+    )
+
+
 def dequantize(operand: Operand, dtype: Any) -> Operand:
     """What an operand stands for, lying as its values do. A pending one is quantized first."""
     if operand.format is None:

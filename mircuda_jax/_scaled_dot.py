@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from mircuda_jax import _compat, _reference
-from mircuda_jax._lowering import Request, lower_product, memory_order
+from mircuda_jax._lowering import Request, is_transpose, lower_product
 from mircuda_jax._operands import Operand, covers, result_shape
 from mircuda_jax._options import Options
 from mircuda_jax._recipes import Recipe
@@ -47,11 +47,7 @@ def request(avals: Sequence[_compat.Aval], *, tree: Any, dtype: np.dtype, contex
 
 
 def _lower(lowering: mlir.LoweringRuleContext, *values: Any, tree: Any, **parameters: Any) -> Any:
-    def is_transpose(operand: Operand) -> bool:
-        rank = len(operand.values.type.shape)
-        return memory_order(operand.values, rank)[-1] == rank - 2
-
-    flips = [is_transpose(operand) for operand in tree.unflatten(values)]
+    flips = [is_transpose(operand.values) for operand in tree.unflatten(values)]
 
     def to_operands(*arrays: jax.Array) -> tuple[Operand, Operand]:
         a, b = tree.unflatten(arrays)

@@ -83,7 +83,7 @@ def test_every_few_rows_tile(rng, kind, m):
     problem, function, arguments, expected = case(kind, rng, m, 328, 3344)
     plans = list(_planner.few_rows_plans(problem, H100))
     for plan in plans[m % 3 :: 3]:
-        assert_rows_close(run(dataclasses.replace(plan, stages=3), function, *arguments), expected)
+        assert_rows_close(run(dataclasses.replace(plan, stages=4), function, *arguments), expected)
     assert plans
 
 

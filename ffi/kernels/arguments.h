@@ -25,11 +25,11 @@ struct ScaleView {
   int row_stride;
   int k_stride;
   int row_shift;
+  bool in_fours;  // four consecutive rows' scales always make one aligned 16 bytes
 };
 
 // One side of a product: [batch, rows, K], whichever way it lies in memory.
 struct OperandView {
-  TensorMap map;
   ScaleView scales;
   int rows;
   int matrices;        // 1 if every batch entry reads the same matrix
@@ -47,14 +47,33 @@ struct TileOrder {
   int full_bands;
 };
 
+struct ByteRange {
+  const unsigned char* data;
+  unsigned size;
+};
+
+constexpr int kMostHeadStartBlocks = 4;
+
+// What to prefetch; see head_start.cuh.
+struct HeadStart {
+  ByteRange small_arrays[3];
+  const unsigned char* b;
+  long long pitch;
+  int lines;
+  int blocks;  // of K; none if the matrix of b is not known before the previous kernel ends
+};
+
 // result[batch, a.rows, b.rows] = a * b^T
 struct GemmArguments {
-  OperandView a;
-  OperandView b;
+  TensorMap a_map;
+  TensorMap b_map;
   TensorMap result_map;
-  void* result;
   TileOrder order;
   int k_blocks;
+  OperandView a;
+  OperandView b;
+  void* result;
+  HeadStart head_start;
 };
 
 struct PortableArguments {
@@ -70,13 +89,14 @@ struct PortableArguments {
   int k;
 };
 
-// One quantized copy of the input. Its scales lie in the input's order of axes.
+// One quantized copy of the input.
 struct QuantizedView {
   unsigned char* values;
   float* scales;
   const float* maxima;  // shaped like `scales`, where a block is larger than the kernel's tile
-  int scale_rows;
+  int scale_rows;       // how many there are along each of the input's axes
   int scale_columns;
+  bool scales_transposed;
 };
 
 struct QuantizeArguments {

@@ -5,12 +5,13 @@
 // blocks of a cluster each take a slice of K, so that all multiprocessors pull on memory, and add
 // their sums in a fixed order.
 //
-// After the warpgroups that multiply come one warp that drives TMA, and then either four that
+// After the warpgroups that multiply come one warp that drives TMA, and then either several that
 // quantize the tokens as they arrive or one that copies their scales.
 #pragma once
 
+#include "head_start.cuh"
 #include "mainloop.cuh"
-#include "rounding.cuh"
+#include "token_quantizer.cuh"
 
 namespace mircuda {
 
@@ -23,10 +24,12 @@ struct FewRows {
   static constexpr int kSplit = Config::split;
   static constexpr int kTokens = Config::tile_m;
   static constexpr bool kQuantizes = Config::a != Config::a_storage;
-  static constexpr bool kCopiesScales = Scaling::kStagesColumns && !kQuantizes;
   static constexpr int kMultiplyingWarps = Config::tile_n / 16;
-  static constexpr int kHelperWarps = kQuantizes ? 4 : kCopiesScales ? 1 : 0;
+  static constexpr bool kCopiesScales = Scaling::kStaged && !kQuantizes;
+  using Quantizer = TokenQuantizer<Config::a, Config::a_storage, Config::power_of_two, kTokens>;
+  static constexpr int kHelperWarps = kQuantizes ? Quantizer::kWarps : kCopiesScales;
   static constexpr int kThreads = (kMultiplyingWarps + 1 + kHelperWarps) * 32;
+  static constexpr bool kOverlaps = kTokens == 32 || kTokens == 64;  // see Mainloop
   static constexpr int kMinBlocks = Config::resident;
   static_assert(Config::scaling != block_scaled, "the tokens' scales change from column to column");
   static_assert(!kQuantizes || Config::scaling == column_scaled);
@@ -84,10 +87,17 @@ struct FewRows {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
     int warp = warp_index();
     if (warp == kMultiplyingWarps && elect_one()) {
-      prefetch_map(arguments.b.map);
-      prefetch_map(arguments.a.map);
+      prefetch_map(arguments.b_map);
+      prefetch_map(arguments.a_map);
     }
-    if (warp == 0 && elect_one()) init_barriers(storage);
+    if (warp == kMultiplyingWarps) init_barriers(storage);
+    if (warp < kMultiplyingWarps) {
+      prefetch_small_arrays(arguments.head_start);
+      if (arguments.head_start.blocks) {
+        Tile first = find_tile(arguments);
+        prefetch_first_blocks<WeightTile, kMultiplyingWarps * 32>(arguments.head_start, first.a_matrix, first.a_row, first.k_begin, first.k_end);
+      }
+    }
     __syncthreads();
     // No block sends before all have set up their barriers; the wait comes much later.
     if constexpr (kSplit > 1) cluster_arrive();
@@ -96,8 +106,8 @@ struct FewRows {
     Tile tile = find_tile(arguments);
     Stages ring{storage.barriers};
     if (warp < kMultiplyingWarps) {
-      Mainloop<WeightTile, TokenTile, Scaling, Stages> loop{
-          storage.weights, storage.tokens, storage.token_scales[0], {arguments.b, arguments.a}, ring};
+      Mainloop<WeightTile, TokenTile, Scaling, Stages, kOverlaps, kOverlaps> loop{
+          storage.weights, storage.tokens, storage.token_scales, Scaling{arguments.b, arguments.a}, ring};
       Sum sum;
       loop.scaling.start(tile);
       loop.multiply(sum, tile);
@@ -107,21 +117,18 @@ struct FewRows {
     if (warp == kMultiplyingWarps) {
       if (elect_one()) load_operands(arguments, storage, tile, ring);
     } else if constexpr (kQuantizes) {
-      quantize_tokens(arguments, storage, tile, ring);
+      quantize_tokens(storage, tile, warp - kMultiplyingWarps - 1);
     } else if constexpr (kCopiesScales) {
       stage_column_scales<Scaling>(storage.token_scales, arguments.a, tile, ring);
-      wait_for_word_copies();
+      wait_for_copies();
     }
     if constexpr (kSplit > 1) cluster_wait();
   }
 
   static __forceinline__ void init_barriers(Storage& storage) {
-    storage.barriers.init(1 + (kCopiesScales ? 32 : kHelperWarps), kMultiplyingWarps);
-    if constexpr (kQuantizes) {
-#pragma unroll
-      for (Barrier& barrier : storage.raw_full) barrier.init(1);
-    }
-    if constexpr (kSplit > 1) {
+    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * Quantizer::kTeamWarps, kMultiplyingWarps);
+    if (kQuantizes && lane_index() < kStages) storage.raw_full[lane_index()].init(1);
+    if (kSplit > 1 && lane_index() == 0) {
       int owned = ceil_div(kPieces - rank(), kSplit);
       storage.inbox_full.init(1);
       storage.inbox_full.arrive_expecting(owned * kSplit * 32 * sizeof(float4));
@@ -138,51 +145,30 @@ struct FewRows {
       if constexpr (kQuantizes) {
         Barrier& raw_full = storage.raw_full[ring.stage];
         raw_full.arrive_expecting(kRawBytes);
-        tma_load(storage.raw_tokens(ring.stage), arguments.a.map,
+        tma_load(storage.raw_tokens(ring.stage), arguments.a_map,
                  {k * 128, tile.b_row, tile.b_matrix}, raw_full, Reuse::likely);
       } else {
-        storage.tokens[ring.stage].load(arguments.a.map, tile.b_row, k, tile.b_matrix, ring.full(),
+        storage.tokens[ring.stage].load(arguments.a_map, tile.b_row, k, tile.b_matrix, ring.full(),
                                         Reuse::likely);
       }
-      storage.weights[ring.stage].load(arguments.b.map, tile.a_row, k, tile.a_matrix, ring.full(),
+      storage.weights[ring.stage].load(arguments.b_map, tile.a_row, k, tile.a_matrix, ring.full(),
                                        Reuse::never);
     }
   }
 
-  // Eight lanes take one token's 128 values. The raw tokens' arrival also says that the stage is
-  // free. Whatever a skipped token's row holds reaches only its own column, which is not stored.
-  static __forceinline__ void quantize_tokens(const Arguments& arguments, Storage& storage,
-                                              const Tile& tile, Stages& ring) {
-    using Round = Rounding<Config::a_storage, Config::power_of_two>;
-    constexpr int kWords = 4 * size_of(Config::a);
-    int first_token = (warp_index() - kMultiplyingWarps - 1) * 4, part = lane_index() % 8;
-    int tokens = min(kTokens, arguments.a.rows - tile.b_row);
+  // The raw tokens' arrival also says that their stage is free.
+  static __forceinline__ void quantize_tokens(Storage& storage, const Tile& tile, int warp) {
+    static_assert(kStages % Quantizer::kTeams == 0, "a team must see every phase of its barriers");
 #pragma unroll 1
-    for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
-      storage.raw_full[ring.stage].wait(ring.phase);
-      for (int first = first_token; first < tokens; first += 16) {
-        int token = first + lane_index() / 8;
-        struct alignas(16) Raw {
-          Word words[kWords];
-        } raw = reinterpret_cast<const Raw*>(storage.raw_tokens(ring.stage))[token * 8 + part];
-        Word largest = largest_magnitude<Config::a>(raw.words);
-#pragma unroll
-        for (int step = 1; step < 8; step *= 2) {
-          largest = max(largest, __shfl_xor_sync(~0u, largest, step));
-        }
-        float scale = Round::scale(largest);
-        Divider divider = Round::divider(scale);
-        auto codes = [&](int i) {
-          auto value = [&](int j) { return unpack<Config::a>(raw.words, i * 4 + j); };
-          return Round::codes(divider, value(0), value(1), value(2), value(3));
-        };
-        Byte* target = storage.tokens[ring.stage].bytes + swizzled<kBlockBytes>(token, part * 16);
-        *reinterpret_cast<uint4*>(target) = {codes(0), codes(1), codes(2), codes(3)};
-        if (part == 0) storage.token_scales[ring.stage][token] = scale;
-      }
+    for (int block = warp / Quantizer::kTeamWarps; block < tile.k_end - tile.k_begin;
+         block += Quantizer::kTeams) {
+      int stage = block % kStages;
+      storage.raw_full[stage].wait(block / kStages % 2);
+      Quantizer::run(storage.raw_tokens(stage), storage.tokens[stage].bytes,
+                     storage.token_scales[stage], warp % Quantizer::kTeamWarps);
       publish_shared_stores();
       __syncwarp();
-      if (lane_index() == 0) ring.full().arrive();
+      if (lane_index() == 0) storage.barriers.full[stage].arrive();
     }
   }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "head_start.cuh"
 #include "mainloop.cuh"
 
 namespace mircuda {
@@ -29,15 +30,18 @@ struct Hopper {
   static constexpr int kMinBlocks = 1;
 
   // The 64K registers of a multiprocessor, shared out by role.
-  static constexpr int kLoaderRegisters = kGroups == 2 ? (Config::a_registers ? 24 : 40) : 32;
-  static constexpr int kMultiplierRegisters = kGroups == 2 ? (Config::a_registers ? 240 : 232) : 160;
+  static constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kMultiplierRegisters = kGroups == 2 ? 232 : 160;
   static_assert(kGroups >= 1 && kGroups <= 3);
+
+  // What the registers allow, for FP8; see Mainloop::promote_blocks.
+  static constexpr bool kOverlaps = kGroups < 3 && Config::tile_n <= 128;
 
   struct Storage {
     ATile a[kStages];
     BTile b[kStages];
     typename Epilogue::WarpStorage stores[kMultiplyingWarps];
-    float column_scales[Scaling::kStagesColumns ? kStages : 1][Config::tile_n];
+    alignas(16) float column_scales[Scaling::kStaged ? kStages : 1][Config::tile_n];
     Barriers<kStages> barriers;
   };
   static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
@@ -48,13 +52,19 @@ struct Hopper {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
     int warp = warp_index();
     if (warp == kMultiplyingWarps && elect_one()) {
-      prefetch_map(arguments.a.map);
-      prefetch_map(arguments.b.map);
+      prefetch_map(arguments.a_map);
+      prefetch_map(arguments.b_map);
       if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
     }
-    if (warp == 0 && elect_one()) {
-      storage.barriers.init(Scaling::kStagesColumns ? 1 + 32 : 1, kMultiplyingWarps * kBlocks);
+    if (warp == kMultiplyingWarps + 1) {
+      storage.barriers.init(Scaling::kStaged ? 1 + 32 : 1, kMultiplyingWarps * kBlocks);
       publish_barriers();
+    }
+    if (warp < kMultiplyingWarps && arguments.head_start.blocks) {
+      prefetch_small_arrays(arguments.head_start);
+      if (Tile first; Scheduler{arguments}.next(first)) {
+        prefetch_first_blocks<BTile, kMultiplyingWarps * 32>(arguments.head_start, first.b_matrix, first.b_row, first.k_begin, first.k_end);
+      }
     }
     if constexpr (kBlocks > 1) {
       cluster_arrive();
@@ -67,7 +77,7 @@ struct Hopper {
     if (warp >= kMultiplyingWarps) {
       if constexpr (kGroups > 1) give_up_registers<kLoaderRegisters>();
       if (warp == kMultiplyingWarps && elect_one()) load_operands(arguments, storage);
-      if constexpr (Scaling::kStagesColumns) {
+      if constexpr (Scaling::kStaged) {
         if (warp == kMultiplyingWarps + 1) load_scales(arguments, storage);
       }
     } else {
@@ -89,10 +99,10 @@ struct Hopper {
         ring.wait_until_empty();
         ring.full().arrive_expecting(sizeof(ATile) + sizeof(BTile));
         storage.a[ring.stage].template load<Config::cluster_n>(
-            arguments.a.map, tile.a_row, k, tile.a_matrix, ring.full(), Reuse::likely, column,
+            arguments.a_map, tile.a_row, k, tile.a_matrix, ring.full(), Reuse::likely, column,
             row_blocks);
         storage.b[ring.stage].template load<Config::cluster_m>(
-            arguments.b.map, tile.b_row, k, tile.b_matrix, ring.full(), Reuse::likely, row,
+            arguments.b_map, tile.b_row, k, tile.b_matrix, ring.full(), Reuse::likely, row,
             column_blocks);
       }
     }
@@ -105,20 +115,17 @@ struct Hopper {
     for (Tile tile; scheduler.next(tile);) {
       stage_column_scales<Scaling>(storage.column_scales, arguments.b, tile, ring);
     }
-    wait_for_word_copies();
+    wait_for_copies();
   }
 
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
-    constexpr int kRotation = Config::take_turns ? kGroups : 1;
-    Mainloop<ATile, BTile, Scaling, Stages, kRotation, Config::a_registers, Config::unroll, Config::early> loop{
-        storage.a, storage.b, storage.column_scales[0], {arguments.a, arguments.b},
-        {storage.barriers}};
+    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, kGroups < 3> loop{
+        storage.a, storage.b, storage.column_scales, Scaling{arguments.a, arguments.b}, {storage.barriers}};
     Epilogue epilogue{arguments, storage.stores[warp_index()]};
     Scheduler scheduler{arguments};
     Tile tile;
     bool more = scheduler.next(tile);
     if (more) loop.scaling.start(tile);
-    loop.turns.open();
     while (more) {
       float sum[Config::tile_n / 2];
       loop.multiply(sum, tile);
@@ -128,7 +135,6 @@ struct Hopper {
       if (more) loop.scaling.start(tile);
       epilogue.store(sum, finished);
     }
-    loop.turns.close();
     epilogue.finish();
   }
 };

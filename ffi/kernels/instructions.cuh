@@ -53,7 +53,7 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives when this thread's earlier `copy_word_async` calls have landed.
+  // Arrives when this thread's earlier `copy_async` calls have landed.
   __forceinline__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
@@ -84,14 +84,6 @@ __forceinline__ void cluster_arrive() {
 }
 
 __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-__forceinline__ void named_barrier_wait(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-__forceinline__ void named_barrier_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 
 template <int Registers>
 __forceinline__ void give_up_registers() {
@@ -155,13 +147,18 @@ __forceinline__ void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-__forceinline__ void copy_word_async(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)),
-               "l"(source)
+template <int Bytes>
+__forceinline__ void copy_async(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)),
+               "l"(source), "n"(Bytes)
                : "memory");
 }
 
-__forceinline__ void wait_for_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__forceinline__ void prefetch_to_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
 
 // Stores 16 bytes in another block of the cluster, and counts them on that block's barrier.
 __forceinline__ void send_to_block(int rank, void* target, const float* values, Barrier& barrier) {
@@ -178,13 +175,6 @@ __forceinline__ void store_matrices(void* row, const Word (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
-}
-
-__forceinline__ void load_matrices(Word (&words)[4], Word row) {
-  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row)
                : "memory");
 }
 

@@ -6,31 +6,8 @@
 
 namespace mircuda {
 
-// Makes warpgroups issue their wgmmas in rotation. Left alone they fall into step, and the tensor
-// cores idle while all of them promote.
-template <int Warpgroups>
-struct Turns {
-  int group;
-
-  __forceinline__ void open() {
-    if (Warpgroups > 1 && group == Warpgroups - 1) pass();
-  }
-
-  __forceinline__ void take() {
-    if constexpr (Warpgroups > 1) named_barrier_wait(1 + group, 256);
-  }
-
-  __forceinline__ void pass() {
-    if constexpr (Warpgroups > 1) named_barrier_arrive(1 + (group + 1) % Warpgroups, 256);
-  }
-
-  __forceinline__ void close() {
-    if (group == 0) take();
-  }
-};
-
-template <class ATile, class BTile, class Scaling, class Ring, int Rotation = 1,
-          bool ARegisters = false, int Unroll = 1, bool Early = true>
+// `Overlap` and `Unrolled` are for FP8; see `promote_blocks`.
+template <class ATile, class BTile, class Scaling, class Ring, bool Overlap, bool Unrolled>
 struct Mainloop {
   using Text = WgmmaText<ATile::kType, BTile::kType, ATile::kKMajor, BTile::kKMajor>;
   static constexpr int kColumns = BTile::kRows;
@@ -38,12 +15,10 @@ struct Mainloop {
 
   const ATile* a_tiles;
   const BTile* b_tiles;
-  const float* staged_scales;
+  const float (*staged)[kColumns];
   Scaling scaling;
   Ring ring;
-  int group = warp_index() / 4;
-  Turns<Rotation> turns{group};
-  Descriptor a = a_tiles->descriptor(group * 64);
+  Descriptor a = a_tiles->descriptor(warp_index() / 4 * 64);
   Descriptor b = b_tiles->descriptor(0);
 
   // `scaling.start(tile)` comes first. A tile has at least one block.
@@ -54,109 +29,111 @@ struct Mainloop {
       int exact[kColumns / 2] = {};
       pin(exact);
       wgmma_begin();
-      int last = sum_in_place(exact, tile);
+      sum_in_place(exact, tile);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) sum[i] = __int_as_float(exact[i]);
-      finish(sum, last);
     } else {
-      finish(sum, sum_in_place(sum, tile));
+      sum_in_place(sum, tile);
+    }
+    if constexpr (Scaling::kFinishes) {
+      scaling.template finish<ATile::kType>(sum, staged[ring.previous()]);
+      __syncwarp();
+      ring.release(ring.previous());
     }
   }
 
-  __forceinline__ const float* staged(int stage) const { return staged_scales + stage * kColumns; }
-
-  __forceinline__ void finish(Sum& sum, int last_stage) {
-    scaling.template finish<ATile::kType>(sum, staged(last_stage));
-    if constexpr (Scaling::kStagesColumns) __syncwarp();
-    ring.release(last_stage);
+  // Starts the current block's products, for `Width` columns from `first` on.
+  template <int Width, class Accumulator>
+  __forceinline__ void start(Accumulator* sum, int first, bool keep) {
+    int a_offset = ring.stage * ATile::kStageOffset;
+    int b_offset = ring.stage * BTile::kStageOffset + first * kBlockBytes / 16;
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Wgmma<Width>::template run<Text>(sum, advanced(a, a_offset + step * ATile::kStepOffset),
+                                       advanced(b, b_offset + step * BTile::kStepOffset),
+                                       keep || step > 0);
+    }
+    wgmma_commit();
   }
 
-  __forceinline__ Descriptor a_step(int step) const {
-    return advanced(a, ring.stage * ATile::kStageOffset + step * ATile::kStepOffset);
-  }
-
-  __forceinline__ Descriptor b_step(int step, int first_column = 0) const {
-    return advanced(b, ring.stage * BTile::kStageOffset + step * BTile::kStepOffset +
-                           first_column * kBlockBytes / 16);
-  }
-
-  // The tensor cores accumulate, and one block's wgmmas are always in flight. Returns the last
-  // stage, which is still held.
+  // The tensor cores accumulate, and one block's products are always in flight.
   template <class Accumulator>
-  __forceinline__ int sum_in_place(Accumulator (&sum)[kColumns / 2], const Tile& tile) {
-    int previous = 0;
+  __forceinline__ void sum_in_place(Accumulator (&sum)[kColumns / 2], const Tile& tile) {
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
       ring.wait_until_full();
-      wgmma_begin();
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        Wgmma<kColumns>::template run<Text>(sum, a_step(step), b_step(step),
-                                            step > 0 || k > tile.k_begin);
-      }
-      wgmma_commit();
+      start<kColumns>(sum, 0, k > tile.k_begin);
       wgmma_wait<1>();
-      if (k > tile.k_begin) ring.release(previous);
-      previous = ring.stage;
+      if (k > tile.k_begin) ring.release(ring.previous());
     }
     wgmma_wait<0>();
     pin(sum);
-    return previous;
+    if constexpr (!Scaling::kFinishes) ring.release(ring.previous());
   }
 
   // FP8 tensor cores keep only about 14 bits of a sum, so each block starts from zero and is then
-  // added in f32. Past 192 columns the partial sums fit the registers only half at a time.
+  // added in f32.
   __forceinline__ void sum_promoted(Sum& sum, const Tile& tile) {
-    constexpr int kPart = kColumns > 192 ? kColumns / 2 : kColumns;
-    constexpr bool kPromotesFromStage = Scaling::kStagesColumns && Scaling::kChangesWithK;
-    int last = 0;
 #pragma unroll
     for (float& value : sum) value = 0.0f;
-#pragma unroll Unroll
-    for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
-      if (Early) scaling.next_block(k, tile);
-      ring.wait_until_full();
-      Word fragments[kSteps][4];
-      if constexpr (ARegisters) {
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          int row = threadIdx.x / 32 * 16 + lane_index() % 16;
-          load_matrices(fragments[step],
-                        shared_address(a_tiles + ring.stage) +
-                            swizzled<kBlockBytes>(row, step * 32 + lane_index() / 16 * 16));
-        }
+    int k = tile.k_begin;
+#pragma unroll 1
+    for (; Unrolled && k + kGroupBlocks <= tile.k_end; k += kGroupBlocks) {
+      scaling.next_group(k, tile);
+      promote_blocks<kGroupBlocks>(sum, 0, k + kGroupBlocks == tile.k_end);
+    }
+#pragma unroll 1
+    for (; k < tile.k_end; k += kGroupBlocks) {
+      scaling.next_group(k, tile);
+#pragma unroll 1
+      for (int block = 0; block < min(kGroupBlocks, tile.k_end - k); ++block) {
+        promote_blocks<1>(sum, block, k + block + 1 == tile.k_end);
       }
+      if constexpr (Unrolled) break;
+    }
+  }
+
+  // Takes `Blocks` blocks of a group, from its block `first` on. Past 192 columns the partial sums
+  // fit the registers only half at a time. While one warpgroup adds, another keeps the tensor cores
+  // busy; with `Overlap`, which takes a second set of registers, its own next block does.
+  template <int Blocks>
+  __forceinline__ void promote_blocks(Sum& sum, int first, bool ends_tile) {
+    constexpr int kParts = kColumns > 192 ? 2 : 1, kWidth = kColumns / kParts;
+    constexpr int kUnits = Blocks * kParts, kSets = Overlap ? 2 : 1;
+    constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;
+    float partial[kSets][kWidth / 2];
+    typename Scaling::Factors factors[Blocks];
+    int stages[Blocks];
 #pragma unroll
-      for (int first = 0; first < kColumns; first += kPart) {
-        float partial[kPart / 2];
-        turns.take();
-        pin(partial);
-        wgmma_begin();
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          if constexpr (ARegisters) {
-            Wgmma<kPart>::template run<Text>(partial, fragments[step], b_step(step, first), step);
-          } else {
-            Wgmma<kPart>::template run<Text>(partial, a_step(step), b_step(step, first), step);
-          }
+    for (int unit = 0; unit < kUnits + Overlap; ++unit) {
+      if (unit < kUnits) {
+        int block = unit / kParts, part = unit % kParts;
+        if (part == 0) {
+          factors[block] = scaling.factors(first + block);
+          stages[block] = ring.stage;
+          ring.wait_until_full();
         }
-        wgmma_commit();
-        turns.pass();
-        if (!Early && first == 0) scaling.next_block(k, tile);
-        wgmma_wait<0>();
-        pin(partial);
-        if (first + kPart == kColumns && !kPromotesFromStage && (!Scaling::kStagesColumns || k + 1 < tile.k_end)) ring.release(ring.stage);
-        scaling.promote(sum, partial, first, staged(ring.stage));
-        pin(sum);
+        pin(partial[unit % kSets]);
+        start<kWidth>(partial[unit % kSets], part * kWidth, false);
+        if (part == kParts - 1) ring.advance();
       }
-      if constexpr (kPromotesFromStage) {
+      int done = unit - Overlap;
+      if (done < 0) continue;
+      int block = done / kParts, part = done % kParts;
+      bool is_held = Scaling::kFinishes && ends_tile && block == Blocks - 1;
+      bool releases = part == kParts - 1 && !is_held;
+      unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
+      pin(partial[done % kSets]);
+      if (releases && !kReadsStage) ring.release(stages[block]);
+      Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],
+                       staged[kReadsStage ? stages[block] : 0]);
+      pin(sum);
+      if (releases && kReadsStage) {
         __syncwarp();
-        ring.release(ring.stage);
-      } else if constexpr (Scaling::kStagesColumns) {
-        last = ring.stage;
+        ring.release(stages[block]);
       }
     }
-    if constexpr (Scaling::kStagesColumns && !kPromotesFromStage) finish(sum, last);
   }
 };
 

@@ -66,11 +66,12 @@ struct Barriers {
   Barrier full[Stages];
   Barrier empty[Stages];
 
+  // Called by a whole warp.
   __forceinline__ void init(int fillers, int emptiers) {
-#pragma unroll
-    for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(fillers);
-      empty[stage].init(emptiers);
+    static_assert(Stages >= 2 && Stages <= 32);
+    if (lane_index() < Stages) {
+      full[lane_index()].init(fillers);
+      empty[lane_index()].init(emptiers);
     }
   }
 };
@@ -89,6 +90,8 @@ struct Ring {
       phase ^= 1;
     }
   }
+
+  __forceinline__ int previous() const { return (stage ? stage : Stages) - 1; }
 
   __forceinline__ Barrier& full() { return barriers.full[stage]; }
 

@@ -23,14 +23,16 @@ struct Quantize {
 
   static constexpr Type kInput = Config::input;
   static constexpr int kThreads = 256;
-  static constexpr bool kBothWays = Config::straight != no_copy && Config::transposed != no_copy;
-  static constexpr int kMinBlocks = size_of(kInput) == 4 ? 2 : kBothWays ? 3 : 4;
+  static constexpr int kMinBlocks = size_of(kInput) == 4 ? 2 : 4;
   static constexpr int kWords = 2 * size_of(kInput);  // in a patch's row
   static constexpr bool kHasSquares = Config::straight == square || Config::transposed == square;
 
   // Index 0 is for the tile's rows and 1 for its columns. The padding spreads patches over banks.
   struct Storage {
-    Word patch_maxima[2][16][128 + 4];
+    union {
+      Word patch_maxima[2][16][128 + 4];
+      Byte transposed_codes[128 * 128];  // once the scales are found
+    };
     Divider dividers[2][128 + 16];
     Word warp_maxima[8];
   };
@@ -45,9 +47,8 @@ struct Quantize {
     int column;
   };
 
-  // A warp covers 32 rows by 64 columns: whole 32-byte sectors of either copy.
-  static __forceinline__ int patch_row() { return threadIdx.x / 64 * 4 + lane_index() / 8; }
-  static __forceinline__ int patch_column() { return threadIdx.x / 32 % 2 * 8 + lane_index() % 8; }
+  static __forceinline__ int patch_row() { return threadIdx.x / 16; }
+  static __forceinline__ int patch_column() { return threadIdx.x % 16; }
 
   static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
@@ -66,12 +67,8 @@ struct Quantize {
       find_scales<true, Config::transposed>(arguments, place, storage);
     }
     __syncthreads();
-    if constexpr (Config::straight != no_copy) store<false>(patch, arguments, place, storage);
-    if constexpr (Config::transposed != no_copy) {
-      Patch flipped;
-      transpose(flipped, patch);
-      store<true>(flipped, arguments, place, storage);
-    }
+    if constexpr (Config::straight != no_copy) store_straight(patch, arguments, place, storage);
+    if constexpr (Config::transposed != no_copy) store_transposed(patch, arguments, place, storage);
   }
 
   // Values past the edges read as zero.
@@ -90,7 +87,7 @@ struct Quantize {
 #pragma unroll
         for (int j = 0; j < kWords / 4; ++j) {
           uint4 words{};
-          if (count > 0) words = __ldcs(reinterpret_cast<const uint4*>(source) + j);
+          if (count > 0) words = __ldcg(reinterpret_cast<const uint4*>(source) + j);
           patch[i][j * 4] = words.x;
           patch[i][j * 4 + 1] = words.y;
           patch[i][j * 4 + 2] = words.z;
@@ -150,9 +147,9 @@ struct Quantize {
       if (Covers == given && (Transposed ? copy.scale_columns : copy.scale_rows) == 1) line_shift = 31;
       int row_shift = Transposed ? k_shift : line_shift;
       int column_shift = Transposed ? line_shift : k_shift;
-      long long at = (static_cast<long long>(place.matrix) * copy.scale_rows + (row >> row_shift)) *
-                         copy.scale_columns +
-                     (column >> column_shift);
+      long long down = row >> row_shift, across = column >> column_shift;
+      long long at = 1ll * place.matrix * copy.scale_rows * copy.scale_columns +
+                     (copy.scales_transposed ? across * copy.scale_rows + down : down * copy.scale_columns + across);
 
       Word largest = 0;
       if constexpr (Covers == line) {
@@ -171,45 +168,58 @@ struct Quantize {
     }
   }
 
-  static __forceinline__ void transpose(Patch& flipped, const Patch& patch) {
+  static __forceinline__ void store_straight(const Patch& patch, const Arguments& arguments,
+                                             Place place, const Storage& storage) {
+    int row = place.row + patch_row() * 8, column = place.column + patch_column() * 8;
+    Byte* target = arguments.straight.values + arguments.columns * (1ll * place.matrix * arguments.rows + row) + column;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-#pragma unroll
-      for (int j = 0; j < kWords; ++j) {
-        if constexpr (size_of(kInput) == 4) {
-          flipped[i][j] = patch[j][i];
-        } else {
-          flipped[i][j] = __byte_perm(patch[2 * j][i / 2], patch[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
-        }
-      }
+    for (int i = 0; i < 8; ++i, target += arguments.columns) {
+      uint2 codes = Round::template codes<kInput>(storage.dividers[0][patch_row() * 9 + i], patch[i]);
+      store<Config::aligned_columns>(target, codes, row + i < arguments.rows ? arguments.columns - column : 0);
     }
   }
 
-  // `patch` lies as the copy does.
-  template <bool Transposed>
-  static __forceinline__ void store(const Patch& patch, const Arguments& arguments, Place place,
-                                    const Storage& storage) {
-    int row = place.row + patch_row() * 8, column = place.column + patch_column() * 8;
-    int lines = Transposed ? arguments.columns : arguments.rows;
-    int length = Transposed ? arguments.rows : arguments.columns;
-    int first_line = Transposed ? column : row, start = Transposed ? row : column;
-    Byte* target = (Transposed ? arguments.transposed : arguments.straight).values +
-                   (static_cast<long long>(place.matrix) * lines + first_line) * length + start;
-    const Divider* dividers = storage.dividers[Transposed] + (Transposed ? patch_column() : patch_row()) * 9;
+  // Each thread transposes its patch. The codes then pass through shared memory, swizzled, only so
+  // that a warp writes whole 128-byte lines.
+  static __forceinline__ void store_transposed(const Patch& patch, const Arguments& arguments,
+                                               Place place, Storage& storage) {
+    auto staged = [&](int line, int byte) {
+      return storage.transposed_codes + line * 128 + (byte ^ line / 8 % 8 * 16);
+    };
 #pragma unroll
-    for (int i = 0; i < 8; ++i, target += length) {
-      auto value = [&](int j) { return unpack<kInput>(patch[i], j); };
-      Divider divider = dividers[i];
-      uint2 codes{Round::codes(divider, value(0), value(1), value(2), value(3)),
-                  Round::codes(divider, value(4), value(5), value(6), value(7))};
-      int count = first_line + i < lines ? length - start : 0;
-      if constexpr (Transposed ? Config::aligned_rows : Config::aligned_columns) {
-        if (count > 0) *reinterpret_cast<uint2*>(target) = codes;
-      } else {
+    for (int i = 0; i < 8; ++i) {
+      Word column[kWords];
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          if (j < count) target[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
+      for (int j = 0; j < kWords; ++j) {
+        if constexpr (size_of(kInput) == 4) {
+          column[j] = patch[j][i];
+        } else {
+          column[j] = __byte_perm(patch[2 * j][i / 2], patch[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
         }
+      }
+      *reinterpret_cast<uint2*>(staged(patch_column() * 8 + i, patch_row() * 8)) =
+          Round::template codes<kInput>(storage.dividers[1][patch_column() * 9 + i], column);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      int line = i * 32 + threadIdx.x / 8, byte = threadIdx.x % 8 * 16;
+      int row = place.row + byte, column = place.column + line;
+      Byte* target = arguments.transposed.values + arguments.rows * (1ll * place.matrix * arguments.columns + column) + row;
+      store<Config::aligned_rows>(target, *reinterpret_cast<const uint4*>(staged(line, byte)),
+                                  column < arguments.columns ? arguments.rows - row : 0);
+    }
+  }
+
+  // Stores as many of a vector's codes as the line has `room` for: all or none, if it is `Aligned`.
+  template <bool Aligned, class Vector>
+  static __forceinline__ void store(Byte* target, Vector codes, int room) {
+    if constexpr (Aligned) {
+      if (room > 0) *reinterpret_cast<Vector*>(target) = codes;
+    } else {
+#pragma unroll
+      for (int i = 0; i < sizeof(Vector); ++i) {
+        if (i < room) target[i] = reinterpret_cast<const Word*>(&codes)[i / 4] >> i % 4 * 8;
       }
     }
   }

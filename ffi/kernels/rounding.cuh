@@ -36,7 +36,7 @@ struct alignas(16) Divider {
   float boost;       // keeps the remainder of a tiny block out of the subnormals
   float scale;       // times `boost`
   float reciprocal;  // of that
-  Word keep;         // no bits if the scale is zero or not finite: the codes are then zero
+  Word pick;         // the bytes that make four codes of two pairs; zeros if the scale is unusable
 
   // Subnormal inputs count as zero, as they do on XLA's CPU backend.
   __forceinline__ float divide(float value) const {
@@ -52,9 +52,11 @@ struct Rounding {
   static constexpr float kLargest = Storage == e4m3 ? 448.0f : Storage == e5m2 ? 57344.0f : 127.0f;
 
   static __forceinline__ float scale(Word largest_magnitude) {
-    float exact = __fdiv_rn(__uint_as_float(largest_magnitude), kLargest);
-    if (exact < 0x1p-126f) return 0.0f;
-    if (!PowerOfTwo || largest_magnitude >= 0x7f800000) return exact;
+    float largest = __uint_as_float(largest_magnitude);
+    if (largest_magnitude >= 0x7f800000) return largest;
+    if (largest < kLargest * 0x1p-126f) return 0.0f;
+    float exact = __fdiv_rn(largest, kLargest);
+    if (!PowerOfTwo) return exact;
     return __uint_as_float(__float_as_uint(exact) + 0x007fffff & 0x7f800000);
   }
 
@@ -62,14 +64,16 @@ struct Rounding {
     bool usable = scale > 0.0f && scale <= 0x1.fffffep127f;
     float boost = scale < 0x1p-60f ? 0x1p64f : 1.0f;
     float boosted = usable ? scale * boost : 1.0f;
-    return {boost, boosted, __frcp_rn(boosted), usable ? ~0u : 0u};
+    return {boost, boosted, __frcp_rn(boosted), usable ? 0x5410u : 0x3333u};
   }
 
-  // The codes of four values of one block, the first in the low byte.
-  static __forceinline__ Word codes(const Divider& divider, float v0, float v1, float v2, float v3) {
-    Word low = pair(divider.divide(v0), divider.divide(v1));
-    Word high = pair(divider.divide(v2), divider.divide(v3));
-    return __byte_perm(low, high, 0x5410) & divider.keep;
+  // The codes of eight packed values of one block, the first in the low byte.
+  template <Type Input>
+  static __forceinline__ uint2 codes(const Divider& divider, const Word* words) {
+    auto two = [&](int i) {
+      return pair(divider.divide(unpack<Input>(words, i)), divider.divide(unpack<Input>(words, i + 1)));
+    };
+    return {__byte_perm(two(0), two(2), divider.pick), __byte_perm(two(4), two(6), divider.pick)};
   }
 
   static __forceinline__ Word pair(float low, float high) {
