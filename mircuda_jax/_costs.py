@@ -1,17 +1,134 @@
-from mircuda_jax._device import Device
-from mircuda_jax._plans import *
+"""How long a plan takes on a Hopper GPU, starting from a cold L2.
 
-def microseconds(problem: Problem, plan: Plan, device: Device) -> float:
-    p = problem
+A kernel is bound by the slowest of a few resources, and `_bound` blends them. The rates were fitted
+to the timings of `python -m benchmarks.plans` on an H100; only the order of the plans matters.
+"""
+
+import dataclasses
+import math
+
+from mircuda_jax._device import Device
+from mircuda_jax._plans import (
+    BLOCK_BYTES,
+    BYTES,
+    FewRowsPlan,
+    HopperPlan,
+    Plan,
+    PortablePlan,
+    Problem,
+    ceil_div,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """Microseconds. A block is 128 bytes of K; a full tile is 128 x 256."""
+
+    launch: float = 2.9
+    cluster: float = 0.47  # to start a cluster, and to add its sums if it splits K
+    dram_per_mb: float = 0.3
+    l2_per_mb: float = 0.0029  # reads from L2 draw power, which the clock then lacks
+    load_per_mb: float = 6.5  # into one multiprocessor
+    tile_block: float = 0.509  # the tensor cores' time for one block of a full tile
+    shared_per_row: float = 0.00045  # to move a row of a block through shared memory
+    block_latency: float = 0.13  # the least that a warpgroup spends on a block
+    promotion: float = 0.17  # for one block of a full tile
+    column_promotion: float = 0.39  # the same with a scale for each column
+    run_scale: float = 0.0053  # to fetch the scale of one more run of a tile's columns
+    unhidden: float = 1.1  # how much of a block's promotion shows if no other warpgroup hides it
+    multicast_block: float = 0.0024  # blocks that share loads wait for one another
+    tile_latency: float = 0.03
+    tile_store: float = 1.8  # of a full tile
+    load_latency: float = 0.26  # which the stages must cover
+    stream_latency: float = 1.0  # the same from DRAM, in the few-rows kernel
+    token_sum: float = 0.018  # to send, add and store one token's 64 results, in the few-rows kernel
+    quantize_latency: float = 0.095  # what quantizing adds to a block's latency
+    token_quantize: float = 0.011  # for one token's block
+
+
+_H100 = Rates()
+_MB = 1e6
+_FULL_TILE = 128 * 256
+
+
+def microseconds(problem: Problem, plan: Plan, device: Device, rates: Rates = _H100) -> float:
     if isinstance(plan, PortablePlan):
-        return 3 + p.k / 8 * 0.4 * ceil_div(p.batch * ceil_div(p.m, 64) * ceil_div(p.n, 64), 528)
-    dram = p.batch * (p.m + p.n) * p.k * p.b.bytes / 3e6
-    if isinstance(plan, FewRowsPlan):
-        blocks = p.batch * ceil_div(p.n, plan.tile_n) * plan.split
-        per = ceil_div(blocks, 132) * ceil_div(p.k_blocks, plan.split) * (plan.tile_m + plan.tile_n) * 128 / 50e3
-        return 2.5 + max(dram, per) + 0.1 * plan.split + 0.01 * per + (plan.tile_m > 64) * 3
-    c = plan.cluster_m * plan.cluster_n
-    tiles = p.batch * ceil_div(p.m, plan.tile_m * plan.cluster_m) * ceil_div(p.n, plan.tile_n * plan.cluster_n)
-    waves = ceil_div(tiles, device.multiprocessors // c)
-    block = plan.tile_m * plan.tile_n / 32 * (1.5 if plan.tile_m == 64 else 1) + (plan.tile_m / plan.cluster_n + plan.tile_n / plan.cluster_m) * 1.0
-    return 4 + max(dram, waves * (p.k_blocks * block + 1000) / 2000)
+        return _simt(problem, plan, device, rates)
+    kernel = _hopper if isinstance(plan, HopperPlan) else _few_rows
+    quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
+    # Tokens that the kernel does not quantize, and rows that TMA cannot address, cost a kernel more.
+    before = (problem.raw_tokens is not None and not quantizes) + problem.unaligned_operands
+    return (1 + before * 0.7) * rates.launch + kernel(problem, plan, device, rates)  # type: ignore[arg-type]
+
+
+def _bound(*times: float) -> float:
+    """A maximum with round corners: resources that are nearly as busy hinder one another."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
+
+
+def _dram(problem: Problem, rates: Rates) -> float:
+    inputs = (problem.m + problem.n) * problem.k * problem.b.bytes
+    result = problem.m * problem.n * BYTES[problem.result]
+    return problem.batch * (inputs + result / 2) / _MB * rates.dram_per_mb  # L2 absorbs some writes
+
+
+def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
+    if not problem.is_fp8:
+        return 0.0
+    return rates.column_promotion if by_column else rates.promotion
+
+
+def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) -> float:
+    cluster = plan.cluster_m * plan.cluster_n
+    rows = ceil_div(problem.m, plan.tile_m * plan.cluster_m)
+    columns = ceil_div(problem.n, plan.tile_n * plan.cluster_n)
+    tiles = problem.batch * rows * columns * cluster
+    waves = ceil_div(tiles, device.multiprocessors // cluster * cluster)
+
+    area, groups = plan.tile_m * plan.tile_n / _FULL_TILE, plan.tile_m // 64
+    promotion = _promotion(problem, problem.scaling == "column_scaled", rates)
+    # With registers for one set of partial sums, only a second warpgroup's products hide the adding.
+    is_exposed = groups == 1 and plan.tile_n > 128
+    stage_rows = plan.tile_m + plan.tile_n
+    block = _bound(
+        area * (rates.tile_block + promotion * (1 + rates.unhidden * is_exposed)),
+        (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
+        stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb,
+        rates.block_latency + rates.multicast_block * (cluster > 1),
+        rates.load_latency / plan.stages,
+    )
+    if problem.scaling == "block_scaled":
+        block += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
+    tile = problem.k_blocks * block + rates.tile_latency + area * rates.tile_store
+    loaded_rows = plan.tile_m / plan.cluster_n + plan.tile_n / plan.cluster_m
+    l2 = tiles * problem.k_blocks * loaded_rows * BLOCK_BYTES / _MB * rates.l2_per_mb
+    return rates.cluster * (cluster > 1) + _bound(waves * tile, _dram(problem, rates)) + l2
+
+
+def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
+    blocks = problem.batch * ceil_div(problem.n, plan.tile_n) * plan.split
+    # A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some idle.
+    usable = device.multiprocessors * (1.0 if plan.split <= 2 else 0.85)
+    share = ceil_div(blocks, max(1, int(usable)))
+    waves = ceil_div(share, plan.resident)
+
+    area = plan.tile_m * plan.tile_n / _FULL_TILE
+    promotion = _promotion(problem, problem.scaling != "outer_scaled", rates)
+    stage_rows = plan.tile_m * (2 if plan.quantizes else 1) + plan.tile_n
+    block = _bound(
+        share * area * (rates.tile_block + promotion * (1 + rates.unhidden)),
+        share * stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb,
+        share * plan.quantizes * plan.tile_m * rates.token_quantize,
+        waves * (rates.block_latency + area * promotion + plan.quantizes * rates.quantize_latency),
+        waves * rates.stream_latency / plan.stages,
+    )
+    sums = share * plan.tile_m * plan.tile_n / 64 * rates.token_sum
+    ends = waves * (rates.tile_latency + rates.cluster * (plan.split > 1)) + sums
+    return ends + _bound(ceil_div(problem.k_blocks, plan.split) * block, _dram(problem, rates))
+
+
+def _simt(problem: Problem, plan: PortablePlan, device: Device, rates: Rates) -> float:
+    """Each step of K waits for one load; several blocks share a multiprocessor."""
+    tiles = problem.batch * ceil_div(problem.m, plan.tile_m) * ceil_div(problem.n, plan.tile_n)
+    steps = ceil_div(problem.k, plan.tile_k) + 2
+    return rates.launch + steps * 0.6 * max(1, tiles / device.multiprocessors / 2)

@@ -9,10 +9,8 @@ from typing import TypeVar
 from mircuda_jax import _costs
 from mircuda_jax._device import Device
 from mircuda_jax._plans import (
-    ALIGNMENT,
     BLOCK_BYTES,
     BULK,
-    BYTES,
     SHORT,
     SIMT,
     WIDE,
@@ -54,28 +52,27 @@ def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
     """Every plan that a Hopper device could run the problem with."""
     yield from hopper_plans(problem, device)
     yield from few_rows_plans(problem, device)
-    if problem.a.bytes > 1 and not _is_aligned(problem):
+    if problem.a.bytes > 1 and problem.unaligned_operands:
         yield SIMT
 
 
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
     widths = range(32, 257, 32) if problem.b.k_major else range(64, 257, 64)
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
-        if tile_m == 192 and tile_n > (128 if problem.is_fp8 else 192):
+        if tile_m == 192 and (problem.is_fp8 or tile_n > 192):
             continue  # three warpgroups have 160 registers a thread
         if tile_m - 64 >= problem.m or tile_n - widths.step >= problem.n:
             continue
-        for cluster_m, cluster_n in (1, 1), (2, 1), (1, 2):
-            rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
-            if cluster_m > rows or cluster_n > columns:
-                continue
-            if cluster_m * cluster_n > device.multiprocessors:
-                continue
-            blocks = min(problem.batch * rows * columns, device.multiprocessors)
-            head_start = _head_start(blocks * tile_n) if blocks < device.multiprocessors else 0
-            band = max(1, 2048 // (tile_m * cluster_m))
-            plan = HopperPlan(tile_m, tile_n, 8, cluster_m, cluster_n, band=band, head_start=head_start)
-            yield _deepest(plan, problem)
+        rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+        is_short = problem.batch * rows * columns <= device.multiprocessors and tile_m * tile_n <= 128 * 192
+        head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
+        # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
+        for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
+            band = 2048 // (tile_m * cluster_m)
+            plan = HopperPlan(tile_m, tile_n, 8, cluster_m, band=band, head_start=head_start)
+            # One buffer for the result's stores is nearly as good as two; a fourth stage is worth more.
+            deep, deeper = (_deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1))
+            yield deeper if deep.stages < min(4, deeper.stages) else deep
 
 
 def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
@@ -88,7 +85,8 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
             continue
         blocks = problem.batch * ceil_div(problem.n, tile_n) * split
         # Blocks that all run at once finish together; registers limit how many can.
-        registers = (tile_n * 2 + 64 + 16 * min(tile_m, 16) * quantizes) * (48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
+        threads = tile_n * 2 + 32 + (min(tile_m, 16) * 16 if quantizes else 32)
+        registers = threads * (48 if tile_m <= 16 else 48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
         resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
         stages = min(max(round(_BYTES_IN_FLIGHT / (blocks * tile_n * BLOCK_BYTES) / 4), 1), 4) * 4
         plan = FewRowsPlan(tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n))
@@ -110,19 +108,10 @@ def _deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 
     return plan
 
 
-def _is_aligned(problem: Problem) -> bool:
-    lengths = (
-        (problem.k if problem.a.k_major else problem.m) * problem.a.bytes,
-        (problem.k if problem.b.k_major else problem.n) * problem.b.bytes,
-        problem.n * BYTES[problem.result],
-    )
-    return all(length % ALIGNMENT == 0 for length in lengths)
-
-
 def _portable_plan(problem: Problem) -> PortablePlan:
     """A rule of thumb for sm_80 to sm_89; no cost model was measured there."""
     is_small = problem.batch * problem.m * problem.n * problem.k < 2**25
-    if is_small and not _is_aligned(problem):
+    if is_small and (problem.unaligned_operands or not problem.aligned_result):
         return SIMT
     if problem.m > 32:
         return BULK

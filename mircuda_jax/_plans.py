@@ -72,6 +72,12 @@ class Problem:
     def aligned_result(self) -> bool:
         return self.n * BYTES[self.result] % ALIGNMENT == 0
 
+    @property
+    def unaligned_operands(self) -> int:
+        """How many of the two must be padded before TMA or a vector load can read them."""
+        sides = (self.a, self.m), (self.b, self.n)
+        return sum((self.k if x.k_major else rows) * x.bytes % ALIGNMENT > 0 for x, rows in sides)
+
     def constants(self) -> Fields:
         return {
             "a": self.a.type,

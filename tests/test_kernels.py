@@ -1,6 +1,7 @@
 """Each kernel, forced through every tiling that the planner can choose. Needs a Hopper GPU."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -61,8 +62,13 @@ def case(kind, rng, m, n, k):
     return problem, mx.dot, (tokens, weight), expected
 
 
-@pytest.mark.parametrize("kind", ["nn", "nt", "tn", "block", "column", "outer", "int8"])
-@pytest.mark.parametrize("tile_m", [64, 128, 192])
+@pytest.mark.parametrize(
+    ("kind", "tile_m"),
+    [
+        *itertools.product(["nn", "nt", "tn", "int8"], [64, 128, 192]),
+        *itertools.product(["block", "column", "outer"], [64, 128]),
+    ],
+)
 def test_every_hopper_tile(rng, kind, tile_m):
     """Odd tile counts and ragged edges; few multiprocessors, so that each block loops."""
     problem, function, arguments, expected = case(kind, rng, 840, 680, 1168)
@@ -128,9 +134,11 @@ def test_any_number_of_multiprocessors(rng, max_sms):
         assert_same_bits(run(HopperPlan(128, 256, 4, cluster_m=2), mx.dot, x, w), expected)
 
 
-def test_a_cluster_of_four(rng):
-    _, function, arguments, expected = case("nn", rng, 840, 680, 1168)
-    plan = HopperPlan(128, 128, 4, cluster_m=2, cluster_n=2)
+@pytest.mark.parametrize("kind", ["nn", "tn", "column"])
+@pytest.mark.parametrize("cluster", [(1, 2), (2, 2), (4, 2)])
+def test_other_clusters(rng, kind, cluster):
+    _, function, arguments, expected = case(kind, rng, 840, 680, 1168)
+    plan = HopperPlan(128, 128, 4, *cluster)
     assert_rows_close(run(plan, function, *arguments), expected)
 
 

@@ -35,7 +35,7 @@ struct Hopper {
   static_assert(kGroups >= 1 && kGroups <= 3);
 
   // What the registers allow, for FP8; see Mainloop::promote_blocks.
-  static constexpr bool kOverlaps = kGroups < 3 && Config::tile_n <= 128;
+  static constexpr bool kOverlaps = Config::tile_n <= 128;
 
   struct Storage {
     ATile a[kStages];
@@ -119,7 +119,7 @@ struct Hopper {
   }
 
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
-    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, kGroups < 3> loop{
+    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true> loop{
         storage.a, storage.b, storage.column_scales, Scaling{arguments.a, arguments.b}, {storage.barriers}};
     Epilogue epilogue{arguments, storage.stores[warp_index()]};
     Scheduler scheduler{arguments};
