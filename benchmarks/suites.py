@@ -57,7 +57,11 @@ def fp8(m: int, n: int, k: int, quantized_tokens: bool = True) -> Race:
 def other_recipes(m: int, n: int, k: int) -> Race:
     x, w = normal(m, k), normal(k, n)
     ours = {}
-    for recipe, block in ("fp8_rowwise", (1, None)), ("fp8_tensorwise", (None, None)), ("int8", (1, None)):
+    for recipe, block in (
+        ("fp8_rowwise", (1, None)),
+        ("fp8_tensorwise", (None, None)),
+        ("int8", (1, None)),
+    ):
         weight = mx.quantize_weight(w, recipe)
         ours[recipe] = jitted(mx.dot, mx.quantize(x, block, storage=weight.values.dtype), weight)
     return Race(ours, peers.tensor_fp8(m, n, k))
@@ -90,7 +94,10 @@ def forward(m: int, n: int, k: int) -> Race:
 
 
 def weight_gradient(m: int, n: int, k: int) -> Race:
-    x, g = mx.quantize(normal(k, m)), mx.quantize_weight(normal(m, n), mx.Recipe(weight_block=(128, 1)))
+    x, g = (
+        mx.quantize(normal(k, m)),
+        mx.quantize_weight(normal(m, n), mx.Recipe(weight_block=(128, 1))),
+    )
     return Race({"mx": jitted(mx.dot, x, g)}, peers.weight_gradient(m, n, k))
 
 
@@ -102,7 +109,9 @@ def quantize(m: int, k: int) -> Race:
     x, format = normal(m, k), _recipes.activation_format(mx.Recipe())
     ours = {
         "one way": jitted(mx.quantize, x),
-        "both ways": jitted(lambda x: _quantizer.quantize(Operand(x), format, format, _options.current()), x),
+        "both ways": jitted(
+            lambda x: _quantizer.quantize(Operand(x), format, format, _options.current()), x
+        ),
     }
     return Race(ours, {"jnp.copy": jitted(jnp.copy, x), **peers.copy(m, k)})
 
@@ -124,7 +133,10 @@ def stacks(layers: int, m: int, n: int, k: int) -> Race:
         return lax.fori_loop(0, layers, lambda i, h: mx.dot(h, stack[i]), x)
 
     separate = jitted(lambda x, ws: functools.reduce(mx.dot, ws, x), x, list(stack))
-    return Race({"scan": jitted(scanned, x, stack), "indexed": jitted(indexed, x, stack)}, {"separate": separate})
+    return Race(
+        {"scan": jitted(scanned, x, stack), "indexed": jitted(indexed, x, stack)},
+        {"separate": separate},
+    )
 
 
 SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {

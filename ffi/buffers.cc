@@ -83,7 +83,9 @@ TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
   MIRCUDA_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
                rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : matrices.type.tma, 3, matrices.data,
                sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               access == Access::stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+               access == Access::stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                        : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

@@ -8,7 +8,7 @@ namespace mircuda {
 
 // What Python found on this machine.
 struct Toolchain {
-  std::string nvrtc;  // the library's path; empty if there is none
+  std::string nvrtc;   // the library's path; empty if there is none
   std::string advice;  // what to install if NVRTC, or a header, is missing
   std::vector<std::string> include_folders;
   std::string headers_digest;

@@ -65,7 +65,8 @@ ScaleView take_scales(const Description& description, const std::string& name, c
   Matrices scales = operands.next("f32");
   bool k_major = description.number(name + "_scales_k_major");
   int shift = description.number(name + "_scale_rows") == 128 ? 7 : 0;
-  int rows = k_major ? scales.lines : scales.length, blocks = k_major ? scales.length : scales.lines;
+  int rows = k_major ? scales.lines : scales.length,
+      blocks = k_major ? scales.length : scales.lines;
   require((rows == 1 || rows == ceil_div(side.rows, 1 << shift)) &&
               (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
               1ll * rows * blocks <= INT_MAX / scales.count,
@@ -74,7 +75,8 @@ ScaleView take_scales(const Description& description, const std::string& name, c
   int k_stride = blocks == 1 ? 0 : k_major ? 1 : rows;
   bool in_fours = row_stride == 1 && shift == 0 && rows % 4 == 0 &&
                   reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
-  return {static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
+  return {
+      static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
 }
 
 // The box of one of `sharers` blocks that load a tile together; see OperandTile::load.
@@ -93,11 +95,12 @@ HeadStart head_start(const Description& description, const Product& product,
   };
   const Matrices &a = product.a.values, &b = product.b.values;
   int blocks = std::min(description.number("head_start"), kMostHeadStartBlocks);
-  return {{if_small(a.data, a.pitch() * a.lines * a.count), scales(arguments.a), scales(arguments.b)},
-          static_cast<const unsigned char*>(b.data),
-          b.pitch(),
-          b.lines,
-          arguments.b.matrix ? 0 : blocks};
+  return {
+      {if_small(a.data, a.pitch() * a.lines * a.count), scales(arguments.a), scales(arguments.b)},
+      static_cast<const unsigned char*>(b.data),
+      b.pitch(),
+      b.lines,
+      arguments.b.matrix ? 0 : blocks};
 }
 
 // Everything but the tile order and the result's map.
@@ -150,8 +153,9 @@ void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, B
   bool quantizes = description.word("a") != description.word("a_storage");
   Product product = take_product(description, operands, results);
   Box tokens = quantizes ? Box{128, tile_m, false} : operand_box(product.a, tile_m, 1);
-  GemmArguments arguments = gemm_arguments(description, product, tokens,
-                                           operand_box(product.b, tile_n, 1), Access::stream, !quantizes, operands);
+  GemmArguments arguments =
+      gemm_arguments(description, product, tokens, operand_box(product.b, tile_n, 1),
+                     Access::stream, !quantizes, operands);
   require(product.a.k_major && arguments.k_blocks >= kernel.cluster_blocks(),
           "the few-rows kernel needs K-major tokens and a block of K for each split");
   arguments.order = tile_order(product.result, tile_m, tile_n, INT_MAX);
@@ -169,10 +173,10 @@ void launch_portable(const Kernel& kernel, CUstream stream, Buffers& operands, B
     }
   }
   auto batch_stride = [](const Matrices& m) { return m.count == 1 ? 0 : 1ll * m.lines * m.length; };
-  PortableArguments arguments{a.data,          b.data,         result.data, batch_stride(a),
-                              batch_stride(b), a.length,       b.length,    result.lines,
-                              result.length,   product.depth()};
-  TileOrder order = tile_order(result, description.number("tile_m"), description.number("tile_n"), 1);
+  PortableArguments arguments{a.data,   b.data,   result.data,  batch_stride(a), batch_stride(b),
+                              a.length, b.length, result.lines, result.length,   product.depth()};
+  TileOrder order =
+      tile_order(result, description.number("tile_m"), description.number("tile_n"), 1);
   kernel.launch(stream, order.tiles, &arguments);
 }
 

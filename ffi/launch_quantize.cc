@@ -12,7 +12,8 @@ QuantizedView take_copy(const Description& description, bool transposed, const M
 
   // The copy's lines and their length, and how many scales it has in each of those directions.
   bool k_major = description.number("scales_k_major");
-  int lines = transposed ? input.length : input.lines, length = transposed ? input.lines : input.length;
+  int lines = transposed ? input.length : input.lines,
+      length = transposed ? input.lines : input.length;
   int down = k_major ? scales.lines : scales.length, along = k_major ? scales.length : scales.lines;
   bool scales_fit = extent == "given"
                         ? along == 1 && (down == 1 || down == lines)
@@ -25,8 +26,12 @@ QuantizedView take_copy(const Description& description, bool transposed, const M
           "a quantized copy does not fit its input's shape");
 
   const void* maxima = extent == "given" ? operands.next("f32").data : nullptr;
-  return {static_cast<unsigned char*>(values.data), static_cast<float*>(scales.data),
-          static_cast<const float*>(maxima), transposed ? along : down, transposed ? down : along, transposed == k_major};
+  return {static_cast<unsigned char*>(values.data),
+          static_cast<float*>(scales.data),
+          static_cast<const float*>(maxima),
+          transposed ? along : down,
+          transposed ? down : along,
+          transposed == k_major};
 }
 
 }  // namespace

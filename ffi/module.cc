@@ -45,7 +45,9 @@ NB_MODULE(_ffi, module) {
   });
   module.def(
       "fill_cache",
-      [](const std::string& kernel, int capability) { find_or_compile(source_of(kernel), capability); },
+      [](const std::string& kernel, int capability) {
+        find_or_compile(source_of(kernel), capability);
+      },
       nb::call_guard<nb::gil_scoped_release>());
   module.def("compilation_count", compilation_count);
   module.def("launch_counts", launch_counts);

@@ -18,7 +18,7 @@ from mircuda_jax._recipes import E4M3, E5M2, INT8, Block
 from mircuda_jax._safetensors import Tensor, are_integers, parse_json, read_header
 
 Shape = tuple[int, ...]
-Target: TypeAlias = jax.sharding.Sharding | jax.Device | jax.P | None  # type: ignore[name-defined]
+Target: TypeAlias = jax.sharding.Sharding | jax.Device | jax.P | None
 Shardings: TypeAlias = Target | Mapping[str, Target] | Callable[[str, Shape], Target]
 
 _INDEX = "model.safetensors.index.json"
@@ -301,7 +301,7 @@ def _as_sharding(target: Any, tensor: Tensor) -> jax.sharding.Sharding | None:
         target.shard_shape(tensor.shape)
     except ValueError as error:
         raise ValueError(f"cannot shard {tensor.name!r} of shape {tensor.shape}: {error}") from None
-    return target  # type: ignore[no-any-return]
+    return target
 
 
 def _load(
@@ -322,7 +322,7 @@ def _place(
     shape: Shape, sharding: jax.sharding.Sharding | None, read: Callable[[Any], np.ndarray]
 ) -> jax.Array:
     if sharding is None:
-        return jax.device_put(read(...))  # type: ignore[no-any-return]
+        return jax.device_put(read(...))
     # Devices that hold the same part share one copy of it. Slices hash only from Python 3.12.
     parts: dict[str, np.ndarray] = {}
 

@@ -44,6 +44,16 @@ def source_line(equation: core.JaxprEqn) -> str:
     return ":".join(parts[:2]) if len(parts) == 3 and parts[1].isdigit() else place
 
 
+def types_of(variables: Sequence[Any]) -> list[Aval]:
+    """The abstract values of an equation's operands or results."""
+    return [variable.aval for variable in variables]
+
+
+def shapes_of(avals: Sequence[Aval]) -> list[jax.ShapeDtypeStruct]:
+    """For tracing with: nothing of meshes or weak types is left."""
+    return [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+
+
 def reshaped(like: Aval, shape: Sequence[int], dtype: Any) -> Aval:
     """An abstract value that varies over the same manual mesh axes as `like`."""
     replicated = like.sharding.update(spec=jax.P(*[None] * len(shape)))
@@ -97,7 +107,7 @@ def treat_as_dot_in_remat(
         needed = [var for var, there in pairs if isinstance(var, core.Var) and not there]
         if any(unknown):
             return None, equation, [True], [True], needed
-        avals = [var.aval for var in equation.invars]
+        avals = types_of(equation.invars)
         verdict = policy(primitives.dot_general_p, *avals[:2], **as_dot(equation))
         if verdict is True or type(verdict).__name__ in ("SaveableType", "Offloadable"):
             return equation, None, [False], [False], []
@@ -118,7 +128,7 @@ def integers(operation: Any, attribute: str) -> tuple[int, ...]:
 
 
 def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:
-    """What a newer JAX asks of a `dot_general`, such as `reduction_order`, that we cannot honour."""
+    """What a newer JAX asks of a `dot_general` that we cannot honour, such as `reduction_order`."""
     known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
     return [name for name, value in parameters.items() if name not in known and value is not None]
 

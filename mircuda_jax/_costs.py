@@ -1,11 +1,13 @@
 """How long a plan takes on a Hopper GPU, starting from a cold L2.
 
 A kernel is bound by the slowest of a few resources, and `_bound` blends them. The rates were fitted
-to the timings of `python -m benchmarks.plans` on an H100; only the order of the plans matters.
+to an H100's timings of the candidate plans of about 70 problems. They are effective rates, not the
+hardware's own: only the order of the plans matters.
 """
 
 import dataclasses
 import math
+from typing import Any
 
 from mircuda_jax._device import Device
 from mircuda_jax._plans import (
@@ -24,26 +26,30 @@ from mircuda_jax._plans import (
 class Rates:
     """Microseconds. A block is 128 bytes of K; a full tile is 128 x 256."""
 
-    launch: float = 2.9
-    cluster: float = 0.47  # to start a cluster, and to add its sums if it splits K
-    dram_per_mb: float = 0.3
-    l2_per_mb: float = 0.0029  # reads from L2 draw power, which the clock then lacks
-    load_per_mb: float = 6.5  # into one multiprocessor
-    tile_block: float = 0.509  # the tensor cores' time for one block of a full tile
-    shared_per_row: float = 0.00045  # to move a row of a block through shared memory
-    block_latency: float = 0.13  # the least that a warpgroup spends on a block
-    promotion: float = 0.17  # for one block of a full tile
-    column_promotion: float = 0.39  # the same with a scale for each column
-    run_scale: float = 0.0053  # to fetch the scale of one more run of a tile's columns
-    unhidden: float = 1.1  # how much of a block's promotion shows if no other warpgroup hides it
-    multicast_block: float = 0.0024  # blocks that share loads wait for one another
-    tile_latency: float = 0.03
-    tile_store: float = 1.8  # of a full tile
-    load_latency: float = 0.26  # which the stages must cover
-    stream_latency: float = 1.0  # the same from DRAM, in the few-rows kernel
-    token_sum: float = 0.018  # to send, add and store one token's 64 results, in the few-rows kernel
-    quantize_latency: float = 0.095  # what quantizing adds to a block's latency
-    token_quantize: float = 0.011  # for one token's block
+    launch: float = 2.5
+    cluster: float = 0.35  # to start a cluster, and to add its sums if it splits K
+    dram_per_mb: float = 0.36
+    l2_per_mb: float = 0.0028  # reads from L2 draw power, which the clock then lacks
+    load_per_mb: float = 7.5  # into one multiprocessor
+    tile_block: float = 0.565  # the tensor cores' time for one block of a full tile
+    shared_per_row: float = 0.00044  # to move a row of a block through shared memory
+    block_latency: float = 0.12  # the least that a warpgroup spends on a block
+    promotion: float = 0.15  # for one block of a full tile
+    column_promotion: float = 0.34  # the same with a scale for each column
+    block_scales: float = 0.018  # to fetch a block's row scales
+    run_scale: float = 0.0027  # to fetch the scale of one more run of a tile's columns
+    unhidden: float = 1.3  # how much of a block's promotion shows if no other warpgroup hides it
+    multicast_block: float = 0.00066  # blocks that share loads wait for one another
+    tile_latency: float = 0.0046
+    tile_store: float = 1.6  # of a full tile
+    narrow_store: float = 0.13  # the share that is added if it is stored 64 bytes a row at a time
+    load_latency: float = 0.29  # which the stages must cover
+    stream_latency: float = 0.2  # the same from DRAM, in the few-rows kernel
+    token_sum: float = (
+        0.018  # to send, add and store one token's 64 results, in the few-rows kernel
+    )
+    quantize_latency: float = 0.12  # what quantizing adds to a block's latency
+    token_quantize: float = 0.015  # for one token's block
 
 
 _H100 = Rates()
@@ -54,11 +60,11 @@ _FULL_TILE = 128 * 256
 def microseconds(problem: Problem, plan: Plan, device: Device, rates: Rates = _H100) -> float:
     if isinstance(plan, PortablePlan):
         return _simt(problem, plan, device, rates)
-    kernel = _hopper if isinstance(plan, HopperPlan) else _few_rows
+    kernel: Any = _hopper if isinstance(plan, HopperPlan) else _few_rows
     quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
-    # Tokens that the kernel does not quantize, and rows that TMA cannot address, cost a kernel more.
+    # Tokens that the kernel does not quantize, and rows that need padding, cost a kernel more.
     before = (problem.raw_tokens is not None and not quantizes) + problem.unaligned_operands
-    return (1 + before * 0.7) * rates.launch + kernel(problem, plan, device, rates)  # type: ignore[arg-type]
+    return (1 + before * 0.7) * rates.launch + kernel(problem, plan, device, rates)
 
 
 def _bound(*times: float) -> float:
@@ -87,7 +93,7 @@ def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) ->
 
     area, groups = plan.tile_m * plan.tile_n / _FULL_TILE, plan.tile_m // 64
     promotion = _promotion(problem, problem.scaling == "column_scaled", rates)
-    # With registers for one set of partial sums, only a second warpgroup's products hide the adding.
+    # With registers for one set of partial sums, only a second warpgroup can hide the adding.
     is_exposed = groups == 1 and plan.tile_n > 128
     stage_rows = plan.tile_m + plan.tile_n
     block = _bound(
@@ -97,9 +103,13 @@ def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) ->
         rates.block_latency + rates.multicast_block * (cluster > 1),
         rates.load_latency / plan.stages,
     )
+    if problem.scaling in ("block_scaled", "column_scaled"):
+        block += rates.block_scales
     if problem.scaling == "block_scaled":
         block += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
-    tile = problem.k_blocks * block + rates.tile_latency + area * rates.tile_store
+    has_narrow_stores = plan.tile_n * BYTES[problem.result] % 128 > 0
+    store = area * rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
+    tile = problem.k_blocks * block + rates.tile_latency + store
     loaded_rows = plan.tile_m / plan.cluster_n + plan.tile_n / plan.cluster_m
     l2 = tiles * problem.k_blocks * loaded_rows * BLOCK_BYTES / _MB * rates.l2_per_mb
     return rates.cluster * (cluster > 1) + _bound(waves * tile, _dram(problem, rates)) + l2
@@ -108,7 +118,9 @@ def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) ->
 def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
     blocks = problem.batch * ceil_div(problem.n, plan.tile_n) * plan.split
     # A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some idle.
-    usable = device.multiprocessors * (1.0 if plan.split <= 2 else 0.85)
+    usable = device.multiprocessors * (
+        1.0 if plan.split <= 2 else min(0.85, 1 - 16 % plan.split / 16)
+    )
     share = ceil_div(blocks, max(1, int(usable)))
     waves = ceil_div(share, plan.resident)
 

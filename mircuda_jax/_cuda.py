@@ -53,7 +53,10 @@ def product(
         operands = [_padded(x.values, [-1]) for x in (a, b)]
     elif plan.tensor_cores:
         # CUTLASS loads and stores whole vectors, so N and K themselves must be aligned.
-        operands = [_padded(a.values, [-1] if a.k_major else [-2, -1], 8), _padded(b.values, [-2, -1], 8)]
+        operands = [
+            _padded(a.values, [-1] if a.k_major else [-2, -1], 8),
+            _padded(b.values, [-2, -1], 8),
+        ]
         stored_shape = (*shape[:-1], round_up(problem.n, 8))
     else:
         operands = [a.values, b.values]
@@ -171,7 +174,9 @@ def quantize(
 
 
 def _has_quantize_kernel(operand: Operand, options: Options) -> bool:
-    sizes_fit = all(isinstance(size, int) and 0 < size <= LONGEST_AXIS for size in operand.values.shape)
+    sizes_fit = all(
+        isinstance(size, int) and 0 < size <= LONGEST_AXIS for size in operand.values.shape
+    )
     return sizes_fit and options.target().is_hopper
 
 

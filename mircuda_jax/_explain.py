@@ -62,7 +62,9 @@ class Explanation(Sequence[Product]):
             batch = "x".join(map(str, p.batch)) or "-"
             recipe = p.recipe if isinstance(p.recipe, str) else "custom" if p.recipe else "-"
             kernel = p.kernel or f"XLA: {p.reason}"
-            rows.append((batch, str(p.m), str(p.n), str(p.k), recipe, kernel, p.scope or "-", p.source))
+            rows.append(
+                (batch, str(p.m), str(p.n), str(p.k), recipe, kernel, p.scope or "-", p.source)
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -76,11 +78,17 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         >>> print(mx.explain(jax.grad(loss), params, batch))
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)]
+    traced = [
+        i
+        for i, x in enumerate(leaves)
+        if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    ]
 
     def call(*arrays: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(traced, arrays, strict=True))
-        args, kwargs = tree.unflatten([replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(
+            tree, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
 
     jaxpr = jax.make_jaxpr(call)(*(leaves[i] for i in traced)).jaxpr
@@ -92,11 +100,17 @@ def _products(jaxpr: core.Jaxpr, outer_scope: str, caller: str | None) -> Iterat
     for equation in jaxpr.eqns:
         primitive = equation.primitive
         scope = "/".join(filter(None, (outer_scope, str(equation.source_info.name_stack))))
-        if primitive in (_plain_dot.plain_dot_p, _scaled_dot.scaled_dot_p, primitives.dot_general_p):
+        if primitive in (
+            _plain_dot.plain_dot_p,
+            _scaled_dot.scaled_dot_p,
+            primitives.dot_general_p,
+        ):
             if product := _product(equation, scope, caller or _compat.source_line(equation)):
                 yield product
         elif primitive is _training.tangent_dot_p:
-            yield from _products(_training.expand(equation), scope, caller or _compat.source_line(equation))
+            yield from _products(
+                _training.expand(equation), scope, caller or _compat.source_line(equation)
+            )
         else:
             is_inlined = _compat.is_library_wrapper(equation)
             source = caller or (_compat.source_line(equation) if is_inlined else None)
@@ -105,8 +119,7 @@ def _products(jaxpr: core.Jaxpr, outer_scope: str, caller: str | None) -> Iterat
 
 
 def _product(equation: core.JaxprEqn, scope: str, source: str) -> Product | None:
-    avals = [var.aval for var in equation.invars]
-    (result,) = (var.aval for var in equation.outvars)
+    *avals, result = _compat.types_of([*equation.invars, *equation.outvars])
     is_partitioned = _compat.spans_devices([*avals, result])
     if equation.primitive is _scaled_dot.scaled_dot_p:
         request = _scaled_dot.request(avals, **equation.params)

@@ -117,19 +117,19 @@ def _report_fallback(request: Request, reason: NoKernel) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def memory_order(value: Any, rank: int) -> tuple[int, ...]:
+def memory_order(value: Any) -> tuple[int, ...]:
     """A value's axes from major to minor, looking through a transpose so that none is copied."""
     transpose = _compat.producer(value, "stablehlo.transpose")
     if transpose is None:
-        return tuple(range(rank))
+        return tuple(range(len(value.type.shape)))
     permutation = _compat.integers(transpose, "permutation")
-    return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0], rank))
+    return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0]))
 
 
 def is_transpose(matrices: Any) -> bool:
     """Whether a value's last two axes lie swapped in memory."""
-    rank = len(matrices.type.shape)
-    return memory_order(matrices, rank)[-1] == rank - 2
+    order = memory_order(matrices)
+    return order[-1] == len(order) - 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,4 +172,9 @@ def _find_stack(
         return _Stack(stacks, avals, len(stacks), start)
     if str(start.type) != "tensor<i32>":
         return None
-    return _Stack([*stacks, start], [*avals, _compat.reshaped(like, (), np.dtype(np.int32))], len(stacks), None)
+    return _Stack(
+        [*stacks, start],
+        [*avals, _compat.reshaped(like, (), np.dtype(np.int32))],
+        len(stacks),
+        None,
+    )

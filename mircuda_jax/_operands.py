@@ -59,11 +59,11 @@ class Operand:
 
     @property
     def rows(self) -> int:
-        return self.values.shape[-2 if self.k_major else -1]  # type: ignore[no-any-return]
+        return self.values.shape[-2 if self.k_major else -1]
 
     @property
     def depth(self) -> int:
-        return self.values.shape[-1 if self.k_major else -2]  # type: ignore[no-any-return]
+        return self.values.shape[-1 if self.k_major else -2]
 
     @property
     def is_quantized(self) -> bool:

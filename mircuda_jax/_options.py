@@ -35,7 +35,7 @@ _context = jax.make_user_context(Options())
 
 
 def current() -> Options:
-    return _context.value  # type: ignore[no-any-return]
+    return _context.value
 
 
 @contextlib.contextmanager

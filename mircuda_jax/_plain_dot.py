@@ -28,8 +28,8 @@ def plain_dot(options: Options) -> Dot:
     def dot(lhs: Traced, rhs: Traced, parameters: dict[str, Any], _: _compat.Aval) -> jax.Array:
         (contracted, _), _ = parameters["dimension_numbers"]
         if not contracted:
-            return dot_general_p.bind(lhs.value, rhs.value, **parameters)  # type: ignore[no-any-return]
-        return plain_dot_p.bind(lhs.value, rhs.value, options=options, **parameters)  # type: ignore[no-any-return]
+            return dot_general_p.bind(lhs.value, rhs.value, **parameters)
+        return plain_dot_p.bind(lhs.value, rhs.value, options=options, **parameters)
 
     return dot
 
@@ -62,7 +62,7 @@ def request(
 ) -> Request:
     """What an equation of this primitive asks for."""
     to_operands = functools.partial(_operands, parameters["dimension_numbers"], orders)
-    a, b = jax.eval_shape(to_operands, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals))
+    a, b = jax.eval_shape(to_operands, *_compat.shapes_of(avals))
     unknown = _compat.unknown_dot_parameters(parameters)
     obstacle = f"no kernel honours {unknown[0]}" if unknown else None
     return Request(a, b, result.dtype, parameters["precision"], options, obstacle)
@@ -72,7 +72,7 @@ def _lower(
     context: mlir.LoweringRuleContext, *values: Any, options: Options, **parameters: Any
 ) -> Any:
     avals = context.avals_in
-    orders = [memory_order(value, aval.ndim) for value, aval in zip(values, avals, strict=True)]
+    orders = list(map(memory_order, values))
     return lower_product(
         context,
         values,

@@ -64,14 +64,19 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
         if tile_m - 64 >= problem.m or tile_n - widths.step >= problem.n:
             continue
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
-        is_short = problem.batch * rows * columns <= device.multiprocessors and tile_m * tile_n <= 128 * 192
+        is_short = (
+            problem.batch * rows * columns <= device.multiprocessors
+            and tile_m * tile_n <= 128 * 192
+        )
         head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
         # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
         for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
             band = 2048 // (tile_m * cluster_m)
             plan = HopperPlan(tile_m, tile_n, 8, cluster_m, band=band, head_start=head_start)
-            # One buffer for the result's stores is nearly as good as two; a fourth stage is worth more.
-            deep, deeper = (_deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1))
+            # A fourth stage is worth more than a second buffer for the result's stores.
+            deep, deeper = (
+                _deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
+            )
             yield deeper if deep.stages < min(4, deeper.stages) else deep
 
 
@@ -89,7 +94,9 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
         registers = threads * (48 if tile_m <= 16 else 48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
         resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
         stages = min(max(round(_BYTES_IN_FLIGHT / (blocks * tile_n * BLOCK_BYTES) / 4), 1), 4) * 4
-        plan = FewRowsPlan(tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n))
+        plan = FewRowsPlan(
+            tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n)
+        )
         # The warps that quantize take the stages in turn, four at a time.
         plan = _deepest(plan, problem, resident, step=4 if quantizes else 1)
         if plan.stages >= 3:

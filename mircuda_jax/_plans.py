@@ -208,7 +208,10 @@ class PortablePlan:
 
     def constants(self, problem: Problem) -> Fields:
         tile_k = self.tile_k * 2 // problem.a.bytes if self.tensor_cores else self.tile_k
-        return {**_fields(self, "tile_m tile_n warp_m warp_n stages tensor_cores"), "tile_k": tile_k}
+        return {
+            **_fields(self, "tile_m tile_n warp_m warp_n stages tensor_cores"),
+            "tile_k": tile_k,
+        }
 
     def settings(self) -> Fields:
         return {}

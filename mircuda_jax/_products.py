@@ -44,7 +44,9 @@ def dot(
         >>> y = mx.dot(x, w, recipe="fp8")
     """
     keywords.update(
-        precision=precision, preferred_element_type=preferred_element_type, out_sharding=out_sharding
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
     )
     return _run(jnp.dot, (a, b), keywords, recipe)
 
@@ -61,7 +63,9 @@ def matmul(
 ) -> jax.Array:
     """`jnp.matmul` on our kernels: `[..., M, K]` by `[..., K, N]`. See `dot` for `recipe`."""
     keywords.update(
-        precision=precision, preferred_element_type=preferred_element_type, out_sharding=out_sharding
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
     )
     return _run(jnp.matmul, (a, b), keywords, recipe)
 
@@ -91,7 +95,9 @@ def dot_general(
     return _run(lax.dot_general, (lhs, rhs), keywords, recipe)
 
 
-def einsum(subscripts: Any, /, *operands: Any, recipe: RecipeLike = None, **keywords: Any) -> jax.Array:
+def einsum(
+    subscripts: Any, /, *operands: Any, recipe: RecipeLike = None, **keywords: Any
+) -> jax.Array:
     """`jnp.einsum` on our kernels. The later operand of each product is the weight.
 
     Example:
@@ -112,7 +118,7 @@ def _einsum_of_text(*operands: Any, subscripts: str, **keywords: Any) -> jax.Arr
 
 def _einsum_of_lists(*operands: Any, axes: Sequence[Any], **keywords: Any) -> jax.Array:
     interleaved = [item for pair in zip(operands, axes, strict=False) for item in pair]
-    return jnp.einsum(*interleaved, *axes[len(operands) :], **keywords)  # type: ignore[no-any-return]
+    return jnp.einsum(*interleaved, *axes[len(operands) :], **keywords)
 
 
 def _run(
@@ -126,7 +132,7 @@ def _run(
     leaves = [leaf.tolist() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     static = tree, tuple(tuple(leaf) if isinstance(leaf, list) else leaf for leaf in leaves)
     operands = [x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands]
-    return _run_jitted(function, static, as_recipe(recipe), *operands)  # type: ignore[no-any-return]
+    return _run_jitted(function, static, as_recipe(recipe), *operands)
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
@@ -140,7 +146,7 @@ def _run_jitted(
     )
     inputs = [Traced(operand, position) for position, operand in enumerate(operands)]
     (result,) = replay(traced, inputs, any_dot(recipe, _options.current()), _keep_quantized)
-    return dequantized(result.value)  # type: ignore[no-any-return]
+    return dequantized(result.value)
 
 
 def _stand_in(operand: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +39,8 @@ def quantize(
     """
     x = _as_floats(x, "quantize")
     block = fit_block(block, x.shape)
-    leaves = _quantize(x, block, as_storage(storage), bool(power_of_two_scales), False)
-    return QuantizedArray(*leaves, block, x.dtype)
+    values, scales = _quantize(x, block, as_storage(storage), bool(power_of_two_scales), False)
+    return QuantizedArray(values, scales, block, x.dtype)
 
 
 def quantize_weight(w: ArrayLike, recipe: RecipeLike = "fp8") -> QuantizedArray:
@@ -56,8 +57,8 @@ def quantize_weight(w: ArrayLike, recipe: RecipeLike = "fp8") -> QuantizedArray:
     if w.ndim < 2:
         raise ValueError(f"quantize_weight needs a weight of shape [..., K, N], not {w.shape}")
     block = tuple(chosen.weight_block)
-    leaves = _quantize(w, block, np.dtype(chosen.storage), chosen.power_of_two_scales, True)
-    return with_recipe(QuantizedArray(*leaves, block[::-1], w.dtype).mT, chosen)
+    values, scales = _quantize(w, block, np.dtype(chosen.storage), chosen.power_of_two_scales, True)
+    return with_recipe(QuantizedArray(values, scales, block[::-1], w.dtype).mT, chosen)
 
 
 def _as_floats(x: ArrayLike, function: str) -> jax.Array:
@@ -81,15 +82,18 @@ def _quantize(
         x = lax.stop_gradient(x)
         if x.ndim == 0 or any(extent != 1 for extent in full_block[:-2]):
             return _reference.quantize_blocks(x, block, storage, power_of_two)
-        format = Format(storage, *((1, 1) + block)[-2:], power_of_two)
+        rows, depth = (1, 1, *block)[-2:]
+        format = Format(storage, rows, depth, power_of_two)
         # Rows that are scaled alone need no batch axis to keep them apart.
         kept = 1 if format.rows == 1 and not transposed else 2
         matrices = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-kept]), *x.shape[-kept:])
         source = Operand(matrices, k_major=not transposed)
-        copy, _ = _quantizer.quantize(source, format.T if transposed else format, None, _options.current(), True)
+        copy, _ = _quantizer.quantize(
+            source, format.T if transposed else format, None, _options.current(), True
+        )
         return copy.values.reshape(stored(x.shape)), copy.scales.reshape(stored(scale_shape))
 
-    def stored(axes: tuple) -> tuple:  # type: ignore[type-arg]
+    def stored(axes: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*axes[:-2], axes[-1], axes[-2]) if transposed else axes
 
     like = jax.typeof(x)
@@ -98,4 +102,4 @@ def _quantize(
         axes if extent == 1 else None for axes, extent in zip(value_spec, full_block, strict=True)
     )
     specs = jax.P(*stored(value_spec)), jax.P(*stored(scale_spec))
-    return _compat.with_auto_axes(run, like, specs)(x)  # type: ignore[no-any-return]
+    return _compat.with_auto_axes(run, like, specs)(x)

@@ -170,7 +170,7 @@ class QuantizedArray:
 
         values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
         like = jax.typeof(values)
-        return _compat.with_auto_axes(multiply, like, like.sharding.spec)(values, scales)  # type: ignore[no-any-return]
+        return _compat.with_auto_axes(multiply, like, like.sharding.spec)(values, scales)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -199,10 +199,12 @@ class QuantizedArray:
             i = jnp.where(index[0] < 0, index[0] + len(self), index[0]).astype(np.int32)
 
             def entry(x: jax.Array) -> jax.Array:
-                return lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False).reshape(x.shape[1:])
+                return lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False).reshape(
+                    x.shape[1:]
+                )
 
-            return jax.tree.map(entry, array)  # type: ignore[no-any-return]
-        return jax.tree.map(lambda x: x[index], array)  # type: ignore[no-any-return]
+            return jax.tree.map(entry, array)
+        return jax.tree.map(lambda x: x[index], array)
 
     def check(self) -> None:
         """Raises `ValueError` unless the scales fit. Mapping over the leaves can break that."""
@@ -246,7 +248,7 @@ def fit_block(block: Sequence[int | None], shape: Sequence[int]) -> Block:
 
 def _remainders(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     pairs = zip(shape[len(shape) - len(block) :], block, strict=True)
-    return tuple(0 if extent in (1, None) else size % extent for size, extent in pairs)  # type: ignore[operator]
+    return tuple(0 if extent in (1, None) else size % extent for size, extent in pairs)
 
 
 def _as_float(dtype: DTypeLike) -> np.dtype:

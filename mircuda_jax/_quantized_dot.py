@@ -27,20 +27,22 @@ def dequantized(x: Any) -> Any:
 def any_dot(recipe: Recipe | None, options: Options) -> Dot:
     """The replacement for `dot_general` that quantizes where it is asked to, and can."""
 
-    def dot(lhs: Traced, rhs: Traced, parameters: dict[str, Any], result: _compat.Aval) -> jax.Array:
+    def dot(
+        lhs: Traced, rhs: Traced, parameters: dict[str, Any], result: _compat.Aval
+    ) -> jax.Array:
         pair = lhs.value, rhs.value
         (contracted, _), _ = numbers = parameters["dimension_numbers"]
         is_asked = recipe or any(isinstance(x, QuantizedArray) for x in pair)
         is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
         if not (is_asked and is_narrow_float and contracted and all(x.size for x in pair)):
-            plain = (Traced(dequantized(x)) for x in pair)
-            return plain_dot(options)(*plain, parameters, result)  # type: ignore[call-arg]
+            lhs, rhs = (Traced(dequantized(x)) for x in pair)
+            return plain_dot(options)(lhs, rhs, parameters, result)
 
         def product(*pair: Any) -> jax.Array:
             weight_is_first = lhs.position > rhs.position
             return _product(pair, numbers, weight_is_first, result, recipe, options)
 
-        return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair)  # type: ignore[no-any-return]
+        return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair)
 
     return dot
 
@@ -57,11 +59,19 @@ def _product(
         pair, dimension_numbers = pair[::-1], [axes[::-1] for axes in dimension_numbers]
     axes = split_axes(dimension_numbers, [x.ndim for x in pair])
     tokens, weight = (_flatten(x, its_axes) for x, its_axes in zip(pair, axes, strict=True))
-    recipe = _agreed_recipe(recipe, [(x, y) for x, y in zip(pair, (tokens, weight), strict=True) if y.is_quantized][::-1])
+    recipe = _agreed_recipe(
+        recipe,
+        [(x, y) for x, y in zip(pair, (tokens, weight), strict=True) if y.is_quantized][::-1],
+    )
 
     # A first operand that is quantized as a weight is one, and the other's tokens stay independent.
-    is_swapped = tokens.is_quantized and not weight.is_quantized and (
-        _has_format(tokens, weight_format(recipe)) and not _has_format(tokens, activation_format(recipe))
+    is_swapped = (
+        tokens.is_quantized
+        and not weight.is_quantized
+        and (
+            _has_format(tokens, weight_format(recipe))
+            and not _has_format(tokens, activation_format(recipe))
+        )
     )
     if is_swapped:
         tokens, weight = weight, tokens
@@ -99,7 +109,10 @@ def _mergeable_block(x: QuantizedArray, group: Sequence[int]) -> list[int | None
     block = [x.full_block[axis] for axis in group]
     if len(group) < 2:
         return block
-    if all(covers(extent, x.shape[axis]) for extent, axis in zip(block, group, strict=True)) and None in block:
+    if (
+        all(covers(extent, x.shape[axis]) for extent, axis in zip(block, group, strict=True))
+        and None in block
+    ):
         return [None] * len(group)
     size = x.shape[group[-1]]
     return [*[1] * (len(group) - 1), math.gcd(block[-1] or size, size)]
@@ -136,7 +149,9 @@ def _recipe_of(operand: Operand) -> Recipe:
     """The preset whose blocks are most like an operand's, with the operand's storage."""
     assert operand.format is not None
     sizes = (operand.format.rows, operand.rows), (operand.format.depth, operand.depth)
-    rows_are_whole, depth_is_whole = (covers(block, size) and block not in (1, 128) for block, size in sizes)
+    rows_are_whole, depth_is_whole = (
+        covers(block, size) and block not in (1, 128) for block, size in sizes
+    )
     name = "fp8"
     if rows_are_whole and depth_is_whole:
         name = "fp8_tensorwise"

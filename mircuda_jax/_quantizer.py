@@ -44,7 +44,9 @@ def quantize(
     if forward is None and backward is None:
         return None, None
     parameters = {"scales_k_major": scales_k_major, "sealed": False, "options": options}
-    arrays = iter(quantize_p.bind(operand.values, straight=forward, transposed=backward, **parameters))
+    arrays = iter(
+        quantize_p.bind(operand.values, straight=forward, transposed=backward, **parameters)
+    )
     return (
         forward and Operand(next(arrays), next(arrays), forward, True, scales_k_major),
         backward and Operand(next(arrays), next(arrays), backward, True, scales_k_major),
@@ -106,7 +108,9 @@ def _lower_quantize(
         return arrays(_cuda.quantize(operand, straight, transposed, options, scales_k_major))
 
     def elsewhere(x: jax.Array) -> list[Any]:
-        return arrays(_reference.quantize_both_ways(Operand(x), straight, transposed, scales_k_major))
+        return arrays(
+            _reference.quantize_both_ways(Operand(x), straight, transposed, scales_k_major)
+        )
 
     is_partitioned = _compat.is_partitioned(context)
     return lower_by_platform(context, [value], elsewhere if is_partitioned else on_cuda, elsewhere)
@@ -155,10 +159,17 @@ def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
 
 
 def _dequantize(
-    values: jax.Array, scales: jax.Array, *, format: Format, dtype: Any, scales_k_major: bool, sealed: bool, **_: Any
+    values: jax.Array,
+    scales: jax.Array,
+    *,
+    format: Format,
+    dtype: Any,
+    scales_k_major: bool,
+    sealed: bool,
+    **_: Any,
 ) -> jax.Array:
     operand = Operand(values, _unseal(scales) if sealed else scales, format, True, scales_k_major)
-    return _reference.dequantize(operand, dtype).values  # type: ignore[no-any-return]
+    return _reference.dequantize(operand, dtype).values
 
 
 def _dequantize_jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:

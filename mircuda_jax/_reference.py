@@ -139,7 +139,7 @@ def dimension_numbers(a: Operand, b: Operand) -> Any:
 
 def with_common_batch(a: Operand, b: Operand) -> tuple[Operand, Operand]:
     batch = a.batch or b.batch
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[-2:])), (a, b))  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[-2:])), (a, b))
 
 
 def product(a: Operand, b: Operand, dtype: Any, precision: lax.Precision) -> jax.Array:

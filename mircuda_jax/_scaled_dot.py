@@ -4,6 +4,7 @@ Its derivative is in `_training.py`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,14 +34,16 @@ class Context:
 
 def scaled_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> jax.Array:
     leaves, tree = jax.tree.flatten((a, b))
-    return scaled_dot_p.bind(*leaves, tree=tree, dtype=np.dtype(dtype), context=context)  # type: ignore[no-any-return]
+    return scaled_dot_p.bind(*leaves, tree=tree, dtype=np.dtype(dtype), context=context)
 
 
 def _result_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context) -> Any:
     return _compat.reshaped(avals[0], result_shape(*tree.unflatten(avals)), dtype)
 
 
-def request(avals: Sequence[_compat.Aval], *, tree: Any, dtype: np.dtype, context: Context) -> Request:
+def request(
+    avals: Sequence[_compat.Aval], *, tree: Any, dtype: np.dtype, context: Context
+) -> Request:
     """What an equation of this primitive asks for."""
     a, b = tree.unflatten(avals)
     return Request(a, b, dtype, None, context.options)
@@ -53,19 +56,19 @@ def _lower(lowering: mlir.LoweringRuleContext, *values: Any, tree: Any, **parame
         a, b = tree.unflatten(arrays)
         return a.laid(a.k_major != flips[0]), b.laid(b.k_major != flips[1])
 
-    def through_xla(precision: lax.Precision) -> Any:
-        dtype = parameters["dtype"]
-        return lambda *arrays: _reference.product(*tree.unflatten(arrays), dtype, precision)
+    def through_xla(precision: lax.Precision, *arrays: jax.Array) -> jax.Array:
+        a, b = tree.unflatten(arrays)
+        return _reference.product(a, b, parameters["dtype"], precision)
 
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in lowering.avals_in]
+    shapes = _compat.shapes_of(lowering.avals_in)
     avals, laid_tree = jax.tree.flatten(jax.eval_shape(to_operands, *shapes))
     return lower_product(
         lowering,
         values,
         request(avals, tree=laid_tree, **parameters),
         to_operands,
-        through_xla(lax.Precision.HIGHEST),
-        through_xla(lax.Precision.DEFAULT),
+        functools.partial(through_xla, lax.Precision.HIGHEST),
+        functools.partial(through_xla, lax.Precision.DEFAULT),
     )
 
 
@@ -78,7 +81,9 @@ def _batch(leaves: Any, axes: Any, *, tree: Any, dtype: np.dtype, context: Conte
         _mapped_in_front(operand, operand_axes, size)
         for operand, operand_axes in zip(operands, (axes[:count], axes[count:]), strict=True)
     )
-    a_is_mapped, b_is_mapped = (any(axis is not None for axis in part) for part in (axes[:count], axes[count:]))
+    a_is_mapped, b_is_mapped = (
+        any(axis is not None for axis in part) for part in (axes[:count], axes[count:])
+    )
     batch = a.batch[a_is_mapped:] or b.batch[b_is_mapped:]
 
     # More tokens for the same weights are more rows: one product, and one weight gradient.
@@ -103,7 +108,7 @@ def _mapped_in_front(operand: Operand, axes: Sequence[int | None], size: int) ->
         return operand
     leaves, tree = jax.tree.flatten(operand)
     moved = [batching.bdim_at_front(x, axis, size) for x, axis in zip(leaves, axes, strict=True)]
-    return tree.unflatten(moved)  # type: ignore[no-any-return]
+    return jax.tree.unflatten(tree, moved)
 
 
 def _as_more_rows(a: Operand) -> Operand | None:
@@ -113,11 +118,11 @@ def _as_more_rows(a: Operand) -> Operand | None:
     if not block or a.rows % block:
         return None
     a = a.laid(True).scales_laid(True).replace(format=dataclasses.replace(a.format, rows=block))
-    return jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, -3), x.ndim - 3, x.ndim - 1), a)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, -3), x.ndim - 3, x.ndim - 1), a)
 
 
 def _as_dot_general(equation: core.JaxprEqn) -> dict[str, Any]:
-    a, b = equation.params["tree"].unflatten([var.aval for var in equation.invars])
+    a, b = equation.params["tree"].unflatten(_compat.types_of(equation.invars))
     batch = (0,) if a.batch and b.batch else ()
     return {"dimension_numbers": (((len(batch) + 1,),) * 2, (batch, batch))}
 

@@ -32,7 +32,7 @@ Other = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 def bind(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     """Evaluates an equation unchanged."""
     results = equation.primitive.bind(*operands, **equation.params)
-    return results if equation.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+    return results if equation.primitive.multiple_results else [results]
 
 
 def replay(
@@ -53,7 +53,9 @@ def replay(
                 results = replay(inner, operands, dot, other)
             elif equation.primitive is primitives.dot_general_p:
                 lhs, rhs = operands
-                results = [Traced(dot(lhs, rhs, equation.params, equation.outvars[0].aval), position)]
+                results = [
+                    Traced(dot(lhs, rhs, equation.params, equation.outvars[0].aval), position)
+                ]
             else:
                 values = other(equation, [operand.value for operand in operands])
                 results = [Traced(value, position) for value in values]
@@ -75,7 +77,8 @@ def _without_result_transposes(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
             changes = {
                 "dimension_numbers": (contracted[::-1], batch[::-1]),
                 "precision": precision and precision[::-1],
-                "out_sharding": dot.params["out_sharding"] and result.aval.sharding,
+                "out_sharding": dot.params["out_sharding"]
+                and _compat.types_of([result])[0].sharding,
             }
             equation = dot.replace(
                 invars=dot.invars[::-1], outvars=[result], params={**dot.params, **changes}
@@ -94,7 +97,8 @@ def _swaps_result(dot: core.JaxprEqn, transpose: core.JaxprEqn) -> bool:
     ):
         return False
     (contracted, _), (batch, _) = dot.params["dimension_numbers"]
-    middle, rank = dot.invars[0].aval.ndim - len(contracted), dot.outvars[0].aval.ndim
+    lhs, _, result = _compat.types_of([*dot.invars, *dot.outvars])
+    middle, rank = lhs.ndim - len(contracted), result.ndim
     swap = (*range(len(batch)), *range(middle, rank), *range(len(batch), middle))
     return tuple(transpose.params["permutation"]) == swap
 
@@ -124,6 +128,6 @@ def _split_arrays(tree: Any) -> tuple[list[jax.Array], Callable[[Sequence[Any]],
     def rebuild(arrays: Sequence[Any]) -> Any:
         fresh = iter(arrays)
         pairs = zip(leaves, is_array, strict=True)
-        return structure.unflatten([next(fresh) if new else leaf for leaf, new in pairs])
+        return jax.tree.unflatten(structure, [next(fresh) if new else x for x, new in pairs])
 
     return [leaf for leaf, wanted in zip(leaves, is_array, strict=True) if wanted], rebuild

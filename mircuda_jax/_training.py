@@ -46,13 +46,15 @@ Terms = tuple[Term | None, Term | None]
 def _unquantized_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> jax.Array:
     """The product of what the operands stand for, taking pending ones at face value."""
     a, b = (
-        dequantize(x, dtype, context.options) if x.is_quantized else x.replace(values=x.values.astype(dtype))
+        dequantize(x, dtype, context.options)
+        if x.is_quantized
+        else x.replace(values=x.values.astype(dtype))
         for x in (a, b)
     )
     a, b = _reference.with_common_batch(a, b)
     numbers = _reference.dimension_numbers(a, b)
     dot = with_dot(lambda x, y: lax.dot_general(x, y, numbers), plain_dot(context.options))
-    return dot(a.values, b.values)  # type: ignore[no-any-return]
+    return dot(a.values, b.values)
 
 
 def _evaluate(*leaves: Any, tree: Any, dtype: np.dtype, context: Context) -> jax.Array:
@@ -64,14 +66,14 @@ def _evaluate(*leaves: Any, tree: Any, dtype: np.dtype, context: Context) -> jax
 
 def expand(equation: core.JaxprEqn) -> core.Jaxpr:
     """The products that a `tangent_dot_p` equation is lowered to."""
-    shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]
+    shapes = _compat.shapes_of(_compat.types_of(equation.invars))
     return jax.make_jaxpr(lambda *leaves: _evaluate(*leaves, **equation.params))(*shapes).jaxpr
 
 
 def _tangent_dot(terms: Terms, dtype: np.dtype, context: Context) -> jax.Array:
     leaves, tree = jax.tree.flatten(terms)
     bind = _evaluate if context.recipe.gradient_storage is None else tangent_dot_p.bind
-    return bind(*leaves, tree=tree, dtype=dtype, context=context)  # type: ignore[no-any-return]
+    return bind(*leaves, tree=tree, dtype=dtype, context=context)
 
 
 def _total(parts: Sequence[jax.Array]) -> jax.Array:
@@ -88,7 +90,7 @@ def _copies(operand: Operand, backward: Format | None, context: Context) -> tupl
 def _through_quantized(
     function: Callable[..., jax.Array], leaves: Sequence[Any], tangents: Sequence[Any], tree: Any
 ) -> list[jax.Array]:
-    """The part of a derivative that comes from quantized operands' tangents: a second derivative."""
+    """What quantized operands' tangents add to a derivative, which is then a second one."""
     is_quantized = jax.tree.leaves(
         jax.tree.map(
             lambda x: jax.tree.map(lambda _: x.is_quantized, x),
@@ -107,7 +109,9 @@ def _through_quantized(
     return [jax.jvp(of_live, [leaves[i] for i in live], [tangents[i] for i in live])[1]]
 
 
-def _scaled_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, dtype: np.dtype, context: Context) -> Any:
+def _scaled_dot_jvp(
+    leaves: Any, tangents: Any, *, tree: Any, dtype: np.dtype, context: Context
+) -> Any:
     a, b = tree.unflatten(leaves)
     da, db = (
         None if t.is_quantized or type(t.values) is ad.Zero else t for t in tree.unflatten(tangents)
@@ -117,7 +121,8 @@ def _scaled_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, dtype: np.dtype, c
     y = scaled_dot(forward_a, forward_b, dtype, context)
 
     def unquantized(*leaves: Any) -> jax.Array:
-        return _unquantized_dot(*tree.unflatten(leaves), dtype, context)
+        a, b = tree.unflatten(leaves)
+        return _unquantized_dot(a, b, dtype, context)
 
     parts = _through_quantized(unquantized, leaves, tangents, tree)
     if da or db:
@@ -131,7 +136,9 @@ def _scaled_dot_transpose(cotangent: Any, *leaves: Any, tree: Any, **parameters:
     (linear,) = (i for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf))
 
     def product(x: jax.Array) -> jax.Array:
-        return scaled_dot_p.bind(*leaves[:linear], x, *leaves[linear + 1 :], tree=tree, **parameters)  # type: ignore[no-any-return]
+        return scaled_dot_p.bind(
+            *leaves[:linear], x, *leaves[linear + 1 :], tree=tree, **parameters
+        )
 
     _, pull_back = jax.vjp(product, ad.zeros_like_aval(leaves[linear].aval))
     (gradient,) = pull_back(ad.instantiate_zeros(cotangent))
@@ -140,7 +147,9 @@ def _scaled_dot_transpose(cotangent: Any, *leaves: Any, tree: Any, **parameters:
 
 def _tangent_dot_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context) -> Any:
     of_a, of_b = tree.unflatten(avals)
-    a, b = (of_a.tangent, of_a.transposed_other.T) if of_a else (of_b.transposed_other.T, of_b.tangent)
+    a, b = (
+        (of_a.tangent, of_a.transposed_other.T) if of_a else (of_b.transposed_other.T, of_b.tangent)
+    )
     return _compat.reshaped(avals[0], result_shape(a, b), dtype)
 
 
@@ -166,9 +175,13 @@ def _tangent_dot_transpose(
     if type(cotangent) is ad.Zero:
         return [None] * len(leaves)
     terms = tree.unflatten(leaves)
-    of_a, of_b = (term if term and ad.is_undefined_primal(term.tangent.values) else None for term in terms)
+    of_a, of_b = (
+        term if term and ad.is_undefined_primal(term.tangent.values) else None for term in terms
+    )
     recipe = context.recipe
-    format = dataclasses.replace(activation_format(recipe), storage=recipe.gradient_storage)
+    format = dataclasses.replace(
+        activation_format(recipe), storage=np.dtype(recipe.gradient_storage)
+    )
     rows, columns = quantize(
         Operand(cotangent),
         of_a and dataclasses.replace(format, rows=of_a.tangent.format.rows),

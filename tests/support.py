@@ -66,7 +66,9 @@ def assert_rows_close(actual, expected, tolerance=None):
     if expected.shape[-1] < 16:  # a short row may be small by cancellation
         norms = np.maximum(norms, 2 * np.sqrt(np.mean(norms**2)))
     bad = ~(errors <= tolerance * norms)
-    assert not bad.any(), f"rows {np.argwhere(bad)[:5].tolist()} are off by {errors[bad][:5] / norms[bad][:5]}"
+    assert not bad.any(), (
+        f"rows {np.argwhere(bad)[:5].tolist()} are off by {errors[bad][:5] / norms[bad][:5]}"
+    )
 
 
 def assert_same_bits(actual, expected):
@@ -87,7 +89,9 @@ def numpy_quantize(x, block, storage=E4M3, power_of_two=False):
     tiny = np.finfo(np.float32).smallest_normal
     maxima = np.abs(x)
     for axis, extent in enumerate(block, x.ndim - len(block)):
-        maxima = np.maximum.reduceat(maxima, np.arange(0, x.shape[axis], extent or x.shape[axis]), axis)
+        maxima = np.maximum.reduceat(
+            maxima, np.arange(0, x.shape[axis], extent or x.shape[axis]), axis
+        )
     largest = np.float32(127 if storage == INT8 else ml_dtypes.finfo(storage).max)
     with np.errstate(all="ignore"):
         scales = maxima / largest

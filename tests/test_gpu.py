@@ -65,7 +65,9 @@ def test_dependent_launch_changes_no_bit(rng, m):
     x, w = normal(rng, m, 1024), jnp.asarray(np.linalg.qr(f64(normal(rng, 1024, 1024)))[0], BF16)
 
     def chain(x, w):
-        return lax.fori_loop(0, 200, lambda _, h: mx.dot(mx.dot(h, w), w, recipe="fp8"), x, unroll=4)
+        return lax.fori_loop(
+            0, 200, lambda _, h: mx.dot(mx.dot(h, w), w, recipe="fp8"), x, unroll=4
+        )
 
     results = []
     for dependent_launch in True, False:
@@ -172,7 +174,8 @@ def test_an_exported_module_runs_in_a_fresh_process(tmp_path):
         jax.devices()  # importing after the backend has started works too
         import mircuda_jax
         module = jax.export.deserialize(bytearray(open({str(tmp_path / "module")!r}, "rb").read()))
-        print(jnp.unique(module.call(jnp.ones((200, 256), "bfloat16"), jnp.ones((256, 136), "bfloat16"))))
+        x, w = jnp.ones((200, 256), "bfloat16"), jnp.ones((256, 136), "bfloat16")
+        print(jnp.unique(module.call(x, w)))
         """,
         MIRCUDA_JAX_CACHE_DIR=tmp_path / "cache",
     )

@@ -56,7 +56,9 @@ def case(kind, rng, m, n, k):
         "int8": (mx.Recipe(INT8, None, (1, None), (None, 1)), "outer_scaled"),
     }[kind]
     side, weight = Side("s8" if kind == "int8" else "e4m3"), mx.quantize_weight(w, recipe)
-    problem = Problem(1, m, n, k, side, side, "bf16", scaling, False, "bf16" if kind == "raw" else None)
+    problem = Problem(
+        1, m, n, k, side, side, "bf16", scaling, False, "bf16" if kind == "raw" else None
+    )
     expected = rounded(x, recipe.activation_block, recipe.storage) @ dequantized(weight)
     tokens = x if kind == "raw" else mx.quantize(x, recipe.activation_block, storage=recipe.storage)
     return problem, mx.dot, (tokens, weight), expected

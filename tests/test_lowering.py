@@ -117,7 +117,12 @@ def test_large_unaligned_products_are_padded_onto_the_fast_path():
 @pytest.mark.parametrize("capability", [80, 86, 89])
 @pytest.mark.parametrize(
     ("m", "n", "k", "name"),
-    [(16, 4096, 4096, "short"), (16, 16384, 4096, "wide"), (512, 512, 512, "bulk"), (9, 105, 107, "simt")],
+    [
+        (16, 4096, 4096, "short"),
+        (16, 16384, 4096, "wide"),
+        (512, 512, 512, "bulk"),
+        (9, 105, 107, "simt"),
+    ],
 )
 def test_older_cards_take_the_portable_kernels(capability, m, n, k, name):
     with _options.override(device=Device(capability, 108)):
@@ -177,7 +182,13 @@ def test_explain_lists_every_product():
         table = mx.explain(model, spec(2, 300, 256), spec(3, 256, 256), scale=0.5)
     layer, scores, plain = table
     assert (layer.m, layer.n, layer.k, layer.batch, layer.recipe) == (600, 256, 256, (), "fp8")
-    assert (scores.m, scores.n, scores.k, scores.batch, scores.recipe) == (300, 300, 256, (2,), None)
+    assert (scores.m, scores.n, scores.k, scores.batch, scores.recipe) == (
+        300,
+        300,
+        256,
+        (2,),
+        None,
+    )
     assert "layers" in layer.scope and "e4m3" in layer.kernel and layer.reason is None
     assert plain.kernel is None and "JAX's own" in plain.reason
     first = model.__code__.co_firstlineno
@@ -187,7 +198,11 @@ def test_explain_lists_every_product():
 
 def test_explain_sees_derivatives():
     reverse = mx.explain(gradients(fp8_dot), spec(512, 256), spec(256, 128))
-    assert sorted((p.m, p.n, p.k) for p in reverse) == [(256, 128, 512), (512, 128, 256), (512, 256, 128)]
+    assert sorted((p.m, p.n, p.k) for p in reverse) == [
+        (256, 128, 512),
+        (512, 128, 256),
+        (512, 256, 128),
+    ]
     assert all(p.source.startswith(__file__) for p in reverse)
     forward = mx.explain(lambda x, w: jax.jvp(fp8_dot, (x, w), (x, w)), LARGE, LARGE)
     assert [p.recipe for p in forward] == ["fp8", None, None]
@@ -198,4 +213,6 @@ def test_explain_tells_the_truth_about_this_machine():
     if ON_HOPPER:
         assert product.kernel.startswith("hopper")
     elif jax.default_backend() == "cpu":
-        assert product.kernel is None and "no CUDA device (an H100 would run hopper" in product.reason
+        assert (
+            product.kernel is None and "no CUDA device (an H100 would run hopper" in product.reason
+        )

@@ -70,7 +70,15 @@ def test_ranks_and_broadcasting(rng, name, left, right):
 
 @pytest.mark.parametrize(
     "subscripts",
-    ["bsd,dh->bsh", "bshd,hde->bse", "bshd,dhe->bse", "bqhd,bkhd->bhqk", "sd,dh,he", "ss,sd", "sd->d"],
+    [
+        "bsd,dh->bsh",
+        "bshd,hde->bse",
+        "bshd,dhe->bse",
+        "bqhd,bkhd->bhqk",
+        "sd,dh,he",
+        "ss,sd",
+        "sd->d",
+    ],
 )
 def test_einsum(rng, subscripts):
     sizes = dict(b=2, s=24, q=24, k=40, d=32, h=16, e=48)

@@ -44,7 +44,9 @@ def test_same_bytes_as_numpy(rng, block, shape, dtype):
     assert_quantized_as_numpy(q, x, block)
 
 
-@pytest.mark.parametrize("block", [(128,), (1, 32), (50, 70), (128, 1), (2, 3, 128), (None, 1, None)])
+@pytest.mark.parametrize(
+    "block", [(128,), (1, 32), (50, 70), (128, 1), (2, 3, 128), (None, 1, None)]
+)
 def test_any_block(rng, block):
     x = uneven(rng, 3, 131, 260)
     assert_quantized_as_numpy(mx.quantize(x, block), x, block)
@@ -57,7 +59,11 @@ def test_any_block(rng, block):
 def test_every_magnitude_and_tie(rng, storage, power_of_two, dtype, device):
     """Rows from subnormal to the largest float. bf16's short mantissas make ties common."""
     exponents = np.repeat(np.arange(-135, 128), 4)[:, None] - rng.integers(0, 12, (263 * 4, 256))
-    x = (rng.uniform(-1.99, 1.99, exponents.shape) * 2.0**exponents).astype(np.float32).astype(dtype)
+    x = (
+        (rng.uniform(-1.99, 1.99, exponents.shape) * 2.0**exponents)
+        .astype(np.float32)
+        .astype(dtype)
+    )
     x[::7, ::5] *= 0
     with _options.override(device=device):
         q = mx.quantize(x, storage=storage, power_of_two_scales=power_of_two)

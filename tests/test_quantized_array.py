@@ -37,7 +37,13 @@ def stored(rng, shape, block, storage=E4M3, dtype=BF16):
 
 def test_attributes_and_transposes(rng):
     q = stored(rng, (3, 200, 300), (128, 64))
-    assert (q.shape, q.ndim, q.dtype, q.scales.shape, len(q)) == ((3, 200, 300), 3, BF16, (3, 2, 5), 3)
+    assert (q.shape, q.ndim, q.dtype, q.scales.shape, len(q)) == (
+        (3, 200, 300),
+        3,
+        BF16,
+        (3, 2, 5),
+        3,
+    )
     assert (q.mT.block, q.T.block) == ((64, 128), (64, 128, 1))
     assert jax.tree.leaves(q.T)[0] is jax.tree.leaves(q)[0]
     assert jax.tree.structure(q.mT.mT) == jax.tree.structure(q)

@@ -103,7 +103,9 @@ def test_the_last_operand_is_the_weight(rng, subscripts):
     weight = along(w, right, "kn")
     assert_rows_close(y, np.einsum(subscripts, along(x, left, "k"), weight))
     assert_rows_close(dx, np.einsum(f"{out},{right}->{left}", along(g, out, "n"), weight))
-    assert_rows_close(dw, np.einsum(f"{left},{out}->{right}", along(x, left, "m"), along(g, out, "m")))
+    assert_rows_close(
+        dw, np.einsum(f"{left},{out}->{right}", along(x, left, "m"), along(g, out, "m"))
+    )
 
 
 def test_transposed_weight_inside_jit(rng):

@@ -56,7 +56,9 @@ def test_bf16_gradients(rng, preferred):
 
 @any_recipe
 def test_jvp(pair, recipe):
-    assert_like_jax(lambda dot: lambda x, w: jax.jvp(dot, (x, w), (x[::-1], w[::-1])), recipe, *pair)
+    assert_like_jax(
+        lambda dot: lambda x, w: jax.jvp(dot, (x, w), (x[::-1], w[::-1])), recipe, *pair
+    )
 
 
 @some_recipes
@@ -211,7 +213,9 @@ def test_sharded_jit_gives_the_right_answer_and_type(rng, recipe, axis_type):
 def test_export_round_trip(rng, recipe):
     x, w = normal(rng, 136, 256), normal(rng, 256, 72)
     product = jax.jit(functools.partial(mx.dot, recipe=recipe))
-    export = jax.export.export(product, platforms=("cpu", "cuda"), disabled_checks=mx.export_checks())
+    export = jax.export.export(
+        product, platforms=("cpu", "cuda"), disabled_checks=mx.export_checks()
+    )
     exported = export(x, w)
     assert "mircuda_" in exported.mlir_module()
     assert_rows_close(exported.call(x, w), f64(product(x, w)))
@@ -223,6 +227,8 @@ def test_flax_layers_take_our_dot_general(rng):
     layer = nnx.Linear(128, 64, dot_general=mx.dot_general, precision="highest", rngs=nnx.Rngs(0))
     assert_rows_close(layer(x), f64(x) @ f64(layer.kernel[...]), 1e-5)
     assert_rows_close(mx.dot(x, layer.kernel), f64(x) @ f64(layer.kernel[...]))
-    general = linen.DenseGeneral((4, 32), dot_general=functools.partial(mx.dot_general, recipe="fp8"))
+    general = linen.DenseGeneral(
+        (4, 32), dot_general=functools.partial(mx.dot_general, recipe="fp8")
+    )
     y, variables = general.init_with_output(jax.random.key(0), x)
     assert_rows_close(y, np.tensordot(f64(x), f64(variables["params"]["kernel"]), 1), 0.08)

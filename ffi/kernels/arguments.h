@@ -32,8 +32,8 @@ struct ScaleView {
 struct OperandView {
   ScaleView scales;
   int rows;
-  int matrices;        // 1 if every batch entry reads the same matrix
-  const int* matrix;   // if set, the one matrix of the stack that is read
+  int matrices;       // 1 if every batch entry reads the same matrix
+  const int* matrix;  // if set, the one matrix of the stack that is read
 };
 
 // The order of tiles: bands of tile rows, each swept column by column.

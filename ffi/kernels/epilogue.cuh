@@ -55,7 +55,8 @@ struct StoreEpilogue {
       for (int i = 0; i < kChunkColumns / 16; ++i) {
         Word words[4];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) words[j] = pack<Result>(sum[i * 8 + j * 2], sum[i * 8 + j * 2 + 1]);
+        for (int j = 0; j < 4; ++j)
+          words[j] = pack<Result>(sum[i * 8 + j * 2], sum[i * 8 + j * 2 + 1]);
         store_matrices(buffer + swizzled<kChunkBytes>(lane % 16, i * 32 + lane / 16 * 16), words);
       }
     } else {
@@ -78,7 +79,8 @@ struct StoreEpilogue {
       for (int first = 0; first < kChunkColumns; first += 32) {
         int column = first + lane_index();
         int offset = swizzled<kChunkBytes>(row, column * kElementBytes);
-        if (at.inner + column < n) target[column] = *reinterpret_cast<const Element*>(buffer + offset);
+        if (at.inner + column < n)
+          target[column] = *reinterpret_cast<const Element*>(buffer + offset);
       }
     }
   }

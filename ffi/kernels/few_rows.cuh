@@ -95,7 +95,8 @@ struct FewRows {
       prefetch_small_arrays(arguments.head_start);
       if (arguments.head_start.blocks) {
         Tile first = find_tile(arguments);
-        prefetch_first_blocks<WeightTile, kMultiplyingWarps * 32>(arguments.head_start, first.a_matrix, first.a_row, first.k_begin, first.k_end);
+        prefetch_first_blocks<WeightTile, kMultiplyingWarps * 32>(
+            arguments.head_start, first.a_matrix, first.a_row, first.k_begin, first.k_end);
       }
     }
     __syncthreads();
@@ -107,7 +108,8 @@ struct FewRows {
     Stages ring{storage.barriers};
     if (warp < kMultiplyingWarps) {
       Mainloop<WeightTile, TokenTile, Scaling, Stages, kOverlaps, kOverlaps> loop{
-          storage.weights, storage.tokens, storage.token_scales, Scaling{arguments.b, arguments.a}, ring};
+          storage.weights, storage.tokens, storage.token_scales, Scaling{arguments.b, arguments.a},
+          ring};
       Sum sum;
       loop.scaling.start(tile);
       loop.multiply(sum, tile);
@@ -126,7 +128,8 @@ struct FewRows {
   }
 
   static __forceinline__ void init_barriers(Storage& storage) {
-    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * Quantizer::kTeamWarps, kMultiplyingWarps);
+    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * Quantizer::kTeamWarps,
+                          kMultiplyingWarps);
     if (kQuantizes && lane_index() < kStages) storage.raw_full[lane_index()].init(1);
     if (kSplit > 1 && lane_index() == 0) {
       int owned = ceil_div(kPieces - rank(), kSplit);
@@ -180,7 +183,8 @@ struct FewRows {
 #pragma unroll
       for (int i = 0; i < kPiecesPerWarp; ++i) {
         int piece = first_piece + i;
-        send_to_block(piece % kSplit, &storage.inbox(piece, rank()), sum + i * 4, storage.inbox_full);
+        send_to_block(piece % kSplit, &storage.inbox(piece, rank()), sum + i * 4,
+                      storage.inbox_full);
       }
       storage.inbox_full.wait(0);
     }
@@ -194,10 +198,12 @@ struct FewRows {
 #pragma unroll
         for (int sender = 1; sender < kSplit; ++sender) {
           float4 part = storage.inbox(piece, sender);
-          total = {add(total.x, part.x), add(total.y, part.y), add(total.z, part.z), add(total.w, part.w)};
+          total = {add(total.x, part.x), add(total.y, part.y), add(total.z, part.z),
+                   add(total.w, part.w)};
         }
       }
-      int token = tile.b_row + i * 8 + lane_index() % 4 * 2, column = tile.a_row + accumulator_row();
+      int token = tile.b_row + i * 8 + lane_index() % 4 * 2,
+          column = tile.a_row + accumulator_row();
       store(total.x, arguments, tile.batch, token, column);
       store(total.y, arguments, tile.batch, token + 1, column);
       store(total.z, arguments, tile.batch, token, column + 8);

@@ -1,7 +1,8 @@
 // Puts DRAM to work in a kernel's first microsecond, while TMA is still fetching its maps.
 //
 // A prefetch changes nothing that a program can see, so these even run before the previous kernel
-// has ended. They ask for little: whatever is requested later, instructions too, queues behind them.
+// has ended. They ask for little: whatever is requested later, instructions too, queues behind
+// them.
 #pragma once
 
 #include "scheduler.cuh"

@@ -63,7 +63,8 @@ struct Hopper {
     if (warp < kMultiplyingWarps && arguments.head_start.blocks) {
       prefetch_small_arrays(arguments.head_start);
       if (Tile first; Scheduler{arguments}.next(first)) {
-        prefetch_first_blocks<BTile, kMultiplyingWarps * 32>(arguments.head_start, first.b_matrix, first.b_row, first.k_begin, first.k_end);
+        prefetch_first_blocks<BTile, kMultiplyingWarps * 32>(
+            arguments.head_start, first.b_matrix, first.b_row, first.k_begin, first.k_end);
       }
     }
     if constexpr (kBlocks > 1) {
@@ -98,12 +99,12 @@ struct Hopper {
       for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
         ring.full().arrive_expecting(sizeof(ATile) + sizeof(BTile));
-        storage.a[ring.stage].template load<Config::cluster_n>(
-            arguments.a_map, tile.a_row, k, tile.a_matrix, ring.full(), Reuse::likely, column,
-            row_blocks);
-        storage.b[ring.stage].template load<Config::cluster_m>(
-            arguments.b_map, tile.b_row, k, tile.b_matrix, ring.full(), Reuse::likely, row,
-            column_blocks);
+        storage.a[ring.stage].template load<Config::cluster_n>(arguments.a_map, tile.a_row, k,
+                                                               tile.a_matrix, ring.full(),
+                                                               Reuse::likely, column, row_blocks);
+        storage.b[ring.stage].template load<Config::cluster_m>(arguments.b_map, tile.b_row, k,
+                                                               tile.b_matrix, ring.full(),
+                                                               Reuse::likely, row, column_blocks);
       }
     }
     if constexpr (kBlocks > 1) ring.drain();
@@ -119,8 +120,11 @@ struct Hopper {
   }
 
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
-    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true> loop{
-        storage.a, storage.b, storage.column_scales, Scaling{arguments.a, arguments.b}, {storage.barriers}};
+    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true> loop{storage.a,
+                                                                  storage.b,
+                                                                  storage.column_scales,
+                                                                  Scaling{arguments.a, arguments.b},
+                                                                  {storage.barriers}};
     Epilogue epilogue{arguments, storage.stores[warp_index()]};
     Scheduler scheduler{arguments};
     Tile tile;

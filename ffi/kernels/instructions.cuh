@@ -37,8 +37,7 @@ struct Barrier {
   }
 
   __forceinline__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
-                 : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   __forceinline__ void arrive_in_block(int rank) {
@@ -47,10 +46,10 @@ struct Barrier {
   }
 
   __forceinline__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Arrives when this thread's earlier `copy_async` calls have landed.
@@ -172,10 +171,10 @@ __forceinline__ void send_to_block(int rank, void* target, const float* values, 
 
 // Moves four 8-row by 16-byte matrices; lane i gives the address of row i % 8 of matrix i / 8.
 __forceinline__ void store_matrices(void* row, const Word (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(row)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
 }
 
 // Where TMA's swizzle puts a byte of a tile whose rows are `RowBytes` long. Permuting the 16-byte

@@ -12,14 +12,15 @@ struct Mainloop {
   using Text = WgmmaText<ATile::kType, BTile::kType, ATile::kKMajor, BTile::kKMajor>;
   static constexpr int kColumns = BTile::kRows;
   using Sum = float[kColumns / 2];
+  using Factors = typename Scaling::Factors;
 
   const ATile* a_tiles;
   const BTile* b_tiles;
   const float (*staged)[kColumns];
   Scaling scaling;
   Ring ring;
-  Descriptor a = a_tiles->descriptor(warp_index() / 4 * 64);
-  Descriptor b = b_tiles->descriptor(0);
+  Descriptor a = settled(a_tiles->descriptor(warp_index() / 4 * 64));
+  Descriptor b = settled(b_tiles->descriptor(0));
 
   // `scaling.start(tile)` comes first. A tile has at least one block.
   __forceinline__ void multiply(Sum& sum, const Tile& tile) {
@@ -78,45 +79,66 @@ struct Mainloop {
 #pragma unroll
     for (float& value : sum) value = 0.0f;
     int k = tile.k_begin;
+    scaling.next_group();
+    // Measured: wide tiles do best to fetch as soon as a group begins, and narrow ones a block
+    // later.
+    constexpr bool kFetchesLate = Unrolled && Overlap;
+    if constexpr (!kFetchesLate) scaling.fetch(k + kGroupBlocks, tile);
+    Factors factors = scaling.factors(0);
 #pragma unroll 1
     for (; Unrolled && k + kGroupBlocks <= tile.k_end; k += kGroupBlocks) {
-      scaling.next_group(k, tile);
-      promote_blocks<kGroupBlocks>(sum, 0, k + kGroupBlocks == tile.k_end);
+      promote_blocks<kGroupBlocks>(sum, factors, k + kGroupBlocks == tile.k_end, [&](int block) {
+        if (kFetchesLate && block == 0) scaling.fetch(k + kGroupBlocks, tile);
+        if (block + 1 == kGroupBlocks) {
+          scaling.next_group();
+          if (!kFetchesLate) scaling.fetch(k + 2 * kGroupBlocks, tile);
+        }
+        return scaling.factors((block + 1) % kGroupBlocks);
+      });
     }
 #pragma unroll 1
-    for (; k < tile.k_end; k += kGroupBlocks) {
-      scaling.next_group(k, tile);
+    while (k < tile.k_end) {
 #pragma unroll 1
-      for (int block = 0; block < min(kGroupBlocks, tile.k_end - k); ++block) {
-        promote_blocks<1>(sum, block, k + block + 1 == tile.k_end);
+      for (int block = 1; block <= kGroupBlocks && k < tile.k_end; ++block) {
+        promote_blocks<1>(sum, factors, ++k == tile.k_end,
+                          [&](int) { return scaling.factors(block % kGroupBlocks); });
       }
       if constexpr (Unrolled) break;
+      scaling.next_group();
+      scaling.fetch(k + kGroupBlocks, tile);
+      factors = scaling.factors(0);
     }
   }
 
-  // Takes `Blocks` blocks of a group, from its block `first` on. Past 192 columns the partial sums
+  // Takes `Blocks` blocks. Past 192 columns the partial sums
   // fit the registers only half at a time. While one warpgroup adds, another keeps the tensor cores
   // busy; with `Overlap`, which takes a second set of registers, its own next block does.
-  template <int Blocks>
-  __forceinline__ void promote_blocks(Sum& sum, int first, bool ends_tile) {
+  //
+  // Any delay between the adding and the next wgmma idles the tensor cores, so each block's factors
+  // are fetched a block ahead, by `after`, while a wgmma runs. `next` carries them between calls.
+  template <int Blocks, class After>
+  __forceinline__ void promote_blocks(Sum& sum, Factors& next, bool ends_tile, After after) {
     constexpr int kParts = kColumns > 192 ? 2 : 1, kWidth = kColumns / kParts;
     constexpr int kUnits = Blocks * kParts, kSets = Overlap ? 2 : 1;
     constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;
     float partial[kSets][kWidth / 2];
-    typename Scaling::Factors factors[Blocks];
+    Factors factors[Blocks];
     int stages[Blocks];
 #pragma unroll
     for (int unit = 0; unit < kUnits + Overlap; ++unit) {
       if (unit < kUnits) {
         int block = unit / kParts, part = unit % kParts;
         if (part == 0) {
-          factors[block] = scaling.factors(first + block);
+          factors[block] = next;
           stages[block] = ring.stage;
           ring.wait_until_full();
         }
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
-        if (part == kParts - 1) ring.advance();
+        if (part == kParts - 1) {
+          ring.advance();
+          next = after(block);
+        }
       }
       int done = unit - Overlap;
       if (done < 0) continue;

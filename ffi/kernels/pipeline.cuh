@@ -34,7 +34,8 @@ struct alignas(1024) OperandTile {
 #pragma unroll
     for (int panel = 0; panel < (KMajor ? 1 : Rows / 64); ++panel) {
       Byte* target = bytes + panel * kPanelBytes + line * kBlockBytes;
-      Corner at = KMajor ? Corner{k, row + line, matrix} : Corner{row + panel * 64, k + line, matrix};
+      Corner at =
+          KMajor ? Corner{k, row + line, matrix} : Corner{row + panel * 64, k + line, matrix};
       if constexpr (Sharers == 1) {
         tma_load(target, map, at, barrier, reuse);
       } else {
@@ -59,6 +60,11 @@ struct alignas(1024) OperandTile {
 // Adds to a descriptor's address. It never carries, so one 32-bit addition does.
 __forceinline__ Descriptor advanced(Descriptor descriptor, Word offset) {
   return descriptor & 0xffffffff00000000 | Word(descriptor) + offset;
+}
+
+// The shuffle makes the compiler keep a descriptor, rather than work it out again inside the loop.
+__forceinline__ Descriptor settled(Descriptor descriptor) {
+  return descriptor & 0xffffffff00000000 | __shfl_sync(~0u, Word(descriptor), 0);
 }
 
 template <int Stages>

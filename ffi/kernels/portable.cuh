@@ -12,7 +12,8 @@
 namespace mircuda {
 
 template <Type T>
-using CutlassType = Choose<T == bf16, cutlass::bfloat16_t, Choose<T == f16, cutlass::half_t, float>>;
+using CutlassType =
+    Choose<T == bf16, cutlass::bfloat16_t, Choose<T == f16, cutlass::half_t, float>>;
 
 // Batch, row and column all come from the grid's x axis: the other two end at 65535. Rows run
 // fastest, in bands of eight, so that the blocks in flight share operands in L2.
@@ -53,8 +54,8 @@ struct Portable {
       Shape<Config::tile_m, Config::tile_n, Config::tile_k>,
       Shape<Config::warp_m, Config::warp_n, Config::tile_k>,
       Choose<kTensorCores, Shape<16, 8, 32 / sizeof(Input)>, Shape<1, 1, 1>>,
-      cutlass::epilogue::thread::LinearCombination<
-          Result, kResultAlignment, float, float, cutlass::epilogue::thread::ScaleType::Nothing>,
+      cutlass::epilogue::thread::LinearCombination<Result, kResultAlignment, float, float,
+                                                   cutlass::epilogue::thread::ScaleType::Nothing>,
       FlatGrid, Config::stages, false, cutlass::arch::OpMultiplyAdd>::GemmKernel;
   using Storage = typename Gemm::SharedStorage;
 
@@ -74,8 +75,10 @@ struct Portable {
     __syncthreads();
     wait_for_previous_kernel();
 
-    auto* a = static_cast<Input*>(const_cast<void*>(arguments.a)) + batch * arguments.a_batch_stride;
-    auto* b = static_cast<Input*>(const_cast<void*>(arguments.b)) + batch * arguments.b_batch_stride;
+    auto* a =
+        static_cast<Input*>(const_cast<void*>(arguments.a)) + batch * arguments.a_batch_stride;
+    auto* b =
+        static_cast<Input*>(const_cast<void*>(arguments.b)) + batch * arguments.b_batch_stride;
     auto* result = static_cast<Result*>(arguments.result) + static_cast<long long>(batch) * m * n;
     typename Gemm::Params params({m, n, arguments.k}, {rows, columns, 1}, {a, arguments.a_pitch},
                                  {b, arguments.b_pitch}, {result, n}, {result, n});

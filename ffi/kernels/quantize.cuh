@@ -139,22 +139,26 @@ struct Quantize {
     if constexpr (Covers != no_copy) {
       const QuantizedView& copy = Transposed ? arguments.transposed : arguments.straight;
       int index = threadIdx.x % 128;
-      int row = place.row + (Transposed ? 0 : index), column = place.column + (Transposed ? index : 0);
+      int row = place.row + (Transposed ? 0 : index),
+          column = place.column + (Transposed ? index : 0);
       bool inside = row < arguments.rows && column < arguments.columns;
 
       // Along each axis a block spans one value, 128, or (for any 2^31) all of them.
       int line_shift = Covers == square ? 7 : 0, k_shift = Covers == given ? 31 : 7;
-      if (Covers == given && (Transposed ? copy.scale_columns : copy.scale_rows) == 1) line_shift = 31;
+      if (Covers == given && (Transposed ? copy.scale_columns : copy.scale_rows) == 1)
+        line_shift = 31;
       int row_shift = Transposed ? k_shift : line_shift;
       int column_shift = Transposed ? line_shift : k_shift;
       long long down = row >> row_shift, across = column >> column_shift;
       long long at = 1ll * place.matrix * copy.scale_rows * copy.scale_columns +
-                     (copy.scales_transposed ? across * copy.scale_rows + down : down * copy.scale_columns + across);
+                     (copy.scales_transposed ? across * copy.scale_rows + down
+                                             : down * copy.scale_columns + across);
 
       Word largest = 0;
       if constexpr (Covers == line) {
 #pragma unroll
-        for (int i = 0; i < 16; ++i) largest = max(largest, storage.patch_maxima[Transposed][i][index]);
+        for (int i = 0; i < 16; ++i)
+          largest = max(largest, storage.patch_maxima[Transposed][i][index]);
       } else if constexpr (Covers == square) {
 #pragma unroll
         for (Word maximum : storage.warp_maxima) largest = max(largest, maximum);
@@ -163,7 +167,8 @@ struct Quantize {
       }
       float scale = Round::scale(largest);
       storage.dividers[Transposed][index + index / 8] = Round::divider(scale);
-      bool first = row >> row_shift << row_shift == row && column >> column_shift << column_shift == column;
+      bool first =
+          row >> row_shift << row_shift == row && column >> column_shift << column_shift == column;
       if (inside && first) copy.scales[at] = scale;
     }
   }
@@ -171,11 +176,14 @@ struct Quantize {
   static __forceinline__ void store_straight(const Patch& patch, const Arguments& arguments,
                                              Place place, const Storage& storage) {
     int row = place.row + patch_row() * 8, column = place.column + patch_column() * 8;
-    Byte* target = arguments.straight.values + arguments.columns * (1ll * place.matrix * arguments.rows + row) + column;
+    Byte* target = arguments.straight.values +
+                   arguments.columns * (1ll * place.matrix * arguments.rows + row) + column;
 #pragma unroll
     for (int i = 0; i < 8; ++i, target += arguments.columns) {
-      uint2 codes = Round::template codes<kInput>(storage.dividers[0][patch_row() * 9 + i], patch[i]);
-      store<Config::aligned_columns>(target, codes, row + i < arguments.rows ? arguments.columns - column : 0);
+      uint2 codes =
+          Round::template codes<kInput>(storage.dividers[0][patch_row() * 9 + i], patch[i]);
+      store<Config::aligned_columns>(target, codes,
+                                     row + i < arguments.rows ? arguments.columns - column : 0);
     }
   }
 
@@ -194,7 +202,8 @@ struct Quantize {
         if constexpr (size_of(kInput) == 4) {
           column[j] = patch[j][i];
         } else {
-          column[j] = __byte_perm(patch[2 * j][i / 2], patch[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
+          column[j] =
+              __byte_perm(patch[2 * j][i / 2], patch[2 * j + 1][i / 2], i % 2 ? 0x7632 : 0x5410);
         }
       }
       *reinterpret_cast<uint2*>(staged(patch_column() * 8 + i, patch_row() * 8)) =
@@ -205,7 +214,8 @@ struct Quantize {
     for (int i = 0; i < 4; ++i) {
       int line = i * 32 + threadIdx.x / 8, byte = threadIdx.x % 8 * 16;
       int row = place.row + byte, column = place.column + line;
-      Byte* target = arguments.transposed.values + arguments.rows * (1ll * place.matrix * arguments.columns + column) + row;
+      Byte* target = arguments.transposed.values +
+                     arguments.rows * (1ll * place.matrix * arguments.columns + column) + row;
       store<Config::aligned_rows>(target, *reinterpret_cast<const uint4*>(staged(line, byte)),
                                   column < arguments.columns ? arguments.rows - row : 0);
     }

@@ -71,7 +71,8 @@ struct Rounding {
   template <Type Input>
   static __forceinline__ uint2 codes(const Divider& divider, const Word* words) {
     auto two = [&](int i) {
-      return pair(divider.divide(unpack<Input>(words, i)), divider.divide(unpack<Input>(words, i + 1)));
+      return pair(divider.divide(unpack<Input>(words, i)),
+                  divider.divide(unpack<Input>(words, i + 1)));
     };
     return {__byte_perm(two(0), two(2), divider.pick), __byte_perm(two(4), two(6), divider.pick)};
   }

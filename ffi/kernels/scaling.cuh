@@ -1,10 +1,11 @@
 // How quantized operands' scales enter the sum. Here "rows" are wgmma's A side and "columns" its B
 // side. Scales may lie in any layout, with any alignment, so TMA does not move them.
 //
-// A scaling has these hooks, in the order of their calls:
-//   start(tile)                         begins to fetch a tile's scales
-//   next_group(k, tile)                 before each group of four blocks, from block k on
-//   factors(block)                      what `promote` needs for that block of the group
+// A scaling has these hooks:
+//   start(tile)                         finds a tile's scales, and fetches the first group's
+//   fetch(k, tile)                      sends for those of the group of four blocks from k on
+//   next_group()                        makes the fetched group the current one
+//   factors(block)                      what `promote` needs for that block of the current group
 //   promote(sum, partial, first, ...)   adds one block's FP8 partial sums, for the columns from
 //                                       `first` on, to the f32 accumulators
 //   finish(sum, staged)                 after the last block
@@ -49,10 +50,7 @@ struct ScaleStream {
     fetch(operand.scales, tile.k_begin, tile);
   }
 
-  __forceinline__ void next_group(const ScaleView& scales, int k, const Tile& tile) {
-    current = ahead;
-    fetch(scales, k + kGroupBlocks, tile);
-  }
+  __forceinline__ void next_group() { current = ahead; }
 
   __forceinline__ float of_quad(int quad, int block) const {
     return __shfl_sync(~0u, current, quad * 4 + block);
@@ -87,7 +85,9 @@ struct Unscaled {
 
   __forceinline__ void start(const Tile&) {}
 
-  __forceinline__ void next_group(int, const Tile&) {}
+  __forceinline__ void fetch(int, const Tile&) {}
+
+  __forceinline__ void next_group() {}
 
   __forceinline__ Factors factors(int) const { return {}; }
 
@@ -110,9 +110,14 @@ struct RowScaled : Unscaled {
     }
   }
 
-  __forceinline__ void next_group(int k, const Tile& tile) {
+  __forceinline__ void fetch(int k, const Tile& tile) {
 #pragma unroll
-    for (ScaleStream& row : rows) row.next_group(a.scales, k, tile);
+    for (ScaleStream& row : rows) row.fetch(a.scales, k, tile);
+  }
+
+  __forceinline__ void next_group() {
+#pragma unroll
+    for (ScaleStream& row : rows) row.next_group();
   }
 
   __forceinline__ float2 factors(int block) const {
@@ -140,9 +145,14 @@ struct BlockScaled : RowScaled {
     runs.start(b, tile.b_matrix, tile.b_row + min(lane_index() / 4, kRuns - 1) * kRun, tile);
   }
 
-  __forceinline__ void next_group(int k, const Tile& tile) {
-    RowScaled::next_group(k, tile);
-    runs.next_group(b.scales, k, tile);
+  __forceinline__ void fetch(int k, const Tile& tile) {
+    RowScaled::fetch(k, tile);
+    runs.fetch(b.scales, k, tile);
+  }
+
+  __forceinline__ void next_group() {
+    RowScaled::next_group();
+    runs.next_group();
   }
 
   __forceinline__ Factors factors(int block) const {
@@ -239,7 +249,8 @@ __forceinline__ void stage_column_scales(float (*staged)[Columns], const Operand
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
           int column = (i * 32 + lane_index()) * Width;
-          if (column < Columns) copy_async<Width * 4>(&staged[ring.stage][column], scales + offsets[i]);
+          if (column < Columns)
+            copy_async<Width * 4>(&staged[ring.stage][column], scales + offsets[i]);
         }
       }
       ring.full().arrive_after_copies();

@@ -6,8 +6,8 @@
 
 namespace mircuda {
 
-// A warp takes eight tokens, and a team of warps one block. That is a long chain of dependent steps,
-// so teams take the blocks in turn.
+// A warp takes eight tokens, and a team of warps one block. That is a long chain of dependent
+// steps, so teams take the blocks in turn.
 template <Type Input, Type Storage, bool PowerOfTwo, int Tokens>
 struct TokenQuantizer {
   static constexpr int kTeamWarps = Tokens / 8;
