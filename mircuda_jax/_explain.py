@@ -77,7 +77,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     Example:
         >>> print(mx.explain(jax.grad(loss), params, batch))
     """
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves, tree = jax.tree.flatten((fn, args, kwargs))  # a Flax module's state is traced too
     traced = [
         i
         for i, x in enumerate(leaves)
@@ -86,7 +86,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     def call(*arrays: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(traced, arrays, strict=True))
-        args, kwargs = jax.tree.unflatten(
+        fn, args, kwargs = jax.tree.unflatten(
             tree, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
         )
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]

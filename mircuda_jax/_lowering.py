@@ -35,6 +35,7 @@ class Request:
     precision: Any
     options: Options
     obstacle: str | None = None  # anything else that rules our kernels out
+    b_is_a_reshape: bool = True  # of the primitive's operand, with no axes reordered
 
     @property
     def is_empty(self) -> bool:
@@ -147,7 +148,7 @@ def _find_stack(
 ) -> _Stack | None:
     """Finds whether `b` is `stack[i]`, which XLA would copy out before a custom call."""
     matrices = jax.tree.leaves(request.b)
-    if request.b.batch or not _cuda.reads_in_place(request.b, choice):
+    if request.b.batch or not request.b_is_a_reshape or not _cuda.reads_in_place(request.b, choice):
         return None
     stacks, avals, starts = [], [], []
     like = context.avals_in[-1]

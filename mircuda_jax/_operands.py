@@ -110,6 +110,11 @@ class Axes:
         matrix = [self.free, self.contracted] if k_major else [self.contracted, self.free]
         return [self.batch, *matrix] if self.batch else matrix
 
+    def merge_in_place(self, shape: Sequence[int], k_major: bool) -> bool:
+        """Whether flattening a row-major array is only a reshape."""
+        spread = [axis for group in self.groups(k_major) for axis in group if shape[axis] != 1]
+        return spread == sorted(spread)
+
     def is_k_major(self, shape: Sequence[int], order: Sequence[int]) -> bool:
         """For an array whose axes lie in memory in `order`. Axes of one element lie anywhere."""
         spread = [axis for axis in order if shape[axis] != 1 and axis not in self.batch]

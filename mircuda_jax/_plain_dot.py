@@ -65,7 +65,9 @@ def request(
     a, b = jax.eval_shape(to_operands, *_compat.shapes_of(avals))
     unknown = _compat.unknown_dot_parameters(parameters)
     obstacle = f"no kernel honours {unknown[0]}" if unknown else None
-    return Request(a, b, result.dtype, parameters["precision"], options, obstacle)
+    _, axes = split_axes(parameters["dimension_numbers"], [aval.ndim for aval in avals])
+    is_reshape = axes.merge_in_place(avals[1].shape, b.k_major)
+    return Request(a, b, result.dtype, parameters["precision"], options, obstacle, is_reshape)
 
 
 def _lower(

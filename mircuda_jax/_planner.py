@@ -86,7 +86,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
     tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
     quantizes = problem.raw_tokens is not None and tile_m <= _MOST_ROWS_TO_QUANTIZE
     for tile_n, split in itertools.product((64, 128), (1, 2, 3, 4, 6, 8)):
-        if split > problem.k_blocks or tile_n - 64 >= problem.n:
+        if split > min(problem.k_blocks, device.multiprocessors) or tile_n - 64 >= problem.n:
             continue
         blocks = problem.batch * ceil_div(problem.n, tile_n) * split
         # Blocks that all run at once finish together; registers limit how many can.

@@ -99,7 +99,7 @@ def _plain_types(
     first, second = TYPES.get(a.values.dtype), TYPES.get(b.values.dtype)
     if dtype not in TYPES and not (first == second == "s8" and dtype == np.int16):
         raise NoKernel(f"no kernel gives {dtype} results")
-    if precision in _ALGORITHMS and TYPES[dtype] in _FLOATS:
+    if precision in _ALGORITHMS and TYPES.get(dtype) in _FLOATS:
         type, true_f32 = _ALGORITHMS[precision]
         return (type, type), true_f32
     if precision not in (None, lax.DotAlgorithmPreset.DEFAULT) and not isinstance(precision, tuple):

@@ -1,7 +1,7 @@
 """Arrays stored as 8-bit values and a scale for each block."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -24,6 +24,8 @@ class _Static(NamedTuple):
     # Where each of the last `len(order)` axes is stored, counted from the end.
     order: tuple[int, ...]
     dtype: np.dtype
+    # The stored sizes of those axes. If they change, a spec has been applied to the wrong axis.
+    reordered_sizes: tuple[int, ...] = ()
     # What `quantize_weight` was given, since the block alone does not tell all of it.
     recipe: Recipe | None = None
 
@@ -61,7 +63,9 @@ class QuantizedArray:
         as_storage(self._values.dtype, "the type of values")
         if not jnp.issubdtype(self._scales.dtype, jnp.floating):
             raise TypeError(f"scales must be floating-point, not {self._scales.dtype}")
-        if self._scales.dtype != np.float32:
+        if isinstance(self._scales, jax.ShapeDtypeStruct):
+            self._scales = self._scales.update(dtype=np.float32)
+        elif self._scales.dtype != np.float32:
             self._scales = self._scales.astype(np.float32)
         block = fit_block(block, self._values.shape)
         self._static = _Static(block, _remainders(self._values.shape, block), (), _as_float(dtype))
@@ -85,8 +89,12 @@ class QuantizedArray:
     def stored_axes(self) -> tuple[int, ...]:
         """For each axis, the axis of the pytree's leaves that holds it."""
         order = self._static.order
-        if len(order) > self.ndim:
-            raise ValueError("a transposed QuantizedArray can be mapped only over its leading axes")
+        if order and self._values.shape[-len(order) :] != self._static.reordered_sizes:
+            raise ValueError(
+                "this QuantizedArray is stored transposed, and vmap or shard_map has split one of"
+                " its transposed axes, which they see in stored order. Pass its .mT instead, with"
+                " axes or specs to match, and take .mT again inside."
+            )
         return (*range(self.ndim - len(order)), *(self.ndim + axis for axis in order))
 
     @property
@@ -98,7 +106,11 @@ class QuantizedArray:
         return self._logical(self._scales)
 
     def _logical(self, leaf: Any) -> Any:
-        return leaf.transpose(self.stored_axes) if self._static.order else leaf
+        if not self._static.order:
+            return leaf
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return jax.eval_shape(self._logical, leaf)
+        return leaf.transpose(self.stored_axes)
 
     @property
     def block(self) -> Block:
@@ -154,7 +166,10 @@ class QuantizedArray:
             del order[0]
         remainders = (0,) * self.ndim + self._static.remainders
         moved = [remainders[axis - self.ndim] for axis in axes][self.ndim - len(block) :]
-        return self._with(block=tuple(block), remainders=tuple(moved), order=tuple(order))
+        sizes = tuple(self._values.shape[self.ndim - len(order) :])
+        return self._with(
+            block=tuple(block), remainders=tuple(moved), order=tuple(order), reordered_sizes=sizes
+        )
 
     def astype(self, dtype: DTypeLike) -> Self:
         """The same values and scales, standing for another floating-point type."""
@@ -165,8 +180,7 @@ class QuantizedArray:
         self.check()
 
         def multiply(values: jax.Array, scales: jax.Array) -> jax.Array:
-            each = _reference.spread_blocks(scales, self.block, self.shape)
-            return (values.astype(np.float32) * each).astype(dtype or self.dtype)
+            return _reference.dequantize_blocks(values, scales, self.block, dtype or self.dtype)
 
         values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
         like = jax.typeof(values)
@@ -174,6 +188,13 @@ class QuantizedArray:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        # Left to Python, the IndexError of an axis that blocks span would end the loop silently.
+        return iter([self[i] for i in range(len(self))])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype)
 
     def __getitem__(self, index: Any) -> Self:
         """Indexes leading axes that no block spans. A product reads `stack[i]` in place."""
@@ -190,18 +211,24 @@ class QuantizedArray:
             )
         array = self
         if indexed > self.ndim - len(self._static.order):
-            array = self.tree_unflatten(self._static._replace(order=()), (self.values, self.scales))
+            array = self.tree_unflatten(
+                self._static._replace(order=(), reordered_sizes=()), (self.values, self.scales)
+            )
         for item, size in zip(index, self.shape, strict=False):
-            if isinstance(item, int) and None not in index and not -size <= item < size:
+            if (
+                isinstance(item, int | np.integer)
+                and all(x is not None for x in index)
+                and not -size <= item < size
+            ):
                 raise IndexError(f"index {item} is out of bounds for an axis of size {size}")
-        if len(index) == 1 and isinstance(index[0], jax.Array) and index[0].ndim == 0:
+        is_scalar = len(index) == 1 and isinstance(index[0], jax.Array) and index[0].ndim == 0
+        if is_scalar and jnp.issubdtype(index[0].dtype, jnp.integer):
             # One index for both leaves, so that the lowering can tell that they belong together.
             i = jnp.where(index[0] < 0, index[0] + len(self), index[0]).astype(np.int32)
 
             def entry(x: jax.Array) -> jax.Array:
-                return lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False).reshape(
-                    x.shape[1:]
-                )
+                kept = lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False)
+                return kept.reshape(x.shape[1:])
 
             return jax.tree.map(entry, array)
         return jax.tree.map(lambda x: x[index], array)

@@ -64,15 +64,7 @@ def _product(
         [(x, y) for x, y in zip(pair, (tokens, weight), strict=True) if y.is_quantized][::-1],
     )
 
-    # A first operand that is quantized as a weight is one, and the other's tokens stay independent.
-    is_swapped = (
-        tokens.is_quantized
-        and not weight.is_quantized
-        and (
-            _has_format(tokens, weight_format(recipe))
-            and not _has_format(tokens, activation_format(recipe))
-        )
-    )
+    is_swapped = tokens.is_quantized and not weight.is_quantized and _is_weight(tokens, recipe)
     if is_swapped:
         tokens, weight = weight, tokens
     tokens = tokens.replace(format=tokens.format or activation_format(recipe))
@@ -128,6 +120,17 @@ def _has_format(operand: Operand, format: Format) -> bool:
     return meaning(operand.format) == meaning(format)
 
 
+def _is_weight(first: Operand, recipe: Recipe) -> bool:
+    """Whether a first operand is quantized as a weight is, as in `w @ x`.
+
+    The other operand then holds the tokens, which must not share scales.
+    """
+    assert first.format is not None
+    if _has_format(first, activation_format(recipe)):
+        return False
+    return first.format.rows != 1 or _has_format(first, weight_format(recipe))
+
+
 def _agreed_recipe(
     recipe: Recipe | None, quantized: Sequence[tuple[QuantizedArray, Operand]]
 ) -> Recipe:
@@ -137,7 +140,9 @@ def _agreed_recipe(
         return array.recipe or _recipe_of(operand)
     formats = activation_format(recipe), weight_format(recipe), weight_format(recipe).T
     for array, operand in quantized:
-        if not any(_has_format(operand, format) for format in formats):
+        rounding = (array.recipe or recipe).power_of_two_scales
+        is_suited = any(_has_format(operand, format) for format in formats)
+        if not is_suited or rounding != recipe.power_of_two_scales:
             raise ValueError(
                 f"recipe={name_of(recipe)!r} conflicts with an operand that is already quantized:"
                 f" {array!r}. Leave the recipe out to use the operand's own."
@@ -153,7 +158,7 @@ def _recipe_of(operand: Operand) -> Recipe:
         covers(block, size) and block not in (1, 128) for block, size in sizes
     )
     name = "fp8"
-    if rows_are_whole and depth_is_whole:
+    if operand.format.rows is None and operand.format.depth is None:
         name = "fp8_tensorwise"
     elif depth_is_whole or (rows_are_whole and operand.format.depth == 1):
         name = "fp8_rowwise"

@@ -99,6 +99,16 @@ def spread_blocks(
     return scales
 
 
+def dequantize_blocks(
+    values: jax.Array, scales: jax.Array, block: tuple[int | None, ...], dtype: Any
+) -> jax.Array:
+    """`values * scales`. Rounding up must not turn a number near the largest into infinity."""
+    wide, each = values.astype(np.float32), spread_blocks(scales, block, values.shape)
+    largest = float(jnp.finfo(jnp.bfloat16 if dtype == jnp.bfloat16 else np.float32).max)
+    is_finite = jnp.isfinite(wide) & jnp.isfinite(each)
+    return jnp.where(is_finite, jnp.clip(wide * each, -largest, largest), wide * each).astype(dtype)
+
+
 def quantize(operand: Operand, format: Format) -> Operand:
     """A K-major quantized copy, whose scales lie as the operand's values did."""
     laid = format if operand.k_major else format.T
@@ -127,8 +137,8 @@ def dequantize(operand: Operand, dtype: Any) -> Operand:
     if not operand.is_quantized:
         operand = quantize(operand, operand.format).laid(k_major)
     scales = operand.scales_laid(k_major).scales
-    each = spread_blocks(scales, (laid.rows, laid.depth), operand.values.shape)
-    return Operand((operand.values.astype(np.float32) * each).astype(dtype), k_major=k_major)
+    values = dequantize_blocks(operand.values, scales, (laid.rows, laid.depth), dtype)
+    return Operand(values, k_major=k_major)
 
 
 def dimension_numbers(a: Operand, b: Operand) -> Any:

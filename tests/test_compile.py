@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import pathlib
 import random
 import re
 import shutil
@@ -256,8 +257,11 @@ def test_the_installed_headers_serve_every_family():
         assert cubin.startswith(b"\x7fELF")
 
 
-def test_a_kernel_is_ready_quickly(tmp_path):
-    """In CPU time, and once warm the best of three, because the machine may be busy."""
+def seconds_until_ready(folder):
+    """For an FP8 kernel, the slowest kind: cold, warm (the best of three) and from the cache.
+
+    In CPU time, because the machine may be busy.
+    """
     code = f"""
         import time
         from mircuda_jax import _ffi, _runtime
@@ -267,14 +271,35 @@ def test_a_kernel_is_ready_quickly(tmp_path):
             provide(kernel, 90)
             return time.process_time() - start
 
-        first, second = {product("bf16_nn"), product("block")}
+        kernel = {product("block")!r}
         _runtime.find_toolchain()
-        print(seconds(_ffi.fill_cache, first))
-        print(min(seconds(_ffi.compile, second) for _ in range(3)))
-        print(seconds(_ffi.fill_cache, first))
+        print(seconds(_ffi.fill_cache, kernel))
+        print(min(seconds(_ffi.compile, kernel) for _ in range(3)))
+        print(seconds(_ffi.fill_cache, kernel))
     """
-    process = start_python(code, MIRCUDA_JAX_CACHE_DIR=tmp_path, JAX_PLATFORMS="cpu")
-    cold, warm, cached = map(float, output_of(process).split())
+    process = start_python(code, MIRCUDA_JAX_CACHE_DIR=folder, JAX_PLATFORMS="cpu")
+    return map(float, output_of(process).split())
+
+
+def test_a_kernel_is_ready_quickly(tmp_path):
+    cold, _, cached = seconds_until_ready(tmp_path)
     assert cold < 4
-    assert warm < 1.5
     assert cached < 0.05
+
+
+@pytest.mark.gpu
+def test_later_kernels_compile_faster_still(tmp_path):
+    """On a GPU's host only: a core that is shared with another test can take twice as long."""
+    _, warm, _ = seconds_until_ready(tmp_path)
+    assert warm < 1.5
+
+
+RELEASED = sorted((pathlib.Path(__file__).parent / "released").glob("*.txt"))
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+def test_released_descriptions_still_compile(path):
+    """Exported modules hold these texts."""
+    for kernel in path.read_text().splitlines():
+        cubin, _ = _ffi.compile(kernel, 90)
+        assert cubin.startswith(b"\x7fELF")

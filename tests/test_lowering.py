@@ -110,6 +110,14 @@ def test_a_stack_is_passed_whole():
             assert "indexed=true" in kernel
 
 
+def test_a_slice_whose_axes_must_be_reordered_is_not_read_in_place():
+    def product(x, stack):
+        return mx.einsum("bk,hkd->bhd", x, stack[1].reshape(2, 256, 128))
+
+    (kernel,) = kernels(product, spec(8, 256), spec(3, 256, 256))
+    assert "indexed=false" in kernel
+
+
 def test_large_unaligned_products_are_padded_onto_the_fast_path():
     assert families(mx.dot, spec(4096, 768), spec(768, 50257)) == ["hopper"]
 
@@ -194,6 +202,14 @@ def test_explain_lists_every_product():
     first = model.__code__.co_firstlineno
     assert [p.source for p in table] == [f"{__file__}:{first + i}" for i in (2, 3, 4)]
     assert len(str(table).splitlines()) == 4 and layer.kernel in str(table)
+
+
+def test_explain_takes_a_module_with_state():
+    nnx = pytest.importorskip("flax.nnx")
+    rngs = nnx.Rngs(0)
+    layer = nnx.Linear(16, 8, dot_general=mx.dot_general, rngs=rngs)
+    (product,) = mx.explain(nnx.Sequential(layer, nnx.Dropout(0.5, rngs=rngs)), spec(4, 16))
+    assert (product.m, product.n, product.k) == (4, 8, 16)
 
 
 def test_explain_sees_derivatives():

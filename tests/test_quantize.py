@@ -99,6 +99,14 @@ def test_zero_blocks_come_back_as_zeros(block):
     np.testing.assert_array_equal(f64(q.dequantize()), f64(x))
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("storage", [E4M3, INT8])
+def test_the_largest_numbers_stay_finite(dtype, storage):
+    x = jnp.full((1, 128), jnp.finfo(dtype).max, dtype)
+    q = mx.quantize(x, storage=storage, power_of_two_scales=True)
+    np.testing.assert_allclose(f64(q.dequantize()), f64(x), rtol=0.01)
+
+
 def test_tiny_blocks_have_no_floor():
     x = np.ones((4, 128), np.float32) * np.float32([[2**-40], [2**-117], [2**-126], [2**-140]])
     back = mx.quantize(x).dequantize()

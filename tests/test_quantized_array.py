@@ -69,6 +69,14 @@ def test_indexing(rng):
         q[0, 0, 0]
 
 
+def test_conversion_to_numpy_and_iteration(rng):
+    q = mx.quantize_weight(uneven(rng, 130, 70))
+    np.testing.assert_array_equal(f64(q), f64(q.dequantize()))
+    with pytest.raises(IndexError, match="leading axes"):
+        list(q)
+    assert jax.eval_shape(lambda: q).values.shape == (130, 70)
+
+
 def test_pickles(rng):
     q = mx.quantize_weight(uneven(rng, 130, 70), "int8")
     copy = pickle.loads(pickle.dumps(q))
@@ -110,6 +118,9 @@ def test_weights_bring_their_recipe(rng, recipe, m):
 def test_conflicting_recipe(rng):
     with pytest.raises(ValueError, match="'int8' conflicts"):
         mx.dot(normal(rng, 4, 256), mx.quantize_weight(normal(rng, 256, 256)), recipe="int8")
+    powers = mx.Recipe(power_of_two_scales=True)
+    with pytest.raises(ValueError, match="conflicts"):
+        mx.dot(normal(rng, 4, 256), mx.quantize_weight(normal(rng, 256, 256)), recipe=powers)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +173,13 @@ def test_any_contraction_of_two_quantized_arrays(rng, subscripts, left, right):
 def test_a_weight_on_the_left_keeps_tokens_independent(rng):
     q, x = stored(rng, (264, 256), (128, 128)), uneven(rng, 40, 256)
     assert_rows_close(mx.dot(q, x.T), dequantized(q) @ rounded(x, (1, 128)).T)
+
+
+@pytest.mark.parametrize("block", [(64, 64), (256, 256), (128, 128), (1, None)])
+def test_tokens_stay_independent_whatever_the_weights_block(rng, block):
+    q, x = stored(rng, (64, 64), block), uneven(rng, 8, 64).at[1, 0].set(np.nan)
+    for y in mx.dot(x, q.T), mx.dot(q, x.T).T:
+        np.testing.assert_array_equal(np.isfinite(f64(y)).all(1), np.arange(8) != 1)
 
 
 def test_promotes_as_its_dtype(rng):

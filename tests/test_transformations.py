@@ -195,6 +195,22 @@ def test_shard_map_with_quantized_weights(rng):
     assert_rows_close(jax.jit(mapped)(x, q), f64(mx.dot(x, q)))
 
 
+def test_shard_map_never_splits_the_wrong_axis_of_a_transposed_weight(rng):
+    mesh = jax.make_mesh((2, 2), ("k", "n"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
+    x, q = jax.device_get((normal(rng, 8, 256), mx.quantize_weight(normal(rng, 256, 256))))
+
+    def run(view, weight, spec):
+        def local(x, w):
+            return lax.psum(mx.dot(x, view(w), preferred_element_type=F32), "k")
+
+        specs = {"in_specs": (jax.P(None, "k"), spec), "out_specs": jax.P(None, "n")}
+        return jax.jit(jax.shard_map(local, mesh=mesh, **specs))(x, weight)
+
+    with pytest.raises(ValueError, match=r"Pass its \.mT"):
+        run(lambda w: w, q, jax.P("k", "n"))
+    assert_rows_close(run(lambda w: w.mT, q.mT, jax.P("n", "k")), f64(mx.dot(x, q)), 5e-3)
+
+
 @some_recipes
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_jit_gives_the_right_answer_and_type(rng, recipe, axis_type):
