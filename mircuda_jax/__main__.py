@@ -22,7 +22,7 @@ CPU_SHAPES = [(256, 384, 512), (16, 1024, 512)]
 BF16_ERROR, FP8_ERROR = 0.005, 0.05
 
 
-def seconds_per_call(call: Callable[[], jax.Array], calls: int = 10) -> float:
+def seconds_per_call(call: Callable[[], jax.Array], calls: int = 20) -> float:
     """The best of a few bursts on the wall clock; launches overlap the previous call's work."""
 
     def burst() -> float:
@@ -53,7 +53,7 @@ def check_shape(m: int, n: int, k: int) -> bool:
     for name, function, weight, limit in ways:
         call = functools.partial(jax.jit(function), x, weight)
         difference = np.asarray(call()[rows], np.float64) - exact
-        error = (np.linalg.norm(difference, axis=1) / np.linalg.norm(exact, axis=1)).max()
+        error = np.max(np.linalg.norm(difference, axis=1) / np.linalg.norm(exact, axis=1))
         seconds = seconds_per_call(call)
         passed &= bool(error <= limit)
         print(

@@ -116,6 +116,15 @@ def treat_as_dot_in_remat(
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
 
 
+def safe_to_update(results: Any) -> Any:
+    """Keeps XLA from fusing a custom call with an update of its result, as in `y.at[0].set(0)`.
+
+    Its dynamic-slice fusion mistakes the result for the update, and then fails to compile (seen in
+    jax 0.11.2). The barrier costs a copy where a `scan` stacks the result.
+    """
+    return jax.lax.optimization_barrier(results)
+
+
 def producer(value: Any, name: str) -> Any:
     """The StableHLO operation called `name` that made `value`, if one did in this function."""
     operation = getattr(value.owner, "operation", None)

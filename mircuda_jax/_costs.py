@@ -27,7 +27,8 @@ class Rates:
     """Microseconds. A block is 128 bytes of K; a full tile is 128 x 256."""
 
     launch: float = 2.5
-    cluster: float = 0.35  # to start a cluster, and to add its sums if it splits K
+    cluster: float = 0.35  # to start a cluster that shares loads
+    split: float = 0.2  # for a cluster that splits K to add its sums
     dram_per_mb: float = 0.36
     l2_per_mb: float = 0.0028  # reads from L2 draw power, which the clock then lacks
     load_per_mb: float = 7.5  # into one multiprocessor
@@ -118,9 +119,7 @@ def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) ->
 def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
     blocks = problem.batch * ceil_div(problem.n, plan.tile_n) * plan.split
     # A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some idle.
-    usable = device.multiprocessors * (
-        1.0 if plan.split <= 2 else min(0.85, 1 - 16 % plan.split / 16)
-    )
+    usable = device.multiprocessors * (1.0 if plan.split <= 2 else 0.85)
     share = ceil_div(blocks, max(1, int(usable)))
     waves = ceil_div(share, plan.resident)
 
@@ -135,7 +134,7 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
         waves * rates.stream_latency / plan.stages,
     )
     sums = share * plan.tile_m * plan.tile_n / 64 * rates.token_sum
-    ends = waves * (rates.tile_latency + rates.cluster * (plan.split > 1)) + sums
+    ends = waves * (rates.tile_latency + rates.split * (plan.split > 1)) + sums
     return ends + _bound(ceil_div(problem.k_blocks, plan.split) * block, _dram(problem, rates))
 
 

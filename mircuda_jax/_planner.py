@@ -64,10 +64,7 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
         if tile_m - 64 >= problem.m or tile_n - widths.step >= problem.n:
             continue
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
-        is_short = (
-            problem.batch * rows * columns <= device.multiprocessors
-            and tile_m * tile_n <= 128 * 192
-        )
+        is_short = problem.batch * rows * columns <= device.multiprocessors and problem.m <= 1024
         head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
         # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
         for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
@@ -85,7 +82,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
         return
     tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
     quantizes = problem.raw_tokens is not None and tile_m <= _MOST_ROWS_TO_QUANTIZE
-    for tile_n, split in itertools.product((64, 128), (1, 2, 3, 4, 6, 8)):
+    for tile_n, split in itertools.product((64, 128), (1, 2, 3, 4, 8)):
         if split > min(problem.k_blocks, device.multiprocessors) or tile_n - 64 >= problem.n:
             continue
         blocks = problem.batch * ceil_div(problem.n, tile_n) * split

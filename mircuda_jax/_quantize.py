@@ -91,7 +91,8 @@ def _quantize(
         copy, _ = _quantizer.quantize(
             source, format.T if transposed else format, None, _options.current(), True
         )
-        return copy.values.reshape(stored(x.shape)), copy.scales.reshape(stored(scale_shape))
+        values, scales = _compat.safe_to_update((copy.values, copy.scales))
+        return values.reshape(stored(x.shape)), scales.reshape(stored(scale_shape))
 
     def stored(axes: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*axes[:-2], axes[-1], axes[-2]) if transposed else axes

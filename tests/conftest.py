@@ -3,6 +3,8 @@ import os
 # Several test processes may share one GPU, and the sharding tests want eight CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Beside a driver NVRTC keeps a cache of its own, whose hits take no time and have no report.
+os.environ["CUDA_CACHE_DISABLE"] = "1"
 
 import numpy as np
 import pytest

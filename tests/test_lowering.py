@@ -98,7 +98,10 @@ def test_decode_is_one_kernel_on_the_stored_weight(m):
     stored = mx.QuantizedArray(spec(576, 7168, dtype=E4M3), spec(5, 56, dtype=F32), (128, 128))
     for q in stored.T, weight(7168, 576):
         text = lower_for_cuda(mx.dot, spec(m, 7168), q)
-        assert re.findall(r"stablehlo\.(\w+(?: @\w+)?)", text) == ["custom_call @mircuda_few_rows"]
+        assert re.findall(r"stablehlo\.(\w+(?: @\w+)?)", text) == [
+            "custom_call @mircuda_few_rows",
+            "optimization_barrier",
+        ]
     assert families(mx.dot, spec(m, 4096), LARGE) == ["few_rows"]
 
 

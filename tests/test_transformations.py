@@ -164,6 +164,19 @@ def test_remat_policies_see_our_products(pair, recipe, policy, count):
     assert len(found) - found.count("quantize") == count
 
 
+@some_recipes
+def test_results_can_be_updated_in_place(rng, recipe):
+    x, w = normal(rng, 256, 256), normal(rng, 256, 128)
+
+    def results(x, w):
+        y, pull_back = jax.vjp(functools.partial(mx.dot, recipe=recipe), x, w)
+        return y, pull_back(w)[1], mx.quantize(x).values
+
+    updated = jax.jit(lambda x, w: [y.at[1].set(0) for y in results(x, w)])(x, w)
+    for actual, whole in zip(updated, results(x, w), strict=True):
+        assert_rows_close(actual, f64(whole) * (np.arange(256) != 1)[:, None], 5e-3)
+
+
 def mesh_of(axis_type):
     count = min(4, jax.device_count())
     return jax.make_mesh((count,), ("x",), (axis_type,), devices=jax.devices()[:count])
