@@ -1,9 +1,9 @@
-"""Who races whom. Our side always goes through the public functions, inside `jit`."""
+"""Who races whom. Our side goes through the public functions, inside `jit`."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from jax import lax
 import mircuda_jax as mx
 from benchmarks import peers, shapes
 from benchmarks.clock import Thunk
+from mircuda_jax import _options, _quantizer, _recipes
+from mircuda_jax._operands import Operand
 
 _seeds = itertools.count()
 
@@ -75,11 +77,11 @@ def _step(dot: Callable[..., jax.Array]) -> Callable[..., Any]:
     return forward_and_backward
 
 
-def train(m: int, n: int, k: int) -> Race:
+def train(m: int, n: int, k: int, recipes: Mapping[str, Any]) -> Race:
     arrays = normal(m, k), normal(k, n), normal(m, n)
     ours = {
-        str(recipe or "bf16"): jitted(_step(functools.partial(mx.dot, recipe=recipe)), *arrays)
-        for recipe in ("fp8", None)
+        name: jitted(_step(functools.partial(mx.dot, recipe=recipe)), *arrays)
+        for name, recipe in recipes.items()
     }
     return Race(ours, {"jnp.dot": jitted(_step(jnp.dot), *arrays)})
 
@@ -102,10 +104,7 @@ def weight_gradient(m: int, n: int, k: int) -> Race:
 
 
 def quantize(m: int, k: int) -> Race:
-    """Both ways is what training does to its activations: the residual of a weight gradient."""
-    from mircuda_jax import _options, _quantizer, _recipes
-    from mircuda_jax._operands import Operand
-
+    """Both ways is what training does to its activations; no public function does only that."""
     x, format = normal(m, k), _recipes.activation_format(mx.Recipe())
     ours = {
         "one way": jitted(mx.quantize, x),
@@ -139,6 +138,12 @@ def stacks(layers: int, m: int, n: int, k: int) -> Race:
     )
 
 
+TRAINING_RECIPES = {
+    "fp8": "fp8",
+    "128x128 activations": mx.Recipe(activation_block=(128, 128)),
+    "bf16": None,
+}
+
 SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {
     "bf16-large": (bf16_large, shapes.BF16_LARGE),
     "bf16-decode": (bf16_decode, shapes.BF16_DECODE),
@@ -147,10 +152,10 @@ SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {
     "fp8-decode-128": (fp8, shapes.FP8_DECODE_128),
     "other-recipes": (other_recipes, shapes.FP8_LARGE),
     "quantize": (quantize, shapes.QUANTIZE),
-    "train": (train, shapes.TRAIN),
+    "train": (functools.partial(train, recipes=TRAINING_RECIPES), shapes.TRAIN),
     "weight-gradient": (weight_gradient, shapes.TRAIN),
     "crossover-forward": (forward, shapes.CROSSOVER),
-    "crossover-train": (train, shapes.CROSSOVER),
+    "crossover-train": (functools.partial(train, recipes={"fp8": "fp8"}), shapes.CROSSOVER),
     "stacks": (stacks, shapes.STACKS),
     "everyday": (everyday, shapes.EVERYDAY),
     "f16": (functools.partial(everyday, dtype=jnp.float16), shapes.cubes(4096)),
