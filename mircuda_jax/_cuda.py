@@ -49,7 +49,7 @@ def product(
     a = a if quantizes else _conform(a, problem.a, problem, options)
     b = _conform(b, problem.b, problem, options)
     if isinstance(plan, HopperPlan) and problem.scaling == "column_scaled":
-        b = b.scales_laid(False)  # the kernel is 13% faster if it can copy them in runs
+        b = b.scales_laid(False)  # the kernel is much faster if it can copy them in runs
     stored_shape = shape
     if not isinstance(plan, PortablePlan):
         operands = [_padded(x.values, [-1]) for x in (a, b)]
