@@ -288,8 +288,9 @@ def test_a_kernel_is_ready_quickly(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs a quiet machine")
 def test_later_kernels_compile_faster_still(tmp_path):
-    """On a GPU's host only: a core that is shared with another test can take twice as long."""
+    """On a GPU's host, and alone: a core that is shared can take twice as long."""
     _, warm, _ = seconds_until_ready(tmp_path)
     assert warm < 1.5
 
