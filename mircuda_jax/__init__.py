@@ -11,7 +11,7 @@ if jax.__version_info__ < (0, 10, 2):
 # In a checkout, this folder hides the installed package, which alone has the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from mircuda_jax import _compat, _runtime
+from mircuda_jax import _compat, _runtime, _serialization
 from mircuda_jax._checkpoints import load_safetensors
 from mircuda_jax._explain import Explanation, Product, explain
 from mircuda_jax._lowering import FallbackError, FallbackWarning
@@ -46,4 +46,5 @@ __all__ = [
 ]
 
 _compat.hide_own_frames()
+_serialization.register()
 _runtime.start()

@@ -70,7 +70,8 @@ def main() -> int:
     print(f"mircuda_jax {mx.__version__}, jax {jax.__version__}, on {jax.devices()[0].device_kind}")
     has_gpu = cuda_device() is not None
     if not has_gpu:
-        print("There is no CUDA GPU, so small products run through XLA, quantized in the same way.")
+        print("JAX sees no CUDA GPU, so small products run through XLA, quantized in the same way.")
+        print("If this machine has one, install JAX's backend for it: pip install 'jax[cuda13]'")
     passed = all([check_shape(*shape) for shape in (GPU_SHAPES if has_gpu else CPU_SHAPES)])
     print("\nAll checks passed." if passed else "\nSome checks FAILED.")
     return 0 if passed else 1

@@ -15,7 +15,7 @@ from mircuda_jax._operands import block_count
 from mircuda_jax._recipes import Block, Recipe, as_block, as_storage
 
 
-class _Static(NamedTuple):
+class Static(NamedTuple):
     """What is not an array. It speaks only of trailing axes, so `vmap` and `scan` keep it true."""
 
     block: Block
@@ -47,7 +47,7 @@ class QuantizedArray:
 
     _values: Any
     _scales: Any
-    _static: _Static
+    _static: Static
 
     def __init__(
         self,
@@ -68,15 +68,15 @@ class QuantizedArray:
         elif self._scales.dtype != np.float32:
             self._scales = self._scales.astype(np.float32)
         block = fit_block(block, self._values.shape)
-        self._static = _Static(block, _remainders(self._values.shape, block), (), _as_float(dtype))
+        self._static = Static(block, _remainders(self._values.shape, block), (), _as_float(dtype))
         self.check()
 
-    def tree_flatten_with_keys(self) -> tuple[Any, _Static]:
+    def tree_flatten_with_keys(self) -> tuple[Any, Static]:
         keys = map(jax.tree_util.GetAttrKey, ("values", "scales"))
         return tuple(zip(keys, (self._values, self._scales), strict=True)), self._static
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, leaves: Any) -> Self:
+    def tree_unflatten(cls, static: Static, leaves: Any) -> Self:
         array = object.__new__(cls)
         array._values, array._scales = leaves
         array._static = static

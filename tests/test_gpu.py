@@ -164,7 +164,6 @@ def test_a_new_batch_size_compiles_nothing(rng):
 
 
 def test_an_exported_module_runs_in_a_fresh_process(tmp_path):
-    pytest.importorskip("flatbuffers")
     product = jax.jit(functools.partial(mx.dot, recipe="fp8"))
     exported = jax.export.export(product, disabled_checks=mx.export_checks())
     (tmp_path / "module").write_bytes(exported(spec(200, 256), spec(256, 136)).serialize())

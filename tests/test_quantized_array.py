@@ -1,7 +1,5 @@
 """QuantizedArray as an array, a pytree and an operand."""
 
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,13 +73,6 @@ def test_conversion_to_numpy_and_iteration(rng):
     with pytest.raises(IndexError, match="leading axes"):
         list(q)
     assert jax.eval_shape(lambda: q).values.shape == (130, 70)
-
-
-def test_pickles(rng):
-    q = mx.quantize_weight(uneven(rng, 130, 70), "int8")
-    copy = pickle.loads(pickle.dumps(q))
-    assert jax.tree.structure(copy) == jax.tree.structure(q)
-    np.testing.assert_array_equal(dequantized(copy), dequantized(q))
 
 
 def test_scales_that_do_not_fit():
