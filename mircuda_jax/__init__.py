@@ -12,6 +12,7 @@ if jax.__version_info__ < (0, 10, 2):
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from mircuda_jax import _compat, _runtime, _serialization
+from mircuda_jax._accelerate import accelerate
 from mircuda_jax._checkpoints import load_safetensors
 from mircuda_jax._explain import Explanation, Product, explain
 from mircuda_jax._lowering import FallbackError, FallbackWarning
@@ -32,6 +33,7 @@ __all__ = [
     "Product",
     "QuantizedArray",
     "Recipe",
+    "accelerate",
     "device_put",
     "dot",
     "dot_general",

@@ -1,43 +1,22 @@
 """Which kernel runs each product of a function, or why none does."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import jax
 import numpy as np
 from jax.extend import core
-from jax.extend.core import primitives
 
 from mircuda_jax import _compat, _plain_dot, _scaled_dot, _training
 from mircuda_jax._device import cuda_device
+from mircuda_jax._listing import Product, dense_product
 from mircuda_jax._lowering import Request
-from mircuda_jax._operands import split_axes
 from mircuda_jax._problems import NoKernel
-from mircuda_jax._recipes import RecipeLike, name_of
-
-
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """One matrix product of a program: `batch` times [m, k] by [k, n].
-
-    Attributes:
-        scope: the name stack, as text.
-        source: `file:line` of the call.
-        recipe: a preset's name, a `Recipe`, or `None` if nothing is quantized.
-        kernel: the kernel that runs it, or `None` with a `reason`.
-    """
-
-    m: int
-    n: int
-    k: int
-    batch: tuple[int, ...]
-    scope: str
-    source: str
-    recipe: RecipeLike
-    kernel: str | None
-    reason: str | None
+from mircuda_jax._recipes import name_of
+from mircuda_jax._rewriting import DENSE, Site, bodies, enters, hiding_flags, plain_jaxpr
+from mircuda_jax._stateful import Call
+from mircuda_jax._tracing import split_leaves
 
 
 class Explanation(Sequence[Product]):
@@ -77,76 +56,58 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     Example:
         >>> print(mx.explain(jax.grad(loss), params, batch))
     """
-    leaves, tree = jax.tree.flatten((fn, args, kwargs))  # a Flax module's state is traced too
-    traced = [
-        i
-        for i, x in enumerate(leaves)
-        if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-    ]
+    arrays, rebuild = split_leaves(
+        Call.of(fn, args, kwargs),  # a Flax module's state is traced too
+        lambda x: isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct),
+    )
 
-    def call(*arrays: jax.Array) -> list[jax.Array]:
-        replaced = dict(zip(traced, arrays, strict=True))
-        fn, args, kwargs = jax.tree.unflatten(
-            tree, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
-        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
+    def call(*tracers: jax.Array) -> list[jax.Array]:
+        return [x for x in jax.tree.leaves(rebuild(tracers)()) if isinstance(x, jax.Array)]
 
-    jaxpr = jax.make_jaxpr(call)(*(leaves[i] for i in traced)).jaxpr
-    return Explanation(list(_products(jaxpr, "", None)))
+    reason = "it is JAX's own product, not one of mircuda_jax's"
+    if flags := hiding_flags():
+        reason += f" (accelerate cannot reach what {' or '.join(flags)} hides)"
+    return Explanation(list(_products(plain_jaxpr(call, arrays), Site(), reason)))
 
 
-def _products(jaxpr: core.Jaxpr, outer_scope: str, caller: str | None) -> Iterator[Product]:
-    """`caller` is the source line for a body that JAX traced once and reuses, such as our own."""
+def _products(jaxpr: core.Jaxpr, site: Site, reason: str) -> Iterator[Product]:
+    """`reason` is for the products that are not ours."""
     for equation in jaxpr.eqns:
-        primitive = equation.primitive
-        scope = "/".join(filter(None, (outer_scope, str(equation.source_info.name_stack))))
-        if primitive in (
-            _plain_dot.plain_dot_p,
-            _scaled_dot.scaled_dot_p,
-            primitives.dot_general_p,
-        ):
-            if product := _product(equation, scope, caller or _compat.source_line(equation)):
-                yield product
+        primitive, here = equation.primitive, site.of(equation)
+        if primitive is _scaled_dot.scaled_dot_p:
+            yield _quantized(equation, here)
         elif primitive is _training.tangent_dot_p:
-            yield from _products(
-                _training.expand(equation), scope, caller or _compat.source_line(equation)
-            )
+            yield from _products(_training.expand(equation), here, reason)
+        elif primitive is _plain_dot.plain_dot_p:
+            *avals, result = _compat.types_of([*equation.invars, *equation.outvars])
+            verdict = _verdict(equation, _plain_dot.request(avals, result, **equation.params))
+            yield dataclasses.replace(dense_product(equation, here), **verdict)
+        elif primitive.name == DENSE:
+            (contracted, _), _ = equation.params["dimension_numbers"]
+            if contracted:
+                yield dataclasses.replace(dense_product(equation, here), reason=reason)
         else:
-            is_inlined = _compat.is_library_wrapper(equation)
-            source = caller or (_compat.source_line(equation) if is_inlined else None)
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from _products(inner, scope, source)
+            inside = reason if enters(equation) else f"it is JAX's own, in {primitive.name}"
+            for body in bodies(equation):
+                yield from _products(body, site.inside(equation), inside)
 
 
-def _product(equation: core.JaxprEqn, scope: str, source: str) -> Product | None:
-    *avals, result = _compat.types_of([*equation.invars, *equation.outvars])
-    is_partitioned = _compat.spans_devices([*avals, result])
-    if equation.primitive is _scaled_dot.scaled_dot_p:
-        request = _scaled_dot.request(avals, **equation.params)
-        a, b, recipe = request.a, request.b, name_of(equation.params["context"].recipe)
-        verdict = _verdict(request, is_partitioned)
-        return Product(a.rows, b.rows, a.depth, a.batch or b.batch, scope, source, recipe, *verdict)
-
-    lhs, rhs = (aval.shape for aval in avals)
-    left, right = split_axes(equation.params["dimension_numbers"], (len(lhs), len(rhs)))
-    if not left.contracted:
-        return None
-    m, k = (math.prod(lhs[axis] for axis in group) for group in (left.free, left.contracted))
-    n, batch = math.prod(rhs[axis] for axis in right.free), tuple(lhs[axis] for axis in left.batch)
-    verdict = None, "it is JAX's own product, not one of mircuda_jax's"
-    if equation.primitive is _plain_dot.plain_dot_p:
-        verdict = _verdict(_plain_dot.request(avals, result, **equation.params), is_partitioned)
-    return Product(m, n, k, batch, scope, source, None, *verdict)
+def _quantized(equation: core.JaxprEqn, site: Site) -> Product:
+    request = _scaled_dot.request(_compat.types_of(equation.invars), **equation.params)
+    a, b, recipe = request.a, request.b, name_of(equation.params["context"].recipe)
+    sizes = a.rows, b.rows, a.depth, a.batch or b.batch
+    return Product(*sizes, site.scope, site.source, recipe, **_verdict(equation, request))
 
 
-def _verdict(request: Request, is_partitioned: bool) -> tuple[str | None, str | None]:
+def _verdict(equation: core.JaxprEqn, request: Request) -> dict[str, Any]:
     """The kernel, or the reason for none."""
     if request.is_empty:
-        return None, "it is empty"
+        return {"reason": "it is empty"}
+    types = _compat.types_of([*equation.invars, *equation.outvars])
     try:
-        choice = request.choose(is_partitioned)
+        choice = request.choose(_compat.spans_devices(types))
     except NoKernel as reason:
-        return None, str(reason)
+        return {"reason": str(reason)}
     if request.options.device is None and cuda_device() is None:
-        return None, f"there is no CUDA device (an H100 would run {choice})"
-    return str(choice), None
+        return {"reason": f"there is no CUDA device (an H100 would run {choice})"}
+    return {"kernel": str(choice)}

@@ -24,8 +24,11 @@ def dequantized(x: Any) -> Any:
     return x.dequantize() if isinstance(x, QuantizedArray) else x
 
 
-def any_dot(recipe: Recipe | None, options: Options) -> Dot:
-    """The replacement for `dot_general` that quantizes where it is asked to, and can."""
+def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) -> Dot:
+    """The replacement for `dot_general` that quantizes where it is asked to, and can.
+
+    The weight is the operand with the later position. With none, both are scaled as activations.
+    """
 
     def dot(
         lhs: Traced, rhs: Traced, parameters: dict[str, Any], result: _compat.Aval
@@ -40,7 +43,7 @@ def any_dot(recipe: Recipe | None, options: Options) -> Dot:
 
         def product(*pair: Any) -> jax.Array:
             weight_is_first = lhs.position > rhs.position
-            return _product(pair, numbers, weight_is_first, result, recipe, options)
+            return _product(pair, numbers, weight_is_first, result, recipe, options, has_weight)
 
         return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair)
 
@@ -54,6 +57,7 @@ def _product(
     result: _compat.Aval,
     recipe: Recipe | None,
     options: Options,
+    has_weight: bool,
 ) -> jax.Array:
     if weight_is_first:
         pair, dimension_numbers = pair[::-1], [axes[::-1] for axes in dimension_numbers]
@@ -68,7 +72,8 @@ def _product(
     if is_swapped:
         tokens, weight = weight, tokens
     tokens = tokens.replace(format=tokens.format or activation_format(recipe))
-    weight = weight.replace(format=weight.format or weight_format(recipe))
+    second_format = weight_format(recipe) if has_weight else activation_format(recipe)
+    weight = weight.replace(format=weight.format or second_format)
     y = scaled_dot(tokens, weight, result.dtype, Context(recipe, options))
     return (y.mT if is_swapped != weight_is_first else y).reshape(result.shape)
 

@@ -4,7 +4,9 @@ Tracing `jnp.dot`, `jnp.einsum` or one of JAX's derivative rules, and then repla
 gives JAX's promotion, broadcasting and errors for free, in every release.
 """
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,27 +66,32 @@ def replay(
 
 
 def _without_result_transposes(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
-    """Turns `dot(x, y).T` into `dot(y, x)`. XLA cannot fold a transpose into a custom call.
+    swapped = transposed_products(jaxpr)
+    return [swapped.get(i, eqn) for i, eqn in enumerate(jaxpr.eqns) if i - 1 not in swapped]
 
-    JAX emits the pair, one after the other, for every weight gradient, and never reuses the middle.
+
+def transposed_products(jaxpr: core.Jaxpr) -> dict[int, core.JaxprEqn]:
+    """For each `dot(x, y).T`, by its index, the `dot(y, x)` that can replace both equations.
+
+    JAX emits the pair for every weight gradient, and XLA folds no transpose into a custom call.
     """
-    equations: list[core.JaxprEqn] = []
-    for equation in jaxpr.eqns:
-        if equations and _swaps_result(equations[-1], equation):
-            dot = equations.pop()
+    operands = (*(var for equation in jaxpr.eqns for var in equation.invars), *jaxpr.outvars)
+    uses = collections.Counter(var for var in operands if isinstance(var, core.Var))
+    swapped = {}
+    for index, (dot, transpose) in enumerate(itertools.pairwise(jaxpr.eqns)):
+        if _swaps_result(dot, transpose) and uses[dot.outvars[0]] == 1:
             contracted, batch = dot.params["dimension_numbers"]
-            precision, result = dot.params["precision"], equation.outvars[0]
+            precision, result = dot.params["precision"], transpose.outvars[0]
             changes = {
                 "dimension_numbers": (contracted[::-1], batch[::-1]),
                 "precision": precision and precision[::-1],
                 "out_sharding": dot.params["out_sharding"]
                 and _compat.types_of([result])[0].sharding,
             }
-            equation = dot.replace(
+            swapped[index] = dot.replace(
                 invars=dot.invars[::-1], outvars=[result], params={**dot.params, **changes}
             )
-        equations.append(equation)
-    return equations
+    return swapped
 
 
 def _swaps_result(dot: core.JaxprEqn, transpose: core.JaxprEqn) -> bool:
@@ -122,12 +129,20 @@ def with_dot(function: Callable[..., Any], dot: Dot) -> Callable[..., Any]:
 
 
 def _split_arrays(tree: Any) -> tuple[list[jax.Array], Callable[[Sequence[Any]], Any]]:
-    leaves, structure = jax.tree.flatten(tree)
-    is_array = [isinstance(leaf, jax.Array) for leaf in leaves]
+    return split_leaves(tree, lambda x: isinstance(x, jax.Array))
 
-    def rebuild(arrays: Sequence[Any]) -> Any:
-        fresh = iter(arrays)
-        pairs = zip(leaves, is_array, strict=True)
+
+def split_leaves(
+    tree: Any, is_wanted: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The wanted parts of a tree, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_wanted)
+    wanted = list(map(is_wanted, leaves))
+    rest = [None if is_taken else leaf for leaf, is_taken in zip(leaves, wanted, strict=True)]
+
+    def rebuild(parts: Sequence[Any]) -> Any:
+        fresh = iter(parts)
+        pairs = zip(rest, wanted, strict=True)
         return jax.tree.unflatten(structure, [next(fresh) if new else x for x, new in pairs])
 
-    return [leaf for leaf, wanted in zip(leaves, is_array, strict=True) if wanted], rebuild
+    return list(itertools.compress(leaves, wanted)), rebuild

@@ -1,0 +1,126 @@
+"""Puts the products of an unmodified function on our kernels, and decides which to quantize."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from mircuda_jax import _compat, _options
+from mircuda_jax._listing import Product, dense_product, suits_a_recipe
+from mircuda_jax._operands import split_axes
+from mircuda_jax._options import Options
+from mircuda_jax._quantized_dot import any_dot
+from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
+from mircuda_jax._rewriting import DENSE, Replacement, Rewriter, Site
+from mircuda_jax._stateful import Call, Wrapper, keeping_updates
+from mircuda_jax._tracing import Traced, bind
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Where = Callable[[Product], bool]
+
+# Any other algorithm asks for more precision than one pass of the tensor cores gives.
+_FAST_ALGORITHMS = (
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+    lax.DotAlgorithmPreset.F16_F16_F32,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+)
+
+
+def accelerate(
+    fn: Callable[Parameters, Result], *, recipe: RecipeLike = None, where: Where | None = None
+) -> Callable[Parameters, Result]:
+    """Returns `fn` with every `dot_general` and `ragged_dot` inside it on our kernels.
+
+    Accelerate the loss, then differentiate, then `jit`. `fn` is traced on every call, so like a
+    function under `jit` it cannot branch on the values that it computes. Updates reach the Flax NNX
+    objects that are its arguments, or that it is bound to.
+
+    Args:
+        recipe: how to quantize; see `dot`. It never touches a product with a batch dimension or
+            with `HIGHEST` precision.
+        where: says which of the other products get the recipe. By default they are those whose K
+            and N are at least 128, and whose N is under 32000.
+
+    Example:
+        >>> step = jax.jit(jax.grad(mx.accelerate(loss, recipe="fp8")))
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate needs a function, not {fn!r}")
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be a function of a product, or None, not {where!r}")
+    chosen = as_recipe(recipe)
+    rewriter = _shared_rewriter if where is None else functools.cache(_rewriter_for(where))
+
+    def run(call: Call) -> Any:
+        rewritten = functools.partial(rewriter(chosen, _options.current()).call, site=Site())
+        return keeping_updates(rewritten, call)
+
+    return Wrapper(fn, run)
+
+
+def _rewriter_for(where: Where | None) -> Callable[[Recipe | None, Options], Rewriter]:
+    return lambda recipe, options: Rewriter(functools.partial(_choose, recipe, where, options))
+
+
+_shared_rewriter = functools.cache(_rewriter_for(None))
+
+
+def _choose(
+    recipe: Recipe | None,
+    where: Where | None,
+    options: Options,
+    equation: core.JaxprEqn,
+    site: Site,
+    derived: list[bool],
+) -> Replacement:
+    if equation.primitive.name != DENSE:
+        return Replacement(lambda equation, operands: bind(equation, operands)[0])
+    ranks = [aval.ndim for aval in _compat.types_of(equation.invars)]
+    left, right = split_axes(equation.params["dimension_numbers"], ranks)
+    # `vmap` of `w @ x` puts the tokens last, and the next layer's product then looks like `x @ w`.
+    weight_is_first = "vmap(" in site.scope and derived == [False, True]
+
+    if recipe and left.contracted and not left.batch and _may_quantize(equation):
+        product = dense_product(equation, site)
+        is_vocabulary = weight_is_first and not suits_a_recipe(max(product.m, 128), product.k)
+        if not (where(product) if where else _by_size(product) and not is_vocabulary):
+            recipe = None
+    else:
+        recipe = None
+
+    is_x_at_w = (
+        left.free == tuple(range(len(left.free)))
+        and right.contracted == tuple(range(len(right.contracted)))
+        and bool(right.free)
+    )
+    has_weight = is_x_at_w and not weight_is_first
+    dot = any_dot(recipe, options, has_weight)
+
+    def run(equation: core.JaxprEqn, operands: list[Any]) -> jax.Array:
+        # A lone vector is a token. As the first operand, it becomes more rows under `vmap`.
+        is_token = operands[1].ndim == len(right.contracted) if recipe else False
+        lhs, rhs = Traced(operands[0], int(is_token)), Traced(operands[1], 0)
+        return dot(lhs, rhs, equation.params, *_compat.types_of(equation.outvars))
+
+    return Replacement(run, may_swap=not (recipe and has_weight))
+
+
+def _by_size(product: Product) -> bool:
+    return suits_a_recipe(product.n, product.k)
+
+
+def _may_quantize(equation: core.JaxprEqn) -> bool:
+    """Not if the user asked for precision, or has already narrowed an operand to 8 bits."""
+    precision = equation.params["precision"]
+    if isinstance(precision, tuple):
+        is_fast = lax.Precision.HIGHEST not in precision
+    else:
+        is_fast = precision is None or precision in _FAST_ALGORITHMS
+    types = [aval.dtype for aval in _compat.types_of([*equation.invars[:2], *equation.outvars])]
+    return is_fast and all(jnp.issubdtype(t, jnp.floating) and t.itemsize in (2, 4) for t in types)

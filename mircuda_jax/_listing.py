@@ -1,0 +1,47 @@
+"""How a product is described to the user: by `explain`, and to `accelerate`'s `where`."""
+
+import dataclasses
+import math
+
+from jax.extend import core
+
+from mircuda_jax import _compat
+from mircuda_jax._operands import split_axes
+from mircuda_jax._recipes import RecipeLike
+from mircuda_jax._rewriting import Site
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """One matrix product of a program: `batch` times [m, k] by [k, n].
+
+    Attributes:
+        scope: the name stack, as text.
+        source: `file:line` of the call.
+        recipe: a preset's name, a `Recipe`, or `None` if nothing is quantized.
+        kernel: the kernel that runs it, or `None` with a `reason`.
+    """
+
+    m: int
+    n: int
+    k: int
+    batch: tuple[int, ...]
+    scope: str
+    source: str
+    recipe: RecipeLike = None
+    kernel: str | None = None
+    reason: str | None = None
+
+
+def dense_product(equation: core.JaxprEqn, site: Site) -> Product:
+    """For an equation with `dot_general`'s operands and dimension numbers."""
+    lhs, rhs = (aval.shape for aval in _compat.types_of(equation.invars))
+    left, right = split_axes(equation.params["dimension_numbers"], (len(lhs), len(rhs)))
+    m, k = (math.prod(lhs[axis] for axis in group) for group in (left.free, left.contracted))
+    n, batch = math.prod(rhs[axis] for axis in right.free), tuple(lhs[axis] for axis in left.batch)
+    return Product(m, n, k, batch, site.scope, site.source)
+
+
+def suits_a_recipe(n: int, k: int) -> bool:
+    """Narrow products (routers, rotary angles) gain nothing, and a vocabulary loses too much."""
+    return k >= 128 and 128 <= n < 32000

@@ -1,0 +1,132 @@
+"""`accelerate` on the models of Flax and Equinox."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import errors, linen, nnx
+from support import F32, assert_rows_close, assert_same_bits, f64, normal, recipe_product, spec
+
+import mircuda_jax as mx
+
+
+class Calls(nnx.Variable):
+    pass
+
+
+class Block(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.linear = nnx.Linear(128, 128, rngs=rngs)
+        self.norm = nnx.BatchNorm(128, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.calls = Calls(jnp.zeros((), jnp.int32))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return self.dropout(self.norm(self.linear(x)))
+
+    def forward(self, x):
+        return self(x)
+
+
+def apply(model, x):
+    return model(x)
+
+
+WAYS = {
+    "module": lambda model, x: mx.accelerate(model)(x),
+    "method": lambda model, x: mx.accelerate(model.forward)(x),
+    "partial": lambda model, x: mx.accelerate(functools.partial(apply, model))(x),
+    "keyword": lambda model, x: mx.accelerate(apply)(x=x, model=model),
+    "twice": lambda model, x: mx.accelerate(mx.accelerate(model))(x),
+    "inside nnx.jit": nnx.jit(mx.accelerate(apply)),
+    "around nnx.jit": mx.accelerate(nnx.jit(apply)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_updates_reach_the_caller(rng, way):
+    x, model, twin = normal(rng, 16, 128, dtype=F32), Block(), Block()
+    mean = model.norm.mean
+    with jax.default_matmul_precision("highest"):
+        for _ in range(2):  # the second call draws another mask
+            assert_rows_close(WAYS[way](model, x), f64(twin(x)))
+    assert model.calls[...] == 2
+    assert model.norm.mean is mean
+    assert_rows_close(mean[...], f64(twin.norm.mean[...]))
+
+
+def test_training_step(rng):
+    x, model, twin = normal(rng, 128, 128, dtype=F32), Block(), Block()
+    twin.linear.dot_general = functools.partial(mx.dot_general, recipe="fp8")
+
+    def loss(model, x):
+        return (model(x) * x).sum()
+
+    gradients = nnx.jit(nnx.grad(mx.accelerate(loss, recipe="fp8")))(model, x)
+    expected = nnx.jit(nnx.grad(loss))(twin, x)
+    assert_rows_close(gradients["linear"]["kernel"][...], f64(expected["linear"]["kernel"][...]))
+    assert model.calls[...] == 1
+
+
+def test_new_attributes_and_returned_objects():
+    def grow(model, x):
+        model.seen = nnx.Intermediate(model.linear(x))
+        return {"same": model, "new": Calls(x + 1), "text": "kept"}
+
+    model, x = Block(), jnp.ones((1, 128))
+    result = mx.accelerate(grow)(model, x)
+    assert result["same"] is model
+    assert (result["new"][...].sum(), result["text"]) == (256, "kept")
+    result["new"][...] += 1  # it belongs to the caller's trace
+    assert_rows_close(model.seen[...], f64(model.linear.kernel[...]).sum(0)[None])
+
+
+def test_a_model_from_an_outer_trace_may_be_read_but_not_changed(rng):
+    x, model = normal(rng, 16, 128, dtype=F32), Block()
+    y = jax.jit(mx.accelerate(model.linear, recipe="fp8"))(x)
+    assert_rows_close(y, recipe_product(x, model.linear.kernel[...], "fp8"))
+    with pytest.raises(errors.TraceContextError):
+        jax.jit(mx.accelerate(model))(x)
+    assert model.calls[...] == 0
+
+
+def test_explain_changes_nothing_and_names_the_line_that_calls_the_layer():
+    line = Block.__call__.__code__.co_firstlineno + 2
+    for model in Block(), nnx.eval_shape(Block):
+        (product,) = mx.explain(mx.accelerate(model.forward, recipe="fp8"), spec(16, 128))
+        assert (product.recipe, product.source) == ("fp8", f"{__file__}:{line}")
+        assert isinstance(model.calls.get_value(), jax.ShapeDtypeStruct) or model.calls[...] == 0
+
+
+def test_linen(rng):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.remat(linen.Dense)(128, use_bias=False, name="body")(x)
+            self.sow("intermediates", "hidden", x)
+            return linen.Dense(128, name="head")(x)
+
+    model, x = Model(), normal(rng, 16, 128, dtype=F32)
+    variables = model.init(jax.random.key(0), x)
+    fast = mx.accelerate(model.apply, recipe="fp8", where=lambda p: "head" not in p.scope)
+    assert [p.recipe for p in mx.explain(fast, variables, x)] == ["fp8", None]
+    _, state = fast(variables, x, mutable=["intermediates"])
+    expected = recipe_product(x, variables["params"]["body"]["kernel"], "fp8")
+    assert_rows_close(state["intermediates"]["hidden"][0], expected)
+
+
+def test_equinox(rng):
+    equinox = pytest.importorskip("equinox")
+    model = equinox.nn.MLP(128, 128, 128, 1, use_bias=False, key=jax.random.key(0))
+    x = normal(rng, 128, 128, dtype=F32)
+    forward = mx.accelerate(lambda model, x: jax.vmap(model)(x), recipe="fp8")
+    gradient = equinox.filter_grad(lambda model, x: (forward(model, x) ** 2).sum())
+    assert [p.recipe for p in mx.explain(gradient, model, x)] == ["fp8"] * 5
+    jitted = equinox.filter_jit(forward)
+    y = jitted(model, x)
+    assert_rows_close(y, np.asarray(jax.vmap(model)(x)), 0.1)
+    assert_same_bits(jitted(model, x.at[0].multiply(1000))[1:], y[1:])
