@@ -1,0 +1,157 @@
+"""Translates an activation into steps.
+
+Nothing but the names of `_steps.OPERATIONS` and the bits of numbers comes out, whatever goes in.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from mircuda_jax import _compat, _steps
+from mircuda_jax._steps import Program
+
+Activation = Callable[[jax.Array], Any]
+
+# The primitives that only wrap a jaxpr, and the parameter that holds it.
+_WRAPPERS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+}
+_IDENTITIES = ("copy", "copy_p", "name", "pvary", "stop_gradient", "broadcast_in_dim")
+_LOGIC = {"and": "min", "or": "max", "xor": "ne"}
+_ROUNDINGS = {np.dtype(jnp.bfloat16): "round_to_bf16", np.dtype(np.float16): "round_to_f16"}
+
+
+class Unfusable(Exception):
+    """Says why a layer runs as a product and then XLA's own operations."""
+
+
+def trace(activation: Activation, like: _compat.Aval) -> core.ClosedJaxpr:
+    """The activation of an f32 array; traced in bf16, its constants would be rounded."""
+    aval = like.update(dtype=np.dtype(np.float32), weak_type=False)
+    try:
+        # A new function each time, or JAX would reuse a trace whose closure has since changed.
+        traced, result = jax.make_jaxpr(lambda x: activation(x), return_shape=True)(aval)
+    except Exception as error:  # if the fault is not the tracing's, the unfused call repeats it
+        name = type(error).__name__
+        raise Unfusable(f"tracing the activation in float32 raised {name}") from None
+    if getattr(result, "shape", None) != like.shape:
+        raise Unfusable("the activation does not keep its operand's shape")
+    return traced
+
+
+def translate(traced: core.ClosedJaxpr, program: Program, operand: int) -> int:
+    """Adds the activation of a value to a program."""
+    (result,) = _translate(traced, program, [operand])
+    return result
+
+
+def _translate(body: Any, program: Program, inputs: Sequence[int]) -> list[int]:
+    jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
+    known = dict(zip(jaxpr.invars, inputs, strict=False))
+    known.update(zip(jaxpr.constvars, (_constant(x, program) for x in constants), strict=True))
+
+    def read(var: Any) -> int:
+        return _constant(var.val, program) if isinstance(var, core.Literal) else known[var]
+
+    for equation in jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        if parameter := _WRAPPERS.get(equation.primitive.name):
+            results = _translate(equation.params[parameter], program, operands)
+        else:
+            results = [_equation(equation, program, operands)]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _constant(value: Any, program: Program) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise Unfusable("the activation closes over a traced value")
+    aval = jax.typeof(value)
+    is_real = any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
+    if not is_real or aval.size != 1:
+        raise Unfusable("the activation closes over an array")
+    return program.constant(value)
+
+
+def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) -> int:
+    """Values of other types than f32, bf16, f16 and bool are only ever constants or truth values.
+
+    They may be moved and selected, as in `where(x > 0, 1, -1)`, but not computed with.
+    """
+    name, parameters = equation.primitive.name, equation.params
+    unknown = Unfusable(f"the activation uses {name}, which is not one of the elementwise steps")
+    if len(equation.outvars) != 1 or not operands or parameters.get("accuracy") is not None:
+        raise unknown
+    source, result = (x.dtype for x in _compat.types_of([equation.invars[0], *equation.outvars]))
+
+    if name in _IDENTITIES:
+        axes = list(parameters.get("broadcast_dimensions", ()))
+        if axes != sorted(axes):
+            raise unknown
+        return operands[0]
+    if name == "select_n" and source == np.bool_ and len(operands) == 3:
+        return program.apply("select", *operands)
+    if name == "convert_element_type":
+        if source in (result, np.bool_) and not jnp.issubdtype(result, jnp.complexfloating):
+            return operands[0]
+        if result == np.bool_:
+            return program.apply("ne", operands[0], program.constant(0))
+        if _is_float(result):
+            return _rounded(operands[0], result, program)
+        raise Unfusable(f"the activation computes in {result}")
+    if source == np.bool_ and name in _LOGIC:
+        return program.apply(_LOGIC[name], *operands)
+    if source == np.bool_ and name == "not":
+        return program.apply("eq", operands[0], program.constant(0))
+
+    value = _arithmetic(name, parameters, program, operands)
+    if value is None:
+        raise unknown
+    for dtype in source, result:
+        if not (_is_float(dtype) or dtype == result == np.bool_):
+            raise Unfusable(f"the activation computes in {dtype}")
+    return _rounded(value, result, program)
+
+
+def _arithmetic(
+    name: str, parameters: dict[str, Any], program: Program, operands: list[int]
+) -> int | None:
+    if name in _steps.ARITHMETIC:
+        return program.apply(name, *operands)
+    if name in ("square", "integer_pow"):
+        return _power(operands[0], parameters.get("y", 2), program)
+    if name == "clamp":
+        low, x, high = operands
+        return program.apply("min", program.apply("max", x, low), high)
+    if name == "round":
+        is_away = parameters["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO
+        return program.apply("round_away" if is_away else "round_to_even", *operands)
+    return None
+
+
+def _power(x: int, exponent: int, program: Program) -> int:
+    if exponent < 0:
+        return program.apply("div", program.constant(1), _power(x, -exponent, program))
+    if exponent < 2:
+        return x if exponent else program.constant(1)
+    root = _power(x, exponent // 2, program)
+    square = program.apply("mul", root, root)
+    return program.apply("mul", square, x) if exponent % 2 else square
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return dtype == np.float32 or dtype in _ROUNDINGS
+
+
+def _rounded(value: int, dtype: np.dtype, program: Program) -> int:
+    return program.apply(_ROUNDINGS[dtype], value) if dtype in _ROUNDINGS else value

@@ -1,0 +1,183 @@
+"""The fused layers: a product and what follows it, as one kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.typing import ArrayLike
+
+from mircuda_jax import _activations, _compat, _fused_lowering, _steps  # noqa: F401 (registers it)
+from mircuda_jax._activations import Activation, Unfusable
+from mircuda_jax._bare_products import TracedProduct
+from mircuda_jax._fused_dot import Layer, Tail, fused_dot, unfused_scope
+from mircuda_jax._products import Factor, matmul
+from mircuda_jax._recipes import RecipeLike, as_recipe
+
+_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
+
+
+def linear(
+    x: Factor,
+    w: Factor,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation | None = None,
+    residual: ArrayLike | None = None,
+    recipe: RecipeLike = None,
+    **dot_keywords: Any,
+) -> jax.Array:
+    """`activation(x @ w + bias) + residual` in one kernel, with that expression's type.
+
+    Args:
+        x: the activations, `[..., K]`; an array or a `QuantizedArray`.
+        w: the weight, `[K, N]`; an array or a `QuantizedArray`.
+        bias: `[N]`.
+        activation: any JAX function. An elementwise one is compiled into the kernel and runs in
+            f32. Any other runs after the product, and `explain` says why.
+        residual: `[..., N]`.
+        recipe: as in `dot`, and so are `precision`, `preferred_element_type` and `out_sharding`.
+
+    Example:
+        >>> h = mx.linear(x, w, b, activation=jax.nn.gelu)
+    """
+    if bias is None and activation is None and residual is None:
+        return matmul(x, w, recipe=recipe, **dot_keywords)
+    return _call(x, (w,), bias, residual, activation, recipe, dot_keywords)
+
+
+def gated_linear(
+    x: Factor,
+    w_gate: Factor,
+    w_up: Factor,
+    *,
+    activation: Activation | None = jax.nn.silu,
+    recipe: RecipeLike = None,
+    **dot_keywords: Any,
+) -> jax.Array:
+    """`activation(x @ w_gate) * (x @ w_up)` in one kernel. The arguments are as in `linear`.
+
+    Example:
+        >>> y = mx.dot(mx.gated_linear(x, w_gate, w_up), w_down)  # SwiGLU
+    """
+    return _call(x, (w_gate, w_up), None, None, activation, recipe, dot_keywords)
+
+
+def _call(
+    x: Any,
+    weights: Sequence[Any],
+    bias: Any,
+    residual: Any,
+    activation: Activation | None,
+    recipe: RecipeLike,
+    keywords: dict[str, Any],
+) -> jax.Array:
+    if activation is not None and not callable(activation):
+        raise TypeError(f"activation must be a function or None, not {activation!r}")
+    x, bias, residual, *weights = (
+        a.__jax_array__() if getattr(a, "__jax_array__", None) else a
+        for a in (x, bias, residual, *weights)
+    )
+    for name, value in ("bias", bias), ("residual", residual):
+        if not isinstance(value, ArrayLike | jax.core.Tracer | None):
+            raise TypeError(f"{name} must be an array or None, not {type(value).__name__}")
+    leaves, tree = jax.tree.flatten({**keywords, "recipe": as_recipe(recipe)})
+    # JAX's own functions hold no state. Any other may, so it is traced on every call.
+    is_pure = getattr(jax.nn, getattr(activation, "__name__", ""), None) is activation
+    run = _layer_jitted if is_pure else _layer
+    return run(x, weights, bias, residual, activation, (tree, tuple(leaves)))
+
+
+def _layer(
+    x: Any, weights: Sequence[Any], bias: Any, residual: Any, activation: Any, keywords: Any
+) -> jax.Array:
+    def product(x: Any, w: Any) -> jax.Array:
+        return matmul(x, w, **jax.tree.unflatten(*keywords))
+
+    def expression(products: Sequence[jax.Array], bias: Any, residual: Any) -> jax.Array:
+        y = products[0] if bias is None else products[0] + bias
+        y = y if activation is None else activation(y)
+        y = y if len(products) == 1 else y * products[1]
+        return y if residual is None else y + residual
+
+    try:
+        return _fuse(product, expression, x, weights, bias, residual, activation)
+    except Unfusable as error:
+        reason = str(error)
+    with unfused_scope(reason):
+        products = [product(x, w) for w in weights]
+    return expression(products, bias, residual)
+
+
+# Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
+_layer_jitted = jax.jit(_layer, static_argnums=(4, 5), inline=_compat.INLINE_EARLY)
+
+
+def _fuse(
+    product: Callable[..., jax.Array],
+    expression: Callable[..., jax.Array],
+    x: Any,
+    weights: Sequence[Any],
+    bias: Any,
+    residual: Any,
+    activation: Activation | None,
+) -> jax.Array:
+    """Adds nothing to the caller's trace before it has raised whatever `Unfusable` it will."""
+    traces = [TracedProduct(product, x, w) for w in weights]
+    first, bare = traces[0], traces[0].result
+    if (first.types, first.parameters) != (traces[-1].types, traces[-1].parameters):
+        raise Unfusable("the two weights differ in shape, type or quantization")
+    if any(len(w.shape) != 2 for w in weights):
+        raise Unfusable("the weight is not a matrix")
+    if bias is not None and (
+        jnp.ndim(bias) > bare.ndim or any(n != 1 for n in jnp.shape(bias)[:-1])
+    ):
+        raise Unfusable("the bias differs from row to row")
+
+    steps, traced = _program(activation, bare, len(weights), bias is not None, residual is not None)
+    (result,) = jax.make_jaxpr(expression)([bare] * len(weights), bias, residual).out_avals
+    for dtype in bare.dtype, result.dtype:
+        if dtype not in _FLOATS:
+            raise Unfusable(f"no epilogue works in {dtype}")
+    if result.dtype not in (bare.dtype, np.float32):
+        raise Unfusable("the activation narrows the product's type")
+    alike = result.update(dtype=bare.dtype, sharding=bare.sharding)
+    if result.weak_type or alike != bare or result.sharding.spec != bare.sharding.spec:
+        raise Unfusable("the result differs from the product in shape, sharding or weak type")
+
+    pairs = [trace.operands() for trace in traces]
+    if bias is not None:
+        bias = jnp.broadcast_to(_as_float(bias, bare.dtype).ravel(), bare.shape[-1:])
+    if residual is not None:
+        residual = jnp.broadcast_to(_as_float(residual, result.dtype), bare.shape)
+        residual = residual.reshape(first.shape)
+    layer = Layer(pairs[0][0], tuple(weight for _, weight in pairs), bias, residual)
+    tail = Tail(steps, result.dtype, traced)
+    (y,) = fused_dot(layer, first.parameters, tail, keeps=False)
+    return y.reshape(result.shape)
+
+
+def _program(
+    activation: Activation | None, like: _compat.Aval, weights: int, bias: bool, residual: bool
+) -> tuple[tuple[_steps.Step, ...], core.ClosedJaxpr | None]:
+    """The steps after the products, and the activation's jaxpr."""
+    program, traced = _steps.Program(), None
+    y = program.apply("add", _steps.PRODUCT, _steps.BIAS) if bias else _steps.PRODUCT
+    if activation is not None:
+        traced = _activations.trace(activation, like)
+        y = _activations.translate(traced, program, y)
+    y = program.apply("mul", y, _steps.UP) if weights == 2 else y
+    y = program.apply("add", y, _steps.RESIDUAL) if residual else y
+    steps = program.ending_in(y)
+    if len(steps) > _steps.MOST_STEPS or _steps.instructions(steps) > _steps.MOST_INSTRUCTIONS:
+        raise Unfusable("the activation is too long")
+    return steps, traced
+
+
+def _as_float(addend: Any, dtype: np.dtype) -> jax.Array:
+    """As the kernels read it. They widen a float; anything else is promoted as JAX would."""
+    aval = jax.typeof(addend)
+    is_ready = aval.dtype in _FLOATS and not aval.weak_type
+    return jnp.asarray(addend, None if is_ready else dtype)

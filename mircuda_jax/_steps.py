@@ -1,0 +1,114 @@
+"""Steps: the small language in which a fused layer tells its kernel what follows the product.
+
+A program is a list of steps over f32 values, with 0 and 1 for false and true. The inputs are the
+first values, each step makes the next one, and the last is the result. ffi/kernels/steps.cuh has a
+device function for each name here.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+PRODUCT, UP, BIAS, RESIDUAL = INPUTS = range(4)
+
+# A kernel repeats the steps for each of a thread's 128 accumulators, which takes time to compile.
+MOST_STEPS = 96
+MOST_INSTRUCTIONS = 192
+
+
+class Operation(NamedTuple):
+    function: Callable[..., jax.Array]
+    instructions: int = 1  # roughly
+
+
+def _rounded_to(dtype: Any) -> Callable[[jax.Array], jax.Array]:
+    return lambda x: x.astype(dtype)
+
+
+# Those that have the name and meaning of a primitive of JAX's.
+ARITHMETIC = {
+    name: Operation(getattr(lax, name), instructions)
+    for instructions, names in {
+        1: "add sub mul neg abs max min floor ceil eq ne lt le gt ge is_finite",
+        4: "div sign sqrt rsqrt exp exp2",
+        12: "tanh logistic expm1 log1p erfc",
+        24: "log erf atan sinh cosh",
+        64: "pow sin cos",
+    }.items()
+    for name in names.split()
+}
+
+OPERATIONS = {
+    **ARITHMETIC,
+    "copy": Operation(lambda x: x, 0),
+    "select": Operation(lambda which, if_false, if_true: jnp.where(which != 0, if_true, if_false)),
+    "round_to_even": Operation(jnp.rint),
+    "round_away": Operation(lax.round, 4),
+    "round_to_bf16": Operation(_rounded_to(jnp.bfloat16), 2),
+    "round_to_f16": Operation(_rounded_to(np.float16), 2),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """An operation on earlier values; or `constant`, whose one operand is its bits."""
+
+    name: str
+    operands: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return ".".join([self.name, *map(str, self.operands)])
+
+
+class Program:
+    """Collects steps. Each method returns the number of a value."""
+
+    def __init__(self) -> None:
+        self._values: dict[Step, int] = {}
+
+    def apply(self, name: str, *operands: int) -> int:
+        return self._values.setdefault(Step(name, operands), len(INPUTS) + len(self._values))
+
+    def constant(self, value: Any) -> int:
+        with np.errstate(over="ignore"):
+            return self.apply(
+                "constant", np.asarray(value).astype(np.float32).view(np.uint32).item()
+            )
+
+    def ending_in(self, result: int) -> tuple[Step, ...]:
+        steps = tuple(self._values)
+        is_last = steps and self._values[steps[-1]] == result
+        return steps if is_last else (*steps, Step("copy", (result,)))
+
+
+def instructions(steps: Sequence[Step]) -> int:
+    return sum(OPERATIONS[step.name].instructions for step in steps if step.name != "constant")
+
+
+def as_text(steps: Sequence[Step]) -> str:
+    """As a kernel's description has them; see ffi/description.h."""
+    return ",".join(map(str, steps))
+
+
+def evaluate(steps: Sequence[Step], *inputs: jax.Array | None) -> jax.Array:
+    """Runs the steps in XLA, on inputs that broadcast to the first. Unused ones may be `None`."""
+    first = jnp.asarray(inputs[PRODUCT], np.float32)
+    zeros = jnp.zeros_like(first)
+
+    def spread(x: Any) -> jax.Array:
+        """Unlike a sum with zeros, a selection keeps the sign of a zero."""
+        return jnp.where(True, jnp.asarray(x, np.float32), zeros)
+
+    values = [first, *(zeros if x is None else spread(x) for x in inputs[1:])]
+    for step in steps:
+        if step.name == "constant":
+            values.append(spread(np.uint32(step.operands[0]).view(np.float32)))
+        else:
+            operands = [values[operand] for operand in step.operands]
+            values.append(OPERATIONS[step.name].function(*operands).astype(np.float32))
+    return values[-1]
