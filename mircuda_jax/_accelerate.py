@@ -10,14 +10,15 @@ from jax import lax
 from jax.extend import core
 
 from mircuda_jax import _compat, _options
-from mircuda_jax._listing import Product, dense_product, suits_a_recipe
+from mircuda_jax._listing import VOCABULARY, Product, dense_product, suits_a_recipe
 from mircuda_jax._operands import split_axes
 from mircuda_jax._options import Options
+from mircuda_jax._programs import DENSE, Site
 from mircuda_jax._quantized_dot import any_dot
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
-from mircuda_jax._rewriting import DENSE, Replacement, Rewriter, Site
+from mircuda_jax._rewriting import Replacement, Rewriter
 from mircuda_jax._stateful import Call, Wrapper, keeping_updates
-from mircuda_jax._tracing import Traced, bind
+from mircuda_jax._tracing import Dot, Traced
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -80,39 +81,37 @@ def _choose(
     derived: list[bool],
 ) -> Replacement:
     if equation.primitive.name != DENSE:
-        return Replacement(lambda equation, operands: bind(equation, operands)[0])
+        return Replacement(lambda xs, parameters, _: equation.primitive.bind(*xs, **parameters))
     ranks = [aval.ndim for aval in _compat.types_of(equation.invars)]
     left, right = split_axes(equation.params["dimension_numbers"], ranks)
     # `vmap` of `w @ x` puts the tokens last, and the next layer's product then looks like `x @ w`.
     weight_is_first = "vmap(" in site.scope and derived == [False, True]
 
-    if recipe and left.contracted and not left.batch and _may_quantize(equation):
-        product = dense_product(equation, site)
-        is_vocabulary = weight_is_first and not suits_a_recipe(max(product.m, 128), product.k)
-        if not (where(product) if where else _by_size(product) and not is_vocabulary):
-            recipe = None
-    else:
-        recipe = None
+    def is_wanted(product: Product) -> bool:
+        if where is not None:
+            return bool(where(product))
+        has_vocabulary_first = weight_is_first and product.m >= VOCABULARY
+        return suits_a_recipe(product.n, product.k) and not has_vocabulary_first
 
-    is_x_at_w = (
-        left.free == tuple(range(len(left.free)))
-        and right.contracted == tuple(range(len(right.contracted)))
-        and bool(right.free)
+    is_eligible = recipe and left.contracted and not left.batch and _may_quantize(equation)
+    if not (is_eligible and is_wanted(dense_product(equation, site))):
+        return _dense(any_dot(None, options), may_swap=True)
+    if not right.free:
+        # A lone vector is a token. As the first operand, it becomes more rows under `vmap`.
+        return _dense(any_dot(recipe, options, has_weight=False), tokens_come_last=True)
+    is_x_at_w = max(left.free, default=-1) < min(left.contracted) and (
+        max(right.contracted) < min(right.free)
     )
     has_weight = is_x_at_w and not weight_is_first
-    dot = any_dot(recipe, options, has_weight)
-
-    def run(equation: core.JaxprEqn, operands: list[Any]) -> jax.Array:
-        # A lone vector is a token. As the first operand, it becomes more rows under `vmap`.
-        is_token = operands[1].ndim == len(right.contracted) if recipe else False
-        lhs, rhs = Traced(operands[0], int(is_token)), Traced(operands[1], 0)
-        return dot(lhs, rhs, equation.params, *_compat.types_of(equation.outvars))
-
-    return Replacement(run, may_swap=not (recipe and has_weight))
+    return _dense(any_dot(recipe, options, has_weight), may_swap=not has_weight)
 
 
-def _by_size(product: Product) -> bool:
-    return suits_a_recipe(product.n, product.k)
+def _dense(dot: Dot, may_swap: bool = False, tokens_come_last: bool = False) -> Replacement:
+    def run(operands: list[Any], parameters: dict[str, Any], result: _compat.Aval) -> jax.Array:
+        lhs, rhs = operands
+        return dot(Traced(lhs, int(tokens_come_last)), Traced(rhs, 0), parameters, result)
+
+    return Replacement(run, may_swap)
 
 
 def _may_quantize(equation: core.JaxprEqn) -> bool:

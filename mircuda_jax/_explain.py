@@ -13,8 +13,8 @@ from mircuda_jax._device import cuda_device
 from mircuda_jax._listing import Product, dense_product
 from mircuda_jax._lowering import Request
 from mircuda_jax._problems import NoKernel
+from mircuda_jax._programs import DENSE, Site, bodies, enters, hiding_flags, plain_jaxpr
 from mircuda_jax._recipes import name_of
-from mircuda_jax._rewriting import DENSE, Site, bodies, enters, hiding_flags, plain_jaxpr
 from mircuda_jax._stateful import Call
 from mircuda_jax._tracing import split_leaves
 

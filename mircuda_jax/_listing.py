@@ -7,8 +7,10 @@ from jax.extend import core
 
 from mircuda_jax import _compat
 from mircuda_jax._operands import split_axes
+from mircuda_jax._programs import Site
 from mircuda_jax._recipes import RecipeLike
-from mircuda_jax._rewriting import Site
+
+VOCABULARY = 32000  # a weight with so many outputs is taken for a language model's head
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,4 +46,4 @@ def dense_product(equation: core.JaxprEqn, site: Site) -> Product:
 
 def suits_a_recipe(n: int, k: int) -> bool:
     """Narrow products (routers, rotary angles) gain nothing, and a vocabulary loses too much."""
-    return k >= 128 and 128 <= n < 32000
+    return k >= 128 and 128 <= n < VOCABULARY

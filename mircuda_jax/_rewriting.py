@@ -1,96 +1,46 @@
 """Replaces the products of a whole program, in every body and derivative rule that it holds.
 
 A body is rewritten by replaying it under a new trace, so that JAX itself sets up whatever context
-it needs, such as `shard_map`'s axes. What this relies on in JAX's equations is all in this module.
+it needs, such as `shard_map`'s axes.
 """
 
 import dataclasses
-import functools
-import os
-import sys
-import sysconfig
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core, linear_util, source_info_util
+from jax.extend.core import primitives
 
 from mircuda_jax import _compat
+from mircuda_jax._programs import DENSE, RAGGED, WITH_RULES, Site, holds_products, may_hold_products
 from mircuda_jax._tracing import split_leaves, transposed_products
-
-# By name, since JAX exports only some. Any other body, such as a Pallas kernel, is left alone.
-_WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
-_WITH_BODIES = (
-    *("jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map", "custom_linear_solve"),
-    *("call", "closed_call", "eval_jaxpr", "custom_vmap_call", "linear_call", "remat_opt"),
-    *("compute_on", "xla_metadata_call", "run_state", *_WITH_RULES),
-)
-DENSE, RAGGED = "dot_general", "ragged_dot_general"
-
-# A product inside one of their layers is listed under the line that called the layer.
-_LIBRARIES = ("jax", "mircuda_jax", "flax", "equinox", "haiku")
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """Where an equation is in the program."""
-
-    scope: str = ""
-    # Set inside a body that JAX traced once for all callers, whose own lines are the first one's.
-    caller: source_info_util.SourceInfo | None = None
-
-    def of(self, equation: core.JaxprEqn) -> "Site":
-        names = self.scope, str(equation.source_info.name_stack)
-        return Site("/".join(filter(None, names)), self.caller or equation.source_info)
-
-    def inside(self, equation: core.JaxprEqn) -> "Site":
-        here = self.of(equation)
-        return here if _compat.is_library_wrapper(equation) else Site(here.scope, self.caller)
-
-    @property
-    def source(self) -> str:
-        """`file:line` of the innermost frame that is the user's."""
-        traceback: Any = self.caller and self.caller.traceback
-        modules = filter(None, map(sys.modules.get, _LIBRARIES))
-        libraries = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in modules)
-        standard = sysconfig.get_path("stdlib")
-        for frame in traceback.frames if traceback else ():
-            file = frame.file_name
-            if not file.startswith(libraries) and os.path.dirname(file) != standard:
-                return f"{file}:{frame.line_num}"
-        return "unknown"
 
 
 @dataclasses.dataclass(frozen=True)
 class Replacement:
-    """`run` takes the product's equation and operands."""
+    """`run` takes a product's operands, parameters and result type.
 
-    run: Callable[[core.JaxprEqn, list[Any]], jax.Array]
+    They may be of a product that equals the original but needs fewer transposes.
+    """
+
+    run: Callable[[list[Any], dict[str, Any], _compat.Aval], jax.Array]
     may_swap: bool = False  # whether the operands may trade places, to transpose the result
 
 
-def enters(equation: core.JaxprEqn) -> bool:
-    """Whether the products in this equation's bodies get rewritten."""
-    return equation.primitive.name in _WITH_BODIES
-
-
-def bodies(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    return iter(core.jaxprs_in_params(equation.params))
-
-
-def _may_hold_products(equation: core.JaxprEqn) -> bool:
-    if equation.primitive.name in (DENSE, RAGGED, *_WITH_RULES):
-        return True
-    inner = bodies(equation) if enters(equation) else ()
-    return any(_may_hold_products(e) for body in inner for e in body.eqns)
+@dataclasses.dataclass(frozen=True)
+class _Value:
+    array: Any
+    is_derived: bool = False  # from the result of a product
+    transpose_of: tuple[Any, Sequence[int]] | None = None  # an array and a permutation
 
 
 class Rewriter:
     """Runs functions with each product replaced by what `choose` says.
 
-    `choose` is told which of the two operands were computed from an earlier product.
+    `choose` is also told which of the operands were computed from an earlier product.
     """
 
     def __init__(self, choose: Callable[[core.JaxprEqn, Site, list[bool]], Replacement]) -> None:
@@ -108,31 +58,23 @@ class Rewriter:
             return tracers
 
         traced = jax.make_jaxpr(flat)()
-        results = self._replay(traced.jaxpr, traced.consts, site, ())
+        results = [x.array for x in self._replay(traced.jaxpr, map(_Value, traced.consts), site)]
         # A result that is known while tracing comes back as a NumPy or Python value.
         return rebuilders[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results])
 
-    def _replay(
-        self, jaxpr: core.Jaxpr, inputs: Sequence[Any], site: Site, derived: Sequence[bool]
-    ) -> list[Any]:
-        """`derived` says which of the last inputs were computed from a product."""
+    def _replay(self, jaxpr: core.Jaxpr, inputs: Iterable[_Value], site: Site) -> list[_Value]:
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-        activations = {
-            v for v, flag in zip(jaxpr.invars[::-1], derived[::-1], strict=False) if flag
-        }
-        last_use = {v: e for e in jaxpr.eqns for v in e.invars if isinstance(v, core.Var)}
-        last_use.update((v, None) for v in jaxpr.outvars if isinstance(v, core.Var))  # type: ignore[misc]
-        transposed, absorbed = transposed_products(jaxpr), set()
+        last_use = {id(var): i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.invars}
+        last_use.update((id(var), -1) for var in jaxpr.outvars)
+        swapped, absorbed = transposed_products(jaxpr), set()
 
-        def read(var: Any) -> Any:
-            return var.val if isinstance(var, core.Literal) else known[var]
+        def read(var: Any) -> _Value:
+            return _Value(var.val) if isinstance(var, core.Literal) else known[var]
 
-        for index, original in enumerate(jaxpr.eqns):
+        for index, equation in enumerate(jaxpr.eqns):
             if index in absorbed:
                 continue
-            equation = original
-            results: Sequence[Any]
-            flags = [isinstance(v, core.Var) and v in activations for v in equation.invars]
+            operands = list(map(read, equation.invars))
             name_stack = source_info_util.current_name_stack() + equation.source_info.name_stack
             traceback = (site.caller or equation.source_info).traceback
             with (
@@ -140,49 +82,60 @@ class Rewriter:
                 equation.ctx.manager,
             ):
                 if equation.primitive.name in (DENSE, RAGGED):
-                    replacement = self._choose(equation, site.of(equation), flags)
-                    if replacement.may_swap and index in transposed:
-                        equation = transposed[index]
-                        absorbed.add(index + 1)
-                    results = [replacement.run(equation, list(map(read, equation.invars)))]
+                    derived = [operand.is_derived for operand in operands]
+                    replacement = self._choose(equation, site.of(equation), derived)
+                    if replacement.may_swap and index in swapped:
+                        (equation, transpose), operands = swapped[index], operands[::-1]
+                        absorbed.add(transpose)
+                    results = [_Value(_multiply(replacement, equation, operands), True)]
                 else:
-                    results = self._bind(equation, list(map(read, equation.invars)), site, flags)
+                    results = self._evaluate(equation, operands, site)
             known.update(zip(equation.outvars, results, strict=True))
-            if any(flags) or _holds_products(equation):
-                activations.update(equation.outvars)
             # Outside jit these are arrays, which would otherwise all live until the end.
-            for var in original.invars:
-                if isinstance(var, core.Var) and last_use[var] is original:
+            for var in equation.invars:
+                if isinstance(var, core.Var) and last_use[id(var)] == index:
                     known.pop(var, None)
         return list(map(read, jaxpr.outvars))
 
-    def _bind(
-        self, equation: core.JaxprEqn, operands: list[Any], site: Site, flags: list[bool]
-    ) -> Sequence[Any]:
+    def _evaluate(
+        self, equation: core.JaxprEqn, operands: list[_Value], site: Site
+    ) -> list[_Value]:
+        primitive, arrays = equation.primitive, [operand.array for operand in operands]
+        derived = tuple(operand.is_derived for operand in operands)
+        if not may_hold_products(equation):
+            keywords = primitive.get_bind_params(equation.params)
+        elif _compat.is_library_wrapper(equation):
+            # Inlined, so that its products see a transpose or slice made just before.
+            body = equation.params["jaxpr"]
+            inputs = [*map(_Value, body.consts), *operands]
+            return self._replay(body.jaxpr, inputs, site.inside(equation))
+        else:
+            keywords = self._keywords(equation, Site(site.of(equation).scope), derived)
+        results = primitive.bind(*arrays, **keywords)
+        if primitive is primitives.transpose_p:
+            return [_Value(results, any(derived), (arrays[0], keywords["permutation"]))]
+        is_derived = any(derived) or holds_products(equation)
+        return [
+            _Value(x, is_derived) for x in (results if primitive.multiple_results else [results])
+        ]
+
+    def _keywords(self, equation: core.JaxprEqn, site: Site, flags: tuple[bool, ...]) -> Any:
+        """What to bind an equation with, for its bodies and rules to be rewritten."""
         primitive, parameters = equation.primitive, equation.params
 
         def with_new_bodies() -> dict[str, Any]:
-            rewrite = functools.partial(self._rewrite, site.inside(equation), tuple(flags))
-            return primitive.get_bind_params({k: rewrite(v) for k, v in parameters.items()})
+            rewritten = {name: self._rewrite(site, flags, x) for name, x in parameters.items()}
+            return primitive.get_bind_params(rewritten)
 
-        if not _may_hold_products(equation):
-            keywords = primitive.get_bind_params(parameters)
-        elif _compat.is_library_wrapper(equation):
-            # Inlined, so that the lowering sees a transpose or slice made just before.
-            body = parameters["jaxpr"]
-            return self._replay(body.jaxpr, [*body.consts, *operands], site.inside(equation), flags)
-        elif primitive.name == "shard_map":
+        if primitive.name == "shard_map":
             # Its body can be traced only once JAX has entered the mesh.
-            keywords = primitive.get_bind_params(parameters)
-            keywords["subfuns"] = (lambda *args: with_new_bodies()["subfuns"][0](*args),)
-        else:
-            keywords = with_new_bodies()
-            if primitive.name in _WITH_RULES:
-                function, *rules = keywords["subfuns"]
-                inside = Site(site.of(equation).scope)
-                keywords["subfuns"] = (function, *(self._rule(rule, inside) for rule in rules))
-        results = primitive.bind(*operands, **keywords)
-        return results if primitive.multiple_results else [results]
+            body = (lambda *args: with_new_bodies()["subfuns"][0](*args),)
+            return {**primitive.get_bind_params(parameters), "subfuns": body}
+        keywords = with_new_bodies()
+        if primitive.name in WITH_RULES:
+            function, *rules = keywords["subfuns"]
+            keywords["subfuns"] = (function, *(self._rule(rule, site) for rule in rules))
+        return keywords
 
     def _rule(self, rule: linear_util.WrappedFun, site: Site) -> linear_util.WrappedFun:
         """A derivative rule, which JAX traces only if it is needed."""
@@ -203,11 +156,11 @@ class Rewriter:
             return parameter
         # Before jax 0.11 a body with constants was a wrapper around one without.
         jaxpr = parameter if isinstance(parameter, core.Jaxpr) else parameter.jaxpr
-        if not any(map(_may_hold_products, jaxpr.eqns)):
+        if not any(map(may_hold_products, jaxpr.eqns)):
             return parameter
         versions, key = self._bodies.setdefault(parameter, {}), (site.scope, flags)
         if key not in versions:
-            new = self._retrace(jaxpr, Site(site.scope), flags)
+            new = self._retrace(jaxpr, site, flags)
             if isinstance(parameter, core.ClosedJaxpr):
                 new = core.ClosedJaxpr(new, parameter.consts)
             versions[key] = new
@@ -215,7 +168,9 @@ class Rewriter:
 
     def _retrace(self, jaxpr: core.Jaxpr, site: Site, flags: tuple[bool, ...]) -> core.Jaxpr:
         def replay(*inputs: Any) -> list[Any]:
-            return self._replay(jaxpr, inputs, site, flags)
+            # Whatever else an equation takes comes before the operands that it hands to its body.
+            derived = (*[False] * len(inputs), *flags)[len(flags) :]
+            return [x.array for x in self._replay(jaxpr, map(_Value, inputs, derived), site)]
 
         types = _compat.types_of([*jaxpr.constvars, *jaxpr.invars])
         traced = jax.make_jaxpr(replay)(*types)
@@ -227,18 +182,20 @@ class Rewriter:
         return new.replace(constvars=new.invars[:count], invars=new.invars[count:])
 
 
-def _holds_products(equation: core.JaxprEqn) -> bool:
-    if equation.primitive.name in (DENSE, RAGGED):
-        return True
-    return any(_holds_products(e) for body in bodies(equation) for e in body.eqns)
-
-
-def hiding_flags() -> list[str]:
-    """The experimental flags now set that turn a body into a Python object, which stays closed."""
-    names = "jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"
-    return [name for name in names if getattr(jax.config, name, False)]
-
-
-def plain_jaxpr(function: Callable[..., Any], arguments: Sequence[Any]) -> core.Jaxpr:
-    """A function's trace, with the bodies that those flags hide written out."""
-    return jax.jit(function).trace(*arguments).lojax.jaxpr.jaxpr
+def _multiply(
+    replacement: Replacement, equation: core.JaxprEqn, operands: list[_Value]
+) -> jax.Array:
+    """Reads `w` for `w.T`. The lowering could too, but the gradient would be a transposed copy."""
+    arrays, parameters = [operand.array for operand in operands], dict(equation.params)
+    for side, operand in enumerate(operands if equation.primitive.name == DENSE else ()):
+        if operand.transpose_of is None:
+            continue
+        array, permutation = operand.transpose_of
+        numbers = [list(pair) for pair in parameters["dimension_numbers"]]
+        taken = [axis for pair in numbers for axis in pair[side]]
+        free = [source for axis, source in enumerate(permutation) if axis not in taken]
+        if free == sorted(free):  # or else the result's axes would change places
+            for pair in numbers:
+                pair[side] = tuple(permutation[axis] for axis in pair[side])
+            arrays[side], parameters["dimension_numbers"] = array, tuple(map(tuple, numbers))
+    return replacement.run(arrays, parameters, *_compat.types_of(equation.outvars))

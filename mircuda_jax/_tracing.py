@@ -67,19 +67,25 @@ def replay(
 
 def _without_result_transposes(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     swapped = transposed_products(jaxpr)
-    return [swapped.get(i, eqn) for i, eqn in enumerate(jaxpr.eqns) if i - 1 not in swapped]
+    absorbed = {transpose for _, transpose in swapped.values()}
+    return [swapped.get(i, [eqn])[0] for i, eqn in enumerate(jaxpr.eqns) if i not in absorbed]
 
 
-def transposed_products(jaxpr: core.Jaxpr) -> dict[int, core.JaxprEqn]:
-    """For each `dot(x, y).T`, by its index, the `dot(y, x)` that can replace both equations.
+def transposed_products(jaxpr: core.Jaxpr) -> dict[int, tuple[core.JaxprEqn, int]]:
+    """For each `dot(x, y).T`, by index: the `dot(y, x)` that equals it, and the transpose's index.
 
     JAX emits the pair for every weight gradient, and XLA folds no transpose into a custom call.
     """
-    operands = (*(var for equation in jaxpr.eqns for var in equation.invars), *jaxpr.outvars)
-    uses = collections.Counter(var for var in operands if isinstance(var, core.Var))
-    swapped = {}
-    for index, (dot, transpose) in enumerate(itertools.pairwise(jaxpr.eqns)):
-        if _swaps_result(dot, transpose) and uses[dot.outvars[0]] == 1:
+    readers = collections.defaultdict(list)
+    for index, equation in enumerate(jaxpr.eqns):
+        for var in equation.invars:
+            readers[id(var)].append(index)
+    results, swapped = set(map(id, jaxpr.outvars)), {}
+    for index, dot in enumerate(jaxpr.eqns):
+        if dot.primitive is not primitives.dot_general_p or id(dot.outvars[0]) in results:
+            continue
+        uses = readers[id(dot.outvars[0])]
+        if len(uses) == 1 and _swaps_result(dot, transpose := jaxpr.eqns[uses[0]]):
             contracted, batch = dot.params["dimension_numbers"]
             precision, result = dot.params["precision"], transpose.outvars[0]
             changes = {
@@ -88,17 +94,15 @@ def transposed_products(jaxpr: core.Jaxpr) -> dict[int, core.JaxprEqn]:
                 "out_sharding": dot.params["out_sharding"]
                 and _compat.types_of([result])[0].sharding,
             }
-            swapped[index] = dot.replace(
-                invars=dot.invars[::-1], outvars=[result], params={**dot.params, **changes}
-            )
+            parameters = {**dot.params, **changes}
+            both = dot.replace(invars=dot.invars[::-1], outvars=[result], params=parameters)
+            swapped[index] = both, uses[0]
     return swapped
 
 
 def _swaps_result(dot: core.JaxprEqn, transpose: core.JaxprEqn) -> bool:
     if not (
-        dot.primitive is primitives.dot_general_p
-        and transpose.primitive is primitives.transpose_p
-        and transpose.invars[0] is dot.outvars[0]
+        transpose.primitive is primitives.transpose_p
         and isinstance(dot.params["precision"], tuple | None)
         and not _compat.unknown_dot_parameters(dot.params)
     ):

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -313,6 +315,51 @@ def test_a_result_that_is_used_beside_its_transpose(rng):
     transposed, y = mx.accelerate(both)(x, w)
     assert_rows_close(y, f64(x) @ f64(w))
     assert_same_bits(transposed.T, y)
+
+
+def projections(x, w):
+    q, k, v = (jnp.einsum("btd,dhk->bthk", x, w[name]) for name in "qkv")
+    x = jnp.einsum("bthk,hkd->btd", q * k * v, w["out"])
+    return jax.checkpoint(lambda x, w: x @ w.T)(x, w["head"]).astype(F32).var()
+
+
+PROJECTIONS = (
+    spec(2, 256, 512),
+    {**dict.fromkeys("qkv", spec(512, 4, 64)), "out": spec(4, 64, 512), "head": spec(384, 512)},
+)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8"])
+def test_a_training_step_transposes_and_pads_nothing(recipe):
+    step = jax.grad(mx.accelerate(projections, recipe=recipe), (0, 1))
+    assert sum(family != "quantize" for family in families(step, *PROJECTIONS)) == 15
+    assert not re.search(
+        r"stablehlo\.(transpose|pad|dot_general)", lower_for_cuda(step, *PROJECTIONS)
+    )
+
+
+@pytest.mark.gpu
+def test_an_input_that_three_products_share_is_quantized_once():
+    def attention(x, w):
+        return sum(jnp.einsum("btd,dhk->bthk", x, w[name]) for name in "qkv").astype(F32).var()
+
+    step = jax.jit(jax.grad(mx.accelerate(attention, recipe="fp8"), (0, 1)))
+    compiled = step.lower(*PROJECTIONS).compile().as_text()
+    # The input, three weights, and the one cotangent.
+    assert compiled.count('custom_call_target="mircuda_quantize"') == 5
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_transposed_operands(rng, axes):
+    def function(x, w):
+        x, w = x.transpose(axes), w.transpose(axes)
+        return jnp.matmul(x, w), jnp.dot(x, w), jnp.tensordot(x, w, 2).T
+
+    x, w = normal(rng, 8, 8, 8), normal(rng, 8, 8, 8)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(function)(x.astype(F32), w.astype(F32))
+    for actual, wanted in zip(jax.jit(mx.accelerate(function))(x, w), expected, strict=True):
+        assert_rows_close(actual, f64(wanted))
 
 
 def test_explain_says_why_a_pallas_product_is_not_ours():
