@@ -60,14 +60,17 @@ Matrices Buffers::next(std::string_view type_name) {
   return {buffer.untyped_data(), type, sizes[0], sizes[1], sizes[2]};
 }
 
-TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
+namespace {
+
+// Each matrix starts `lines_apart` after the one before.
+TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access access) {
   cuuint64_t pitch = matrices.pitch();
   require(pitch % 16 == 0 && reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0,
           "TMA needs rows that start on multiples of 16 bytes, and these are ", pitch,
           " bytes long from ", matrices.data);
   cuuint64_t sizes[] = {cuuint64_t(matrices.length), cuuint64_t(matrices.lines),
                         cuuint64_t(matrices.count)};
-  cuuint64_t strides[] = {pitch, pitch * matrices.lines};
+  cuuint64_t strides[] = {pitch, pitch * lines_apart};
   cuuint32_t box_sizes[] = {cuuint32_t(box.length), cuuint32_t(box.lines), 1};
   cuuint32_t steps[] = {1, 1, 1};
 
@@ -87,6 +90,17 @@ TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
                                         : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
+}
+
+}  // namespace
+
+TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
+  return encode_map(matrices, matrices.lines, box, access);
+}
+
+TensorMap window_map(const Matrices& matrix, Box box) {
+  Matrices windows{matrix.data, matrix.type, matrix.lines, 64, matrix.length};
+  return encode_map(windows, 1, box, Access::load);
 }
 
 }  // namespace mircuda

@@ -57,4 +57,7 @@ enum class Access { load, stream, store };
 
 TensorMap tensor_map(const Matrices& matrices, Box box, Access access);
 
+// A map of one matrix as overlapping windows of 64 lines, one from each line on.
+TensorMap window_map(const Matrices& matrix, Box box);
+
 }  // namespace mircuda

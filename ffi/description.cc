@@ -53,6 +53,10 @@ int Description::number(std::string_view key) const {
   return value;
 }
 
+bool Description::flag(std::string_view key) const {
+  return (constants_.contains(key) || settings_.contains(key)) && number(key);
+}
+
 std::string Description::source(std::string_view kernel) const {
   std::ostringstream out;
   out << "#include \"" << family_ << ".cuh\"\n"

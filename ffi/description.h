@@ -23,6 +23,9 @@ class Description {
   const std::string& word(std::string_view key) const;
   int number(std::string_view key) const;
 
+  // False if the description lacks it, as those of earlier releases may.
+  bool flag(std::string_view key) const;
+
   void set_constant(const std::string& key, int value) { constants_[key] = std::to_string(value); }
 
   // The kernel's CUDA source, in which the family's header defines the template `kernel`.

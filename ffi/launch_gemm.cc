@@ -1,4 +1,4 @@
-// The arguments of the three families of products.
+// The arguments of the families of products.
 #include <bit>
 #include <climits>
 
@@ -27,7 +27,8 @@ struct Product {
   int depth() const { return std::min(a.depth(), b.depth()); }
 };
 
-Product take_product(const Description& description, Buffers& operands, Buffers& results) {
+Product take_product(const Description& description, Buffers& operands, Buffers& results,
+                     bool b_is_a_stack = false) {
   Matrices result = results.next(description.word("result"));
   auto take_side = [&](const std::string& name, int rows, bool any_count) {
     Side side{operands.next(description.word(name)), bool(description.number(name + "_k_major")),
@@ -39,7 +40,7 @@ Product take_product(const Description& description, Buffers& operands, Buffers&
     return side;
   };
   return {result, take_side("a", result.lines, false),
-          take_side("b", result.length, description.number("indexed"))};
+          take_side("b", result.length, b_is_a_stack || description.number("indexed"))};
 }
 
 Divisor divisor(unsigned value) {
@@ -127,13 +128,10 @@ GemmArguments gemm_arguments(const Description& description, const Product& prod
   return arguments;
 }
 
-}  // namespace
-
-void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
-  const Description& description = kernel.description();
+GemmArguments hopper_arguments(const Description& description, const Product& product,
+                               Buffers& operands) {
   int tile_m = description.number("tile_m"), cluster_m = description.number("cluster_m");
   int tile_n = description.number("tile_n"), cluster_n = description.number("cluster_n");
-  Product product = take_product(description, operands, results);
   GemmArguments arguments =
       gemm_arguments(description, product, operand_box(product.a, tile_m, cluster_n),
                      operand_box(product.b, tile_n, cluster_m), Access::load, true, operands);
@@ -144,7 +142,53 @@ void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buf
     Box chunk{(tile_n * bytes % 128 == 0 ? 128 : 64) / bytes, 16};  // see StoreEpilogue
     arguments.result_map = tensor_map(product.result, chunk, Access::store);
   }
+  return arguments;
+}
+
+GroupView take_groups(const Description& description, Buffers& operands) {
+  Matrices sizes = operands.next("s32");
+  const void* skipped = description.number("skips") ? operands.next("s32").data : nullptr;
+  return {static_cast<const int*>(sizes.data), static_cast<const int*>(skipped), sizes.length, 0};
+}
+
+}  // namespace
+
+void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
+  const Description& description = kernel.description();
+  GemmArguments arguments =
+      hopper_arguments(description, take_product(description, operands, results), operands);
   kernel.launch(stream, std::min(arguments.order.tiles, kernel.resident_clusters()), &arguments);
+}
+
+void launch_ragged(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
+  const Description& description = kernel.description();
+  bool along_rows = description.word("ragged") == "along_rows";
+  Product product = take_product(description, operands, results, along_rows);
+  const Side &a = product.a, &b = product.b;
+  GemmArguments arguments = hopper_arguments(description, product, operands);
+  GroupView& groups = arguments.groups = take_groups(description, operands);
+  groups.rows = along_rows ? a.rows : description.number("tokens");
+  int cluster = kernel.cluster_blocks(), clusters = kernel.resident_clusters();
+  if (along_rows) {
+    require(a.values.count == 1 && product.result.count == 1 && b.values.count == groups.count,
+            "a ragged product needs one matrix of b for each group");
+    long long rows = ceil_div(a.rows, description.number("tile_m")) + groups.count;
+    require(rows * arguments.order.columns <= INT_MAX / 2, "the product has too many tiles");
+    arguments.order.band_height = divisor(std::max(1, description.number("band") * cluster));
+  } else {
+    // The most that padding each group to 128 tokens can take.
+    long long filled = std::min(groups.count, groups.rows);
+    long long padded = (groups.rows + 127 * filled) / 128 * 128;
+    require(a.values.count == 1 && b.values.count == 1 && product.result.count == groups.count &&
+                a.k_major == b.k_major && product.depth() == (a.k_major ? padded : groups.rows),
+            "the operands of a ragged contraction do not fit its groups");
+    if (!a.k_major) {
+      arguments.a_map = window_map(a.values, operand_box(a, 0, 1));
+      arguments.b_map = window_map(b.values, operand_box(b, 0, cluster));
+    }
+    clusters = std::min(clusters, arguments.order.tiles);
+  }
+  kernel.launch(stream, clusters, &arguments);
 }
 
 void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {

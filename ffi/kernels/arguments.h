@@ -63,6 +63,19 @@ struct HeadStart {
   int blocks;  // of K; none if the matrix of b is not known before the previous kernel ends
 };
 
+struct alignas(8) Span {
+  int begin;
+  int end;
+};
+
+// How a ragged product's `rows` divide: first those that are skipped, if any, then `count` groups.
+struct GroupView {
+  const int* sizes;
+  const int* skipped;
+  int count;
+  int rows;
+};
+
 // result[batch, a.rows, b.rows] = a * b^T
 struct GemmArguments {
   TensorMap a_map;
@@ -74,6 +87,7 @@ struct GemmArguments {
   OperandView b;
   void* result;
   HeadStart head_start;
+  GroupView groups;
 };
 
 struct PortableArguments {
@@ -105,6 +119,9 @@ struct QuantizeArguments {
   QuantizedView transposed;
   int rows;
   int columns;
+  int transposed_length;  // `rows`, unless groups are padded
+  const Span* tiles;      // the rows of each tile, if they follow groups
+  const int* sizes;       // if set, a matrix whose size is not positive is left out
 };
 
 }  // namespace mircuda

@@ -8,7 +8,8 @@ namespace mircuda {
 // Each warp stores its own 16 rows, a chunk of columns at a time, through `Buffers` buffers of its
 // own. No warp waits for another, and the last stores drain during the next tile's products.
 // TMA needs rows that are a multiple of 16 bytes; with others (not `Aligned`) the warp copies.
-template <Type Result, int Columns, int Buffers, bool Aligned>
+// It also copies the last rows of a `Ragged` tile, where TMA would run on into the next group.
+template <Type Result, int Columns, int Buffers, bool Aligned, bool Ragged>
 struct StoreEpilogue {
   static constexpr int kElementBytes = size_of(Result);
   static constexpr int kChunkBytes = Columns * kElementBytes % 128 == 0 ? 128 : 64;
@@ -25,6 +26,7 @@ struct StoreEpilogue {
 
   __forceinline__ void store(const float (&sum)[Columns / 2], const Tile& tile) {
     int row = tile.a_row + warp_index() * 16;
+    if (Ragged && row >= tile.a_end) return;
 #pragma unroll
     for (int column = 0; column < Columns; column += kChunkColumns) {
       Byte* buffer = storage.buffers[next_buffer];
@@ -35,10 +37,13 @@ struct StoreEpilogue {
       write_chunk(buffer, sum + column / 2);
       if constexpr (Aligned) publish_shared_stores();
       __syncwarp();
-      if constexpr (Aligned) {
-        if (elect_one()) tma_store(arguments.result_map, at, buffer);
-      } else {
-        copy_chunk(at, buffer);
+      if constexpr (!Aligned) {
+        copy_chunk(at, tile.a_end, buffer);
+      } else if (Ragged && row + 16 > tile.a_end) {
+        copy_aligned_chunk(at, tile.a_end, buffer);
+        if (elect_one()) skip_tma_store();  // so that stores and buffers stay in step
+      } else if (elect_one()) {
+        tma_store(arguments.result_map, at, buffer);
       }
     }
   }
@@ -68,13 +73,28 @@ struct StoreEpilogue {
     }
   }
 
-  __forceinline__ void copy_chunk(Corner at, const Byte* buffer) const {
+  __forceinline__ Bits<Result>* address(Corner at) const {
+    return static_cast<Bits<Result>*>(arguments.result) +
+           (1ll * at.matrix * arguments.a.rows + at.outer) * arguments.b.rows + at.inner;
+  }
+
+  __forceinline__ void copy_aligned_chunk(Corner at, int end, const Byte* buffer) const {
+    constexpr int kAcross = kChunkBytes / 16;
+    int byte = lane_index() % kAcross * 16, column = at.inner + byte / kElementBytes;
+    if (column >= arguments.b.rows) return;
+#pragma unroll 1
+    for (int row = lane_index() / kAcross; at.outer + row < end; row += 32 / kAcross) {
+      *reinterpret_cast<uint4*>(address({column, at.outer + row, at.matrix})) =
+          *reinterpret_cast<const uint4*>(buffer + swizzled<kChunkBytes>(row, byte));
+    }
+  }
+
+  __forceinline__ void copy_chunk(Corner at, int end, const Byte* buffer) const {
     using Element = Bits<Result>;
-    int m = arguments.a.rows, n = arguments.b.rows;
-    Element* target = static_cast<Element*>(arguments.result) +
-                      (static_cast<long long>(at.matrix) * m + at.outer) * n + at.inner;
+    int n = arguments.b.rows;
+    Element* target = address(at);
 #pragma unroll 4
-    for (int row = 0; row < min(16, m - at.outer); ++row, target += n) {
+    for (int row = 0; row < min(16, end - at.outer); ++row, target += n) {
 #pragma unroll
       for (int first = 0; first < kChunkColumns; first += 32) {
         int column = first + lane_index();

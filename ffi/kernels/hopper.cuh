@@ -1,8 +1,9 @@
 // The Hopper product: persistent, warp-specialised, on TMA and wgmma.
 //
 // A block has tile_m / 64 warpgroups that multiply, then one that loads: its first warp drives TMA
-// and its second copies column scales, where the scaling wants them. Blocks that are neighbours in
-// a cluster share their operand tiles by multicast.
+// and its second copies column scales, where the scaling wants them. In a ragged product
+// its third finds the tiles and its fourth zeroes unused rows. Blocks that are neighbours in a
+// cluster share their operand tiles by multicast.
 #pragma once
 
 #include "epilogue.cuh"
@@ -16,7 +17,7 @@ template <class Config,
               DenseScheduler<Config::tile_m, Config::tile_n, Config::cluster_m, Config::cluster_n>,
           class Scaling = ScalingFor<Config::scaling, Config::tile_n>,
           class Epilogue = StoreEpilogue<Config::result, Config::tile_n, Config::store_buffers,
-                                         Config::aligned_result>>
+                                         Config::aligned_result, Scheduler::kRagged>>
 struct Hopper {
   using Arguments = GemmArguments;
   using ATile = OperandTile<Config::a, Config::tile_m, Config::a_k_major>;
@@ -43,6 +44,7 @@ struct Hopper {
     typename Epilogue::WarpStorage stores[kMultiplyingWarps];
     alignas(16) float column_scales[Scaling::kStaged ? kStages : 1][Config::tile_n];
     Barriers<kStages> barriers;
+    [[no_unique_address]] typename Scheduler::Storage scheduler;
   };
   static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
 
@@ -58,15 +60,12 @@ struct Hopper {
     }
     if (warp == kMultiplyingWarps + 1) {
       storage.barriers.init(Scaling::kStaged ? 1 + 32 : 1, kMultiplyingWarps * kBlocks);
+      if constexpr (Scheduler::kRagged) {
+        storage.scheduler.init((kMultiplyingWarps + Scaling::kStaged) * 32 + 1);
+      }
       publish_barriers();
     }
-    if (warp < kMultiplyingWarps && arguments.head_start.blocks) {
-      prefetch_small_arrays(arguments.head_start);
-      if (Tile first; Scheduler{arguments}.next(first)) {
-        prefetch_first_blocks<BTile, kMultiplyingWarps * 32>(
-            arguments.head_start, first.b_matrix, first.b_row, first.k_begin, first.k_end);
-      }
-    }
+    if (warp < kMultiplyingWarps) take_head_start(arguments);
     if constexpr (kBlocks > 1) {
       cluster_arrive();
       cluster_wait();
@@ -81,10 +80,41 @@ struct Hopper {
       if constexpr (Scaling::kStaged) {
         if (warp == kMultiplyingWarps + 1) load_scales(arguments, storage);
       }
+      if constexpr (Scheduler::kRagged) {
+        if (warp == kMultiplyingWarps + 2) scheduler(arguments, storage).plan();
+        if (warp == kMultiplyingWarps + 3) {
+          scheduler(arguments, storage).template clear<Config::result>();
+        }
+      }
     } else {
       if constexpr (kGroups > 1) claim_registers<kMultiplierRegisters>();
       multiply(arguments, storage);
     }
+  }
+
+  // Which matrices a ragged product reads is not known before the previous kernel ends.
+  static __forceinline__ void take_head_start(const Arguments& arguments) {
+    if constexpr (Scheduler::kRagged) {
+      int group = threadIdx.x * 32;
+      if (group < arguments.groups.count) prefetch_to_l2(arguments.groups.sizes + group);
+    } else if (arguments.head_start.blocks) {
+      prefetch_small_arrays(arguments.head_start);
+      if (Tile first; Scheduler{arguments}.next(first)) {
+        prefetch_first_blocks<BTile, kMultiplyingWarps * 32>(
+            arguments.head_start, first.b_matrix, first.b_row, first.k_begin, first.k_end);
+      }
+    }
+  }
+
+  static __forceinline__ Scheduler scheduler(const Arguments& arguments, Storage& storage,
+                                             Readers readers = Readers::warp) {
+    return {arguments, storage.scheduler, readers};
+  }
+
+  template <class OperandTile>
+  static __forceinline__ Corner corner(const Tile& tile, int row, int k, int matrix) {
+    if constexpr (Scheduler::kWindows) return OperandTile::window_corner(row, k, tile.tokens);
+    return OperandTile::corner(row, k, matrix);
   }
 
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage) {
@@ -93,18 +123,26 @@ struct Hopper {
     int column_blocks = ((1 << Config::cluster_m) - 1) << column * Config::cluster_m;
     int row_blocks = ((1 << kBlocks) - 1) / ((1 << Config::cluster_m) - 1) << row;
     Stages ring{storage.barriers};
-    Scheduler scheduler{arguments};
-    for (Tile tile; scheduler.next(tile);) {
+    Scheduler tiles = scheduler(arguments, storage, Readers::thread);
+    for (Tile tile; tiles.next(tile);) {
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
         ring.full().arrive_expecting(sizeof(ATile) + sizeof(BTile));
-        storage.a[ring.stage].template load<Config::cluster_n>(arguments.a_map, tile.a_row, k,
-                                                               tile.a_matrix, ring.full(),
-                                                               Reuse::likely, column, row_blocks);
-        storage.b[ring.stage].template load<Config::cluster_m>(arguments.b_map, tile.b_row, k,
-                                                               tile.b_matrix, ring.full(),
-                                                               Reuse::likely, row, column_blocks);
+        storage.a[ring.stage].template load_share<Config::cluster_n>(
+            arguments.a_map, corner<ATile>(tile, tile.a_row, k, tile.a_matrix), ring.full(),
+            Reuse::likely, column, row_blocks);
+        BTile& b = storage.b[ring.stage];
+        Corner at = corner<BTile>(tile, tile.b_row, k, tile.b_matrix);
+        if (Config::cluster_m == 1 || tile.shares_b) {
+          b.template load_share<Config::cluster_m>(arguments.b_map, at, ring.full(), Reuse::likely,
+                                                   row, column_blocks);
+        } else {
+          for (int share = 0; share < Config::cluster_m; ++share) {
+            b.template load_share<Config::cluster_m, false>(arguments.b_map, at, ring.full(),
+                                                            Reuse::likely, share);
+          }
+        }
       }
     }
     if constexpr (kBlocks > 1) ring.drain();
@@ -112,11 +150,20 @@ struct Hopper {
 
   static __forceinline__ void load_scales(const Arguments& arguments, Storage& storage) {
     Stages ring{storage.barriers};
-    Scheduler scheduler{arguments};
-    for (Tile tile; scheduler.next(tile);) {
+    Scheduler tiles = scheduler(arguments, storage);
+    for (Tile tile; tiles.next(tile);) {
       stage_column_scales<Scaling>(storage.column_scales, arguments.b, tile, ring);
     }
     wait_for_copies();
+  }
+
+  // For this warpgroup.
+  static __forceinline__ bool has_rows(const Tile& tile) {
+    return !Scheduler::kRagged || tile.a_row + warp_index() / 4 * 64 < tile.a_end;
+  }
+
+  static __forceinline__ bool has_depth(const Tile& tile) {
+    return !Scheduler::kEmptySums || tile.k_begin < tile.k_end;
   }
 
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
@@ -126,18 +173,25 @@ struct Hopper {
                                                                   Scaling{arguments.a, arguments.b},
                                                                   {storage.barriers}};
     Epilogue epilogue{arguments, storage.stores[warp_index()]};
-    Scheduler scheduler{arguments};
+    Scheduler tiles = scheduler(arguments, storage);
     Tile tile;
-    bool more = scheduler.next(tile);
-    if (more) loop.scaling.start(tile);
-    while (more) {
-      float sum[Config::tile_n / 2];
-      loop.multiply(sum, tile);
-      // The next tile's first scales travel while this one is stored.
-      Tile finished = tile;
-      more = scheduler.next(tile);
-      if (more) loop.scaling.start(tile);
-      epilogue.store(sum, finished);
+    auto next_tile = [&] {
+      bool more = tiles.next(tile);
+      if (more && has_rows(tile) && has_depth(tile)) loop.scaling.start(tile);
+      return more;
+    };
+    for (bool more = next_tile(); more;) {
+      if (has_rows(tile) && has_depth(tile)) {
+        float sum[Config::tile_n / 2];
+        loop.multiply(sum, tile);
+        // The next tile's first scales travel while this one is stored.
+        Tile finished = tile;
+        more = next_tile();
+        epilogue.store(sum, finished);
+      } else {
+        has_depth(tile) ? loop.skip(tile) : epilogue.store({}, tile);
+        more = next_tile();
+      }
     }
     epilogue.finish();
   }

@@ -140,6 +140,9 @@ __forceinline__ void tma_store(const TensorMap& map, Corner at, const void* sour
       : "memory");
 }
 
+// Counts as a TMA store that has nothing to do.
+__forceinline__ void skip_tma_store() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
 // Waits until at most `Pending` of this thread's TMA stores still read their source.
 template <int Pending>
 __forceinline__ void wait_for_tma_stores() {

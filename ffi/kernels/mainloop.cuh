@@ -43,6 +43,16 @@ struct Mainloop {
     }
   }
 
+  // In place of `multiply`, for a warpgroup that has no rows in the tile.
+  __forceinline__ void skip(const Tile& tile) {
+#pragma unroll 1
+    for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
+      ring.wait_until_full();
+      __syncwarp();
+      ring.release(ring.stage);
+    }
+  }
+
   // Starts the current block's products, for `Width` columns from `first` on.
   template <int Width, class Accumulator>
   __forceinline__ void start(Accumulator* sum, int first, bool keep) {

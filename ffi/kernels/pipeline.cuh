@@ -24,22 +24,40 @@ struct alignas(1024) OperandTile {
 
   Byte bytes[Rows * kBlockBytes];
 
-  // The `Sharers` blocks in `blocks` need this same tile: each loads its `share` for all of them.
-  template <int Sharers = 1>
+  static __forceinline__ Corner corner(int row, int k_block, int matrix) {
+    return KMajor ? Corner{k_block * kDepth, row, matrix} : Corner{row, k_block * kDepth, matrix};
+  }
+
+  // The same for a contraction over a group's `tokens`, which may start and end anywhere.
+  //
+  // In this map, "matrix" i is the window of 64 tokens from token i on. The block that is not full
+  // comes first and starts before its window, where TMA reads zeros. Masking instead would let
+  // another group's NaN through.
+  static __forceinline__ Corner window_corner(int row, int k_block, Span tokens) {
+    int first = k_block * 64 - (tokens.begin - tokens.end & 63);
+    return {row, min(first, 0), tokens.begin + max(first, 0)};
+  }
+
   __forceinline__ void load(const TensorMap& map, int row, int k_block, int matrix,
-                            Barrier& barrier, Reuse reuse, int share = 0, int blocks = 0) {
-    constexpr int kLines = (KMajor ? Rows : 64) / Sharers;
+                            Barrier& barrier, Reuse reuse) {
+    load_share<1>(map, corner(row, k_block, matrix), barrier, reuse);
+  }
+
+  // The tile is cut into `Shares`. This loads one: with `Multicast`, for all of `blocks`.
+  template <int Shares, bool Multicast = (Shares > 1)>
+  __forceinline__ void load_share(const TensorMap& map, Corner corner, Barrier& barrier,
+                                  Reuse reuse, int share = 0, int blocks = 0) {
+    constexpr int kLines = (KMajor ? Rows : 64) / Shares;
     static_assert(kLines % 8 == 0, "a share must hold whole swizzle patterns");
-    int line = share * kLines, k = k_block * kDepth;
+    int line = share * kLines;
 #pragma unroll
     for (int panel = 0; panel < (KMajor ? 1 : Rows / 64); ++panel) {
       Byte* target = bytes + panel * kPanelBytes + line * kBlockBytes;
-      Corner at =
-          KMajor ? Corner{k, row + line, matrix} : Corner{row + panel * 64, k + line, matrix};
-      if constexpr (Sharers == 1) {
-        tma_load(target, map, at, barrier, reuse);
-      } else {
+      Corner at{corner.inner + panel * 64, corner.outer + line, corner.matrix};
+      if constexpr (Multicast) {
         tma_multicast(target, map, at, barrier, blocks);
+      } else {
+        tma_load(target, map, at, barrier, reuse);
       }
     }
   }

@@ -16,7 +16,27 @@ enum Extent {
   given,   // a whole line or matrix, whose largest magnitude comes as an operand
 };
 
-template <class Config>
+// Where a block's tile is.
+struct Place {
+  int matrix;
+  int row;
+  int column;
+  int row_end;   // rows from here on read as zeros
+  int copy_row;  // where `row` goes in the transposed copy
+};
+
+struct MatrixTiles {
+  static constexpr bool kGrouped = false;
+
+  static __forceinline__ Place find(const QuantizeArguments& arguments) {
+    unsigned across = ceil_div(arguments.columns, 128), down = ceil_div(arguments.rows, 128);
+    int row = blockIdx.x / across % down * 128;
+    return {int(blockIdx.x / across / down), row, int(blockIdx.x % across * 128), arguments.rows,
+            row};
+  }
+};
+
+template <class Config, class Tiles = MatrixTiles>
 struct Quantize {
   using Arguments = QuantizeArguments;
   using Round = Rounding<Config::storage, Config::power_of_two>;
@@ -40,22 +60,17 @@ struct Quantize {
 
   using Patch = Word[8][kWords];
 
-  // Where this block's tile is.
-  struct Place {
-    int matrix;
-    int row;
-    int column;
-  };
-
   static __forceinline__ int patch_row() { return threadIdx.x / 16; }
   static __forceinline__ int patch_column() { return threadIdx.x % 16; }
 
   static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
-    unsigned across = ceil_div(arguments.columns, 128), down = ceil_div(arguments.rows, 128);
-    Place place{int(blockIdx.x / across / down), int(blockIdx.x / across % down * 128),
-                int(blockIdx.x % across * 128)};
     wait_for_previous_kernel();
+    Place place = Tiles::find(arguments);
+    if (Tiles::kGrouped ? place.row >= place.row_end
+                        : arguments.sizes && arguments.sizes[place.matrix] <= 0) {
+      return;
+    }
 
     Patch patch;
     load(patch, arguments, place);
@@ -80,7 +95,7 @@ struct Quantize {
         (static_cast<long long>(place.matrix) * arguments.rows + row) * arguments.columns + column;
 #pragma unroll
     for (int i = 0; i < 8; ++i, source += arguments.columns) {
-      int count = row + i < arguments.rows ? arguments.columns - column : 0;
+      int count = row + i < place.row_end ? arguments.columns - column : 0;
 #pragma unroll
       for (int j = 0; j < kWords; ++j) patch[i][j] = 0;
       if constexpr (Config::aligned_columns) {
@@ -139,15 +154,15 @@ struct Quantize {
     if constexpr (Covers != no_copy) {
       const QuantizedView& copy = Transposed ? arguments.transposed : arguments.straight;
       int index = threadIdx.x % 128;
-      int row = place.row + (Transposed ? 0 : index),
-          column = place.column + (Transposed ? index : 0);
-      bool inside = row < arguments.rows && column < arguments.columns;
+      int row = Transposed ? place.copy_row : place.row + index;
+      int column = place.column + (Transposed ? index : 0);
+      bool inside = Transposed ? column < arguments.columns : row < place.row_end;
 
       // Along each axis a block spans one value, 128, or (for any 2^31) all of them.
       int line_shift = Covers == square ? 7 : 0, k_shift = Covers == given ? 31 : 7;
       if (Covers == given && (Transposed ? copy.scale_columns : copy.scale_rows) == 1)
         line_shift = 31;
-      int row_shift = Transposed ? k_shift : line_shift;
+      int row_shift = Tiles::kGrouped ? Transposed * 7 : Transposed ? k_shift : line_shift;
       int column_shift = Transposed ? line_shift : k_shift;
       long long down = row >> row_shift, across = column >> column_shift;
       long long at = 1ll * place.matrix * copy.scale_rows * copy.scale_columns +
@@ -183,7 +198,7 @@ struct Quantize {
       uint2 codes =
           Round::template codes<kInput>(storage.dividers[0][patch_row() * 9 + i], patch[i]);
       store<Config::aligned_columns>(target, codes,
-                                     row + i < arguments.rows ? arguments.columns - column : 0);
+                                     row + i < place.row_end ? arguments.columns - column : 0);
     }
   }
 
@@ -213,11 +228,12 @@ struct Quantize {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       int line = i * 32 + threadIdx.x / 8, byte = threadIdx.x % 8 * 16;
-      int row = place.row + byte, column = place.column + line;
+      int length = arguments.transposed_length, row = place.copy_row + byte,
+          column = place.column + line;
       Byte* target = arguments.transposed.values +
-                     arguments.rows * (1ll * place.matrix * arguments.columns + column) + row;
+                     length * (1ll * place.matrix * arguments.columns + column) + row;
       store<Config::aligned_rows>(target, *reinterpret_cast<const uint4*>(staged(line, byte)),
-                                  column < arguments.columns ? arguments.rows - row : 0);
+                                  column < arguments.columns ? length - row : 0);
     }
   }
 

@@ -14,7 +14,13 @@ struct Tile {
   int b_row;
   int k_begin;
   int k_end;
+  int a_end;      // where the rows that it stores end
+  bool shares_b;  // with the other blocks in its column of the cluster
+  Span tokens;    // the contraction, if a group is read in place
 };
+
+// Whether a whole warp follows a scheduler, or one thread.
+enum class Readers { warp, thread };
 
 // Each cluster takes every n-th group of ClusterM x ClusterN tiles. Groups are ordered in bands, so
 // that those in flight form a near-square patch of the result and find their operands in L2. Odd
@@ -25,9 +31,18 @@ struct Tile {
 template <int TileM, int TileN, int ClusterM, int ClusterN>
 struct DenseScheduler {
   static constexpr int kBlocks = ClusterM * ClusterN;
+  static constexpr bool kRagged = false;     // a tile's rows may end before the result's
+  static constexpr bool kEmptySums = false;  // a tile may have no K
+  static constexpr bool kWindows = false;    // operands are read through windows of tokens
+
+  struct Storage {};
 
   const GemmArguments& arguments;
   int index = blockIdx.x / kBlocks;
+
+  explicit __forceinline__ DenseScheduler(const GemmArguments& arguments) : arguments(arguments) {}
+  __forceinline__ DenseScheduler(const GemmArguments& arguments, Storage&, Readers)
+      : arguments(arguments) {}
 
   static __forceinline__ int cluster_row() { return blockIdx.x % kBlocks % ClusterM; }
   static __forceinline__ int cluster_column() { return blockIdx.x % kBlocks / ClusterM; }
@@ -49,7 +64,9 @@ struct DenseScheduler {
             (row * ClusterM + cluster_row()) * TileM,
             (column * ClusterN + cluster_column()) * TileN,
             0,
-            arguments.k_blocks};
+            arguments.k_blocks,
+            arguments.a.rows,
+            true};
     index += gridDim.x / kBlocks;
     return true;
   }
