@@ -15,12 +15,14 @@ from mircuda_jax import _compat, _runtime, _serialization
 from mircuda_jax._accelerate import accelerate
 from mircuda_jax._checkpoints import load_safetensors
 from mircuda_jax._explain import Explanation, Product, explain
+from mircuda_jax._layers import gated_linear, linear
 from mircuda_jax._lowering import FallbackError, FallbackWarning
 from mircuda_jax._options import options
 from mircuda_jax._placement import device_put
 from mircuda_jax._products import dot, dot_general, einsum, matmul
 from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._ragged import ragged_dot
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._runtime import export_checks
 
@@ -40,11 +42,14 @@ __all__ = [
     "einsum",
     "explain",
     "export_checks",
+    "gated_linear",
+    "linear",
     "load_safetensors",
     "matmul",
     "options",
     "quantize",
     "quantize_weight",
+    "ragged_dot",
 ]
 
 _compat.hide_own_frames()

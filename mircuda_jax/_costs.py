@@ -73,10 +73,10 @@ def _bound(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _dram(problem: Problem, rates: Rates) -> float:
+def _dram_bytes(problem: Problem) -> float:
     inputs = (problem.m + problem.n) * problem.k * problem.b.bytes
     result = problem.m * problem.n * BYTES[problem.result]
-    return problem.batch * (inputs + result / 2) / _MB * rates.dram_per_mb  # L2 absorbs some writes
+    return problem.batch * (inputs + result / 2)  # L2 absorbs some writes
 
 
 def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
@@ -90,6 +90,22 @@ def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) ->
     rows = ceil_div(problem.m, plan.tile_m * plan.cluster_m)
     columns = ceil_div(problem.n, plan.tile_n * plan.cluster_n)
     tiles = problem.batch * rows * columns * cluster
+    moved = _dram_bytes(problem)
+    return hopper_tiles(problem, plan, device, tiles, problem.k_blocks, moved, rates=rates)
+
+
+def hopper_tiles(
+    problem: Problem,
+    plan: HopperPlan,
+    device: Device,
+    tiles: int,
+    blocks: float,
+    dram_bytes: float,
+    shares: bool = True,
+    rates: Rates = _H100,
+) -> float:
+    """The time for `tiles` tiles of `blocks` blocks each. A cluster usually `shares` its loads."""
+    cluster = plan.cluster_m * plan.cluster_n
     waves = ceil_div(tiles, device.multiprocessors // cluster * cluster)
 
     area, groups = plan.tile_m * plan.tile_n / _FULL_TILE, plan.tile_m // 64
@@ -110,10 +126,11 @@ def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) ->
         block += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
     has_narrow_stores = plan.tile_n * BYTES[problem.result] % 128 > 0
     store = area * rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
-    tile = problem.k_blocks * block + rates.tile_latency + store
-    loaded_rows = plan.tile_m / plan.cluster_n + plan.tile_n / plan.cluster_m
-    l2 = tiles * problem.k_blocks * loaded_rows * BLOCK_BYTES / _MB * rates.l2_per_mb
-    return rates.cluster * (cluster > 1) + _bound(waves * tile, _dram(problem, rates)) + l2
+    tile = blocks * block + rates.tile_latency + store
+    loaded_rows = plan.tile_m / plan.cluster_n + plan.tile_n / (plan.cluster_m if shares else 1)
+    l2 = tiles * blocks * loaded_rows * BLOCK_BYTES / _MB * rates.l2_per_mb
+    dram = dram_bytes / _MB * rates.dram_per_mb
+    return rates.cluster * (cluster > 1) + _bound(waves * tile, dram) + l2
 
 
 def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
@@ -135,7 +152,8 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
     )
     sums = share * plan.tile_m * plan.tile_n / 64 * rates.token_sum
     ends = waves * (rates.tile_latency + rates.split * (plan.split > 1)) + sums
-    return ends + _bound(ceil_div(problem.k_blocks, plan.split) * block, _dram(problem, rates))
+    dram = _dram_bytes(problem) / _MB * rates.dram_per_mb
+    return ends + _bound(ceil_div(problem.k_blocks, plan.split) * block, dram)
 
 
 def _simt(problem: Problem, plan: PortablePlan, device: Device, rates: Rates) -> float:

@@ -4,6 +4,7 @@ These functions are traced during lowering. They bring operands into the form th
 reads, with XLA operations only where the kernel cannot take them as they are.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -42,34 +43,29 @@ def product(
     problem, plan = choice.problem, choice.plan
     shape = (*(a.batch if index is not None else a.batch or b.batch), problem.m, problem.n)
     quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
-    settings = {**_launch_settings(options), **plan.settings(), "indexed": index is not None}
+    settings = {**launch_settings(options), **plan.settings(), "indexed": index is not None}
     if isinstance(plan, HopperPlan):
         settings["max_sms"] = options.max_sms or 0
 
-    a = a if quantizes else _conform(a, problem.a, problem, options)
-    b = _conform(b, problem.b, problem, options)
+    a = a if quantizes else conform(a, problem.a, problem, options)
+    b = conform(b, problem.b, problem, options)
     if isinstance(plan, HopperPlan) and problem.scaling == "column_scaled":
         b = b.scales_laid(False)  # the kernel is much faster if it can copy them in runs
     stored_shape = shape
     if not isinstance(plan, PortablePlan):
-        operands = [_padded(x.values, [-1]) for x in (a, b)]
+        operands = [padded(x.values, [-1]) for x in (a, b)]
     elif plan.tensor_cores:
         # CUTLASS loads and stores whole vectors, so N and K themselves must be aligned.
         operands = [
-            _padded(a.values, [-1] if a.k_major else [-2, -1], 8),
-            _padded(b.values, [-2, -1], 8),
+            padded(a.values, [-1] if a.k_major else [-2, -1], 8),
+            padded(b.values, [-2, -1], 8),
         ]
         stored_shape = (*shape[:-1], round_up(problem.n, 8))
     else:
         operands = [a.values, b.values]
-    for name, operand in ("a", a), ("b", b):
-        if operand.is_quantized:
-            scales, scale_rows = _kernel_scales(operand)
-            operands.append(scales)
-            settings |= {
-                f"{name}_scale_rows": scale_rows,
-                f"{name}_scales_k_major": operand.scales_k_major,
-            }
+    scales, scale_settings = scale_operands(a, b)
+    operands += scales
+    settings |= scale_settings
     if index is not None:
         operands.append(index.astype(np.int32))
 
@@ -90,11 +86,11 @@ def reads_in_place(b: Operand, choice: Choice) -> bool:
     return is_aligned and b.values.dtype == DTYPES[side.type] and b.k_major == side.k_major
 
 
-def _launch_settings(options: Options) -> dict[str, int | str]:
+def launch_settings(options: Options) -> dict[str, int | str]:
     return {"max_sms": 0, "dependent_launch": options.dependent_launch}
 
 
-def _conform(operand: Operand, side: Side, problem: Problem, options: Options) -> Operand:
+def conform(operand: Operand, side: Side, problem: Problem, options: Options) -> Operand:
     """The operand in the type and layout of its side of the problem."""
     if operand.format is not None and not operand.is_quantized:
         operand, _ = quantize(operand, operand.format, None, options)
@@ -103,12 +99,24 @@ def _conform(operand: Operand, side: Side, problem: Problem, options: Options) -
     return operand.laid(side.k_major)
 
 
-def _padded(values: jax.Array, axes: list[int], multiple: int | None = None) -> jax.Array:
+def padded(values: jax.Array, axes: list[int], multiple: int | None = None) -> jax.Array:
     """Zero-pads axes to a multiple of so many elements; by default, of the alignment in bytes."""
     padding = [(0, 0)] * values.ndim
     for axis in axes:
         padding[axis] = (0, -values.shape[axis] % (multiple or ALIGNMENT // values.dtype.itemsize))
     return jnp.pad(values, padding) if any(after for _, after in padding) else values
+
+
+def scale_operands(a: Operand, b: Operand) -> tuple[list[jax.Array], dict[str, int | str]]:
+    """The scales of whichever operands have them, and the settings that say how they lie."""
+    arrays = []
+    settings: dict[str, int | str] = {}
+    for name, operand in ("a", a), ("b", b):
+        if operand.is_quantized:
+            scales, settings[f"{name}_scale_rows"] = _kernel_scales(operand)
+            settings[f"{name}_scales_k_major"] = operand.scales_k_major
+            arrays.append(scales)
+    return arrays, settings
 
 
 def _kernel_scales(operand: Operand) -> tuple[jax.Array, int]:
@@ -131,23 +139,23 @@ def quantize(
     backward: Format | None,
     options: Options,
     scales_k_major: bool = False,
+    sizes: jax.Array | None = None,
 ) -> tuple[Any, Any]:
     """K-major copies of the operand in `forward` and of its transpose in `backward`, from one read.
 
     The two formats have the same storage and rounding; where one is `None`, so is its copy. Scales
-    that are not K-major are a little faster to write and to read.
+    that are not K-major are a little faster to write and to read. With `sizes`, the matrices of a
+    stack whose groups have no rows may be left unread, and their copies unwritten.
     """
     if not operand.k_major:
-        return quantize(operand.T, backward, forward, options, scales_k_major)[::-1]
+        return quantize(operand.T, backward, forward, options, scales_k_major, sizes)[::-1]
     requests = {"straight": (operand, forward), "transposed": (operand.T, backward)}
     wanted = {name: (source, format) for name, (source, format) in requests.items() if format}
     extents = {name: _extent(*request) for name, request in wanted.items()}
-    if not (_has_quantize_kernel(operand, options) and all(extents.values())):
+    if not (has_quantize_kernel(operand, options) and all(extents.values())):
         return _reference.quantize_both_ways(operand, forward, backward, scales_k_major)
 
-    x = operand.values
-    if TYPES.get(x.dtype) not in ("bf16", "f16"):
-        x = x.astype(np.float32)
+    x = quantizable(operand.values)
     operands, results = [x], []
     for name, (source, format) in wanted.items():
         if extents[name] == "given":
@@ -158,16 +166,11 @@ def quantize(
             jax.ShapeDtypeStruct((*source.batch, source.rows, source.depth), format.storage),
             jax.ShapeDtypeStruct((*source.batch, *scale_shape), np.float32),
         ]
-    constants: Fields = {
-        "input": TYPES[x.dtype],
-        "storage": TYPES[format.storage],
-        "power_of_two": format.power_of_two,
-        **{name: extents.get(name) or "no_copy" for name in requests},
-        "aligned_rows": backward is None or operand.rows % 16 == 0,
-        "aligned_columns": operand.depth % 8 == 0,
-        "shared_bytes": QUANTIZE_SHARED_BYTES,
-    }
-    settings = {**_launch_settings(options), "scales_k_major": scales_k_major}
+    constants = quantize_constants(x, format, extents, backward is None or operand.rows % 16 == 0)
+    settings = {**launch_settings(options), "scales_k_major": scales_k_major}
+    if sizes is not None:
+        operands.append(sizes)
+        settings["skips_idle"] = True
     arrays = iter(_runtime.call(describe("quantize", constants, settings), operands, results))
     return (
         forward and Operand(next(arrays), next(arrays), forward, True, scales_k_major),
@@ -175,7 +178,26 @@ def quantize(
     )
 
 
-def _has_quantize_kernel(operand: Operand, options: Options) -> bool:
+def quantizable(x: jax.Array) -> jax.Array:
+    """`x` in a type that the quantize kernels read."""
+    return x if TYPES.get(x.dtype) in ("bf16", "f16") else x.astype(np.float32)
+
+
+def quantize_constants(
+    x: jax.Array, format: Format, extents: Mapping[str, str | None], aligned_rows: bool
+) -> Fields:
+    return {
+        "input": TYPES[x.dtype],
+        "storage": TYPES[format.storage],
+        "power_of_two": format.power_of_two,
+        **{name: extents.get(name) or "no_copy" for name in ("straight", "transposed")},
+        "aligned_rows": aligned_rows,
+        "aligned_columns": x.shape[-1] % 8 == 0,
+        "shared_bytes": QUANTIZE_SHARED_BYTES,
+    }
+
+
+def has_quantize_kernel(operand: Operand, options: Options) -> bool:
     sizes_fit = all(
         isinstance(size, int) and 0 < size <= LONGEST_AXIS for size in operand.values.shape
     )

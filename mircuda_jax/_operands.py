@@ -44,7 +44,8 @@ class Operand:
 
     `values` and `scales` each end in (rows, depth) if K-major, and in (depth, rows) if not. Without
     a batch axis, an operand serves every entry of the other's batch. With a `format` but no
-    `scales`, it is pending: the product will quantize it.
+    `scales`, it is pending: the product will quantize it. It `is_padded` if its contraction runs
+    over tokens whose groups have been padded; see `_groups.py`.
     """
 
     values: Any
@@ -52,6 +53,7 @@ class Operand:
     format: Format | None = dataclasses.field(default=None, metadata={"static": True})
     k_major: bool = dataclasses.field(default=True, metadata={"static": True})
     scales_k_major: bool = dataclasses.field(default=True, metadata={"static": True})
+    is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def batch(self) -> tuple[int, ...]:

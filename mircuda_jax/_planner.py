@@ -29,7 +29,7 @@ _BYTES_IN_FLIGHT = 8 * 2**20
 _FEW_ROWS = (8, 16, 32, 64, 128)
 _MOST_ROWS_TO_QUANTIZE = 32
 
-_Pipelined = TypeVar("_Pipelined", HopperPlan, FewRowsPlan)
+_Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,7 +72,7 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             plan = HopperPlan(tile_m, tile_n, 8, cluster_m, band=band, head_start=head_start)
             # A fourth stage is worth more than a second buffer for the result's stores.
             deep, deeper = (
-                _deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
+                deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
             )
             yield deeper if deep.stages < min(4, deeper.stages) else deep
 
@@ -95,7 +95,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
             tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n)
         )
         # The warps that quantize take the stages in turn, four at a time.
-        plan = _deepest(plan, problem, resident, step=4 if quantizes else 1)
+        plan = deepest(plan, problem, resident, step=4 if quantizes else 1)
         if plan.stages >= 3:
             yield plan
 
@@ -105,7 +105,7 @@ def _head_start(rows: int) -> int:
     return min(max(round(_BYTES_IN_FLIGHT / 2 / (rows * BLOCK_BYTES)), 1), 4)
 
 
-def _deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 1) -> _Pipelined:
+def deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 1) -> _Pipelined:
     """The plan with as many of its stages as shared memory holds."""
     while plan.stages > 1 and plan.shared_bytes(problem) > _SHARED_BYTES // resident - 1024:
         plan = dataclasses.replace(plan, stages=plan.stages - step)

@@ -112,12 +112,15 @@ class HopperPlan:
     head_start: int = 0
 
     def shared_bytes(self, problem: Problem) -> int:
+        return round_up(self.unrounded_bytes(problem), 1024)
+
+    def unrounded_bytes(self, problem: Problem) -> int:
         row_bytes = self.tile_n * BYTES[problem.result]
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
         stages_scales = problem.scaling in ("column_scaled", "outer_scaled")
         scales = (self.stages if stages_scales else 1) * self.tile_n * 4
         stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
-        return round_up(self.stages * stage + stores + scales, 1024)
+        return self.stages * stage + stores + scales
 
     def constants(self, problem: Problem) -> Fields:
         return {

@@ -60,6 +60,13 @@ class Choice:
 def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Options) -> Choice:
     """How a product runs on CUDA; raises `NoKernel` if XLA must. Only shapes and types are read."""
     device = options.target()
+    problem = pose(a, b, dtype, precision, device)
+    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    return Choice(problem, plan)
+
+
+def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device) -> Problem:
+    """The problem that a product is to a device's kernels; raises `NoKernel` if it is none."""
     if not 80 <= device.capability <= 90:
         raise NoKernel(f"there are kernels for sm_80 to sm_90, and this is sm_{device.capability}")
     *batch, m, n = result_shape(a, b)
@@ -87,9 +94,7 @@ def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Opt
     sides = side(a, types[0]), side(b, types[1])
     raw_tokens = _raw_tokens(a, scaling)
     power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
-    problem = Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
-    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
-    return Choice(problem, plan)
+    return Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
 
 
 def _plain_types(

@@ -75,11 +75,15 @@ def block_maxima(x: jax.Array, block: tuple[int | None, ...]) -> jax.Array:
 
 
 def quantize_blocks(
-    x: jax.Array, block: tuple[int | None, ...], storage: np.dtype, power_of_two: bool
+    x: jax.Array,
+    block: tuple[int | None, ...],
+    storage: np.dtype,
+    power_of_two: bool,
+    maxima: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The values and scales of `x`, with blocks on its trailing axes."""
+    """The values and scales of `x`, with blocks on its trailing axes, or as if with `maxima`."""
     largest = _largest(storage)
-    maxima = block_maxima(x, block)
+    maxima = block_maxima(x, block) if maxima is None else maxima
     scales = _flush_subnormals(_divide(maxima, jnp.full_like(maxima, largest)))
     if power_of_two:
         rounded = _floats(_bits(scales) + _MANTISSA & _EXPONENT)

@@ -7,9 +7,12 @@ where its transpose quantizes the cotangent both ways and runs the two gradient 
     da = quantize(g) @ transposed_b.T        db = quantize(g.T) @ transposed_a.T
 
 Evaluated forwards, `tangent_dot_p` leaves the tangents unquantized, so that it really is linear.
+
+A ragged product follows the same rules, with `groups` that divide the tokens. A dense one has none.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,10 +22,13 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from mircuda_jax import _compat, _reference
+from mircuda_jax import _compat, _ragged_dot, _reference
+from mircuda_jax._group_quantizer import quantize_groups
+from mircuda_jax._groups import Groups, is_along_rows
 from mircuda_jax._operands import Format, Operand, result_shape
 from mircuda_jax._plain_dot import plain_dot
 from mircuda_jax._quantizer import dequantize, quantize
+from mircuda_jax._ragged_dot import ragged_dot_p, ragged_product
 from mircuda_jax._recipes import activation_format
 from mircuda_jax._scaled_dot import Context, scaled_dot, scaled_dot_p
 from mircuda_jax._tracing import with_dot
@@ -43,14 +49,39 @@ class Term:
 Terms = tuple[Term | None, Term | None]
 
 
-def _unquantized_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> jax.Array:
-    """The product of what the operands stand for, taking pending ones at face value."""
-    a, b = (
-        dequantize(x, dtype, context.options)
-        if x.is_quantized
-        else x.replace(values=x.values.astype(dtype))
-        for x in (a, b)
-    )
+def _scaled(
+    a: Operand, b: Operand, dtype: Any, context: Context, groups: Groups | None
+) -> jax.Array:
+    if groups is None:
+        return scaled_dot(a, b, dtype, context)
+    return ragged_product(a, b, groups, dtype, context.options, context.recipe)
+
+
+def _quantize_tokens(
+    tokens: Operand, formats: Sequence[Format | None], context: Context, groups: Groups | None
+) -> tuple[Any, Any]:
+    forward, backward = formats
+    if groups is None:
+        return quantize(tokens, forward, backward, context.options)
+    return quantize_groups(tokens, groups, forward, backward, context.options)
+
+
+def _widened(x: Operand, dtype: Any, context: Context, groups: Groups | None) -> Operand:
+    """What an operand stands for, taking a pending one at face value."""
+    if not x.is_quantized:
+        return Operand(x.values.astype(dtype), k_major=x.k_major)
+    wide = dequantize(x, dtype, context.options)
+    if groups is None or not x.is_padded:
+        return wide
+    return Operand(groups.unpad(wide.laid(False).values), k_major=False)
+
+
+def _unquantized_dot(
+    a: Operand, b: Operand, dtype: Any, context: Context, groups: Groups | None = None
+) -> jax.Array:
+    a, b = (_widened(x, dtype, context, groups) for x in (a, b))
+    if groups is not None:
+        return ragged_product(a, b, groups, dtype, context.options)
     a, b = _reference.with_common_batch(a, b)
     numbers = _reference.dimension_numbers(a, b)
     dot = with_dot(lambda x, y: lax.dot_general(x, y, numbers), plain_dot(context.options))
@@ -58,10 +89,12 @@ def _unquantized_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> ja
 
 
 def _evaluate(*leaves: Any, tree: Any, dtype: np.dtype, context: Context) -> jax.Array:
-    of_a, of_b = tree.unflatten(leaves)
+    (of_a, of_b), groups = tree.unflatten(leaves)
     pairs = [(of_a.tangent, of_a.transposed_other.T)] if of_a else []
-    pairs += [(of_b.transposed_other.T, of_b.tangent)] if of_b else []
-    return _total([_unquantized_dot(a, b, dtype, context) for a, b in pairs])
+    pairs += (
+        [(_widened(of_b.transposed_other, dtype, context, groups).T, of_b.tangent)] if of_b else []
+    )
+    return _total([_unquantized_dot(a, b, dtype, context, groups) for a, b in pairs])
 
 
 def expand(equation: core.JaxprEqn) -> core.Jaxpr:
@@ -70,8 +103,10 @@ def expand(equation: core.JaxprEqn) -> core.Jaxpr:
     return jax.make_jaxpr(lambda *leaves: _evaluate(*leaves, **equation.params))(*shapes).jaxpr
 
 
-def _tangent_dot(terms: Terms, dtype: np.dtype, context: Context) -> jax.Array:
-    leaves, tree = jax.tree.flatten(terms)
+def _tangent_dot(
+    terms: Terms, dtype: np.dtype, context: Context, groups: Groups | None = None
+) -> jax.Array:
+    leaves, tree = jax.tree.flatten((terms, groups))
     bind = _evaluate if context.recipe.gradient_storage is None else tangent_dot_p.bind
     return bind(*leaves, tree=tree, dtype=dtype, context=context)
 
@@ -80,11 +115,13 @@ def _total(parts: Sequence[jax.Array]) -> jax.Array:
     return sum(parts[1:], parts[0])
 
 
-def _copies(operand: Operand, backward: Format | None, context: Context) -> tuple[Operand, Operand]:
+def _copies(
+    operand: Operand, backward: Format | None, context: Context, groups: Groups | None = None
+) -> tuple[Operand, Operand]:
     """An operand for the forward product, and its transpose for the other operand's gradient."""
     if operand.is_quantized or backward is None or context.recipe.gradient_storage is None:
         return operand, operand.T
-    return quantize(operand, operand.format, backward, context.options)
+    return _quantize_tokens(operand, (operand.format, backward), context, groups)
 
 
 def _through_quantized(
@@ -93,7 +130,7 @@ def _through_quantized(
     """What quantized operands' tangents add to a derivative, which is then a second one."""
     is_quantized = jax.tree.leaves(
         jax.tree.map(
-            lambda x: jax.tree.map(lambda _: x.is_quantized, x),
+            lambda x: jax.tree.map(lambda _: isinstance(x, Operand) and x.is_quantized, x),
             tree.unflatten(leaves),
             is_leaf=lambda x: isinstance(x, Operand),
         )
@@ -109,48 +146,72 @@ def _through_quantized(
     return [jax.jvp(of_live, [leaves[i] for i in live], [tangents[i] for i in live])[1]]
 
 
-def _scaled_dot_jvp(
+def _product_jvp(
     leaves: Any, tangents: Any, *, tree: Any, dtype: np.dtype, context: Context
 ) -> Any:
-    a, b = tree.unflatten(leaves)
+    a, b, *rest = tree.unflatten(leaves)
+    groups = rest[0] if rest else None
     da, db = (
-        None if t.is_quantized or type(t.values) is ad.Zero else t for t in tree.unflatten(tangents)
+        None if t.is_quantized or type(t.values) is ad.Zero else t
+        for t in tree.unflatten(tangents)[:2]
     )
-    forward_a, transposed_a = _copies(a, db and activation_format(context.recipe), context)
-    forward_b, transposed_b = _copies(b, da and b.format, context)
-    y = scaled_dot(forward_a, forward_b, dtype, context)
 
     def unquantized(*leaves: Any) -> jax.Array:
-        a, b = tree.unflatten(leaves)
-        return _unquantized_dot(a, b, dtype, context)
+        a, b = tree.unflatten(leaves)[:2]
+        return _unquantized_dot(a, b, dtype, context, groups)
 
     parts = _through_quantized(unquantized, leaves, tangents, tree)
+    if groups is not None and not is_along_rows(b):
+        # This is already a weight gradient, and its own derivatives are not quantized.
+        pairs = [pair for pair in ((da, b), (a, db)) if all(pair)]
+        parts += [_unquantized_dot(x, y, dtype, context, groups) for x, y in pairs]  # type: ignore[arg-type]
+        return _scaled(a, b, dtype, context, groups), _total(parts)
+
+    forward_a, transposed_a = _copies(a, db and activation_format(context.recipe), context, groups)
+    forward_b, transposed_b = _copies(b, da and b.format, context)
+    y = _scaled(forward_a, forward_b, dtype, context, groups)
     if da or db:
         terms = da and Term(da, transposed_b), db and Term(db, transposed_a)
-        parts.append(_tangent_dot(terms, dtype, context))
-    return y, _total(parts)
+        parts.append(_tangent_dot(terms, dtype, context, groups))
+    return y, _total(parts) if parts else ad.Zero(jax.typeof(y).to_tangent_aval())
 
 
-def _scaled_dot_transpose(cotangent: Any, *leaves: Any, tree: Any, **parameters: Any) -> Any:
+def _ragged_dot_jvp(leaves: Any, tangents: Any, **parameters: Any) -> Any:
+    if parameters["recipe"] is None:
+        return _ragged_dot.plain_jvp(leaves, tangents, **parameters)
+    context = Context(parameters["recipe"], parameters["options"])
+    tree, dtype = parameters["tree"], parameters["dtype"]
+    return _product_jvp(leaves, tangents, tree=tree, dtype=dtype, context=context)
+
+
+def _product_transpose(
+    primitive: core.Primitive, cotangent: Any, *leaves: Any, **parameters: Any
+) -> Any:
     """For a product applied to a tangent directly, as in a user's `custom_jvp` rule."""
     (linear,) = (i for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf))
 
     def product(x: jax.Array) -> jax.Array:
-        return scaled_dot_p.bind(
-            *leaves[:linear], x, *leaves[linear + 1 :], tree=tree, **parameters
-        )
+        return primitive.bind(*leaves[:linear], x, *leaves[linear + 1 :], **parameters)
 
     _, pull_back = jax.vjp(product, ad.zeros_like_aval(leaves[linear].aval))
     (gradient,) = pull_back(ad.instantiate_zeros(cotangent))
     return [gradient if i == linear else None for i in range(len(leaves))]
 
 
+def _ragged_dot_transpose(cotangent: Any, *leaves: Any, **parameters: Any) -> Any:
+    if parameters["recipe"] is None:
+        return _ragged_dot.plain_transpose(cotangent, *leaves, **parameters)
+    return _product_transpose(ragged_dot_p, cotangent, *leaves, **parameters)
+
+
 def _tangent_dot_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context) -> Any:
-    of_a, of_b = tree.unflatten(avals)
+    (of_a, of_b), groups = tree.unflatten(avals)
     a, b = (
         (of_a.tangent, of_a.transposed_other.T) if of_a else (of_b.transposed_other.T, of_b.tangent)
     )
-    return _compat.reshaped(avals[0], result_shape(a, b), dtype)
+    return _compat.reshaped(
+        avals[0], (groups.rows, b.rows) if groups else result_shape(a, b), dtype
+    )
 
 
 def _tangent_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, **parameters: Any) -> Any:
@@ -158,14 +219,15 @@ def _tangent_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, **parameters: Any
         return _evaluate(*leaves, tree=tree, **parameters)
 
     parts = _through_quantized(evaluate, leaves, tangents, tree)
+    (given, groups), (changes, _) = tree.unflatten(leaves), tree.unflatten(tangents)
     terms = tuple(
         Term(change.tangent, term.transposed_other)
         if term and type(change.tangent.values) is not ad.Zero
         else None
-        for term, change in zip(tree.unflatten(leaves), tree.unflatten(tangents), strict=True)
+        for term, change in zip(given, changes, strict=True)
     )
     if any(terms):
-        parts.append(_tangent_dot(terms, **parameters))  # type: ignore[arg-type]
+        parts.append(_tangent_dot(terms, groups=groups, **parameters))  # type: ignore[arg-type]
     return tangent_dot_p.bind(*leaves, tree=tree, **parameters), _total(parts)
 
 
@@ -174,7 +236,7 @@ def _tangent_dot_transpose(
 ) -> Any:
     if type(cotangent) is ad.Zero:
         return [None] * len(leaves)
-    terms = tree.unflatten(leaves)
+    terms, groups = tree.unflatten(leaves)
     of_a, of_b = (
         term if term and ad.is_undefined_primal(term.tangent.values) else None for term in terms
     )
@@ -182,26 +244,25 @@ def _tangent_dot_transpose(
     format = dataclasses.replace(
         activation_format(recipe), storage=np.dtype(recipe.gradient_storage)
     )
-    rows, columns = quantize(
-        Operand(cotangent),
-        of_a and dataclasses.replace(format, rows=of_a.tangent.format.rows),
-        of_b and format,
-        context.options,
-    )
+    formats = of_a and dataclasses.replace(format, rows=of_a.tangent.format.rows), of_b and format
+    copies = _quantize_tokens(Operand(cotangent), formats, context, groups)
     gradients = []
-    for term, wanted, g in zip(terms, (of_a, of_b), (rows, columns), strict=True):
+    for term, wanted, g in zip(terms, (of_a, of_b), copies, strict=True):
         if term:
-            gradient = wanted and _gradient(g, term, context)
+            gradient = wanted and _gradient(g, term, context, groups)
             gradients += [gradient, *[None] * len(jax.tree.leaves(term.transposed_other))]
-    return gradients
+    return gradients + [None] * len(jax.tree.leaves(groups))
 
 
-def _gradient(g: Operand, term: Term, context: Context) -> jax.Array:
+def _gradient(g: Operand, term: Term, context: Context, groups: Groups | None) -> jax.Array:
     """Orders the operands so that the result lies as the tangent does, with no transpose."""
-    like = term.tangent.values.aval
-    pair = (g, term.transposed_other) if term.tangent.k_major else (term.transposed_other, g)
-    if len(g.batch) == like.ndim - 2:
-        return scaled_dot(*pair, like.dtype, context)
+    like, other = term.tangent.values.aval, term.transposed_other
+    if groups and other.batch:  # the experts must come second
+        gradient = _scaled(g, other, like.dtype, context, groups)
+        return gradient if term.tangent.k_major else gradient.T
+    pair = (g, other) if term.tangent.k_major else (other, g)
+    if groups or len(g.batch) == like.ndim - 2:
+        return _scaled(*pair, like.dtype, context, groups)
     return scaled_dot(*pair, np.float32, context).sum(0).astype(like.dtype)
 
 
@@ -209,8 +270,10 @@ def _tangent_dot_batch(leaves: Any, axes: Any, **parameters: Any) -> Any:
     return jax.vmap(lambda *leaves: _evaluate(*leaves, **parameters), tuple(axes))(*leaves), 0
 
 
-ad.primitive_jvps[scaled_dot_p] = _scaled_dot_jvp
-ad.primitive_transposes[scaled_dot_p] = _scaled_dot_transpose
+ad.primitive_jvps[scaled_dot_p] = _product_jvp
+ad.primitive_transposes[scaled_dot_p] = functools.partial(_product_transpose, scaled_dot_p)
+ad.primitive_jvps[ragged_dot_p] = _ragged_dot_jvp
+ad.primitive_transposes[ragged_dot_p] = _ragged_dot_transpose
 
 tangent_dot_p.def_abstract_eval(_tangent_dot_type)
 tangent_dot_p.def_impl(_evaluate)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 from cuda import pathfinder
+from ragged_support import step
 from support import BF16, E4M3, E5M2, F16, F32, INT8, kernels, output_of, spec, start_python
 
 import mircuda_jax as mx
@@ -123,11 +124,19 @@ def quantizer(dtype, shape, straight, transposed, storage=E4M3, power_of_two=Fal
     return kernel
 
 
+def ragged(recipe, groups, m, n, k, dtype=BF16):
+    """The descriptions of a ragged training step's kernels, in order."""
+    shapes = (m, k), (groups, k, n), (m, n)
+    arguments = *(spec(*shape, dtype=dtype) for shape in shapes), spec(groups, dtype=np.int32)
+    with _options.override(device=H100):
+        return kernels(step(recipe=recipe), *arguments)
+
+
 def assert_runs_on_wgmma(kernel, instructions):
     """The weights arrive by TMA and go to wgmma, and a Hopper cluster shares its loads."""
     constants = fields(kernel)
     assert {WGMMA[constants["b"]], "UTMALDG"} <= opcodes(instructions), kernel
-    if kernel.split()[1] == "hopper":
+    if kernel.split()[1] in ("hopper", "ragged"):
         is_cluster = (constants["cluster_m"], constants["cluster_n"]) != ("1", "1")
         loads = [name for name in instructions if name.startswith("UTMALDG")]
         assert any("MULTICAST" in name for name in loads) == is_cluster, kernel
@@ -195,6 +204,19 @@ def test_a_sample_of_what_the_planner_considers(assemble, family, kind):
     assert_runs_on_wgmma(kernel, assemble(kernel))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "m", "dtype"),
+    [(None, 32768, BF16), ("fp8", 32768, BF16), ("fp8", 256, BF16), (None, 4096, F32)],
+)
+def test_ragged_training_steps(assemble, recipe, m, dtype):
+    found = {kernel.split(";")[0] for kernel in ragged(recipe, 32, m, 4096, 2048, dtype)}
+    assert {fields(kernel).get("ragged") for kernel in found} >= {"along_rows", "along_depth"}
+    for kernel in found:
+        instructions = assemble(kernel)
+        if kernel.split()[1] == "ragged":
+            assert_runs_on_wgmma(kernel, instructions)
+
+
 LINE, SQUARE, ROW, MATRIX = (1, 128), (128, 128), (1, None), (None, None)
 EXTENTS = {LINE: "line", SQUARE: "square", ROW: "given", MATRIX: "given", None: "no_copy"}
 
@@ -250,6 +272,7 @@ def test_the_installed_headers_serve_every_family():
         product("raw", 8, plan=FewRowsPlan(8, 64, 4, quantizes=True)),
         product("bf16_nn", plan=SHORT),
         quantizer(BF16, (512, 512), LINE, None),
+        *ragged("fp8", 8, 512, 128, 256)[:3:2],
     ]
     assert {kernel.split()[1] for kernel in found} == set(_runtime.FAMILIES)
     for kernel in found:

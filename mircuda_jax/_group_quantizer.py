@@ -1,0 +1,116 @@
+"""The primitive that quantizes a ragged product's tokens, each group by itself.
+
+Its derivatives follow `_quantizer.py`. Only a ragged product with the same groups may read its
+copies: on a GPU, whatever no group has is left unwritten.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from mircuda_jax import _compat, _quantizer, _ragged_cuda, _ragged_reference
+from mircuda_jax._groups import Groups
+from mircuda_jax._lowering import lower_by_platform
+from mircuda_jax._operands import Format, Operand
+from mircuda_jax._options import Options
+from mircuda_jax._ragged_dot import one_at_a_time
+
+# x and the groups -> values and scales of x in `straight`, then of x.T, padded, in `transposed`.
+quantize_groups_p = core.Primitive("mircuda_quantize_groups")
+quantize_groups_p.multiple_results = True
+
+
+def quantize_groups(
+    tokens: Operand,
+    groups: Groups,
+    forward: Format | None,
+    backward: Format | None,
+    options: Options,
+) -> tuple[Any, Any]:
+    """K-major copies of the tokens in `forward` and their transpose in `backward`, or `None`."""
+    if forward is None and backward is None:
+        return None, None
+    x = tokens.laid(True).values
+    leaves, tree = jax.tree.flatten((x, groups))
+    formats = {"straight": forward, "transposed": backward}
+    arrays = quantize_groups_p.bind(*leaves, tree=tree, sealed=False, options=options, **formats)
+    types = _ragged_reference.copy_types(x, groups, forward, backward)
+    return jax.tree.unflatten(jax.tree.structure(types), arrays)
+
+
+def _types(
+    *avals: Any, tree: Any, straight: Format | None, transposed: Format | None, **_: Any
+) -> Any:
+    x, groups = tree.unflatten(avals)
+    types = _ragged_reference.copy_types(x, groups, straight, transposed)
+    return [_compat.reshaped(avals[0], x.shape, x.dtype) for x in jax.tree.leaves(types)]
+
+
+def _lower(
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    tree: Any,
+    straight: Format | None,
+    transposed: Format | None,
+    sealed: bool,
+    options: Options,
+) -> Any:
+    def run(quantize: Any, *arrays: jax.Array) -> list[Any]:
+        copies = quantize(*tree.unflatten(arrays), straight, transposed)
+        return [(q.values, _quantizer._seal(q.scales) if sealed else q.scales) for q in copies if q]
+
+    elsewhere = functools.partial(run, _ragged_reference.quantize)
+    on_cuda = functools.partial(run, functools.partial(_ragged_cuda.quantize, options=options))
+    is_partitioned = _compat.is_partitioned(context)
+    return lower_by_platform(context, values, elsewhere if is_partitioned else on_cuda, elsewhere)
+
+
+def _jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:
+    tangent = ad.instantiate_zeros(tangents[0])
+    return (
+        quantize_groups_p.bind(*primals, **parameters),
+        quantize_groups_p.bind(tangent, *primals[1:], **{**parameters, "sealed": True}),
+    )
+
+
+def _transpose(
+    cotangents: Any,
+    *leaves: Any,
+    tree: Any,
+    straight: Format | None,
+    transposed: Format | None,
+    **rest: Any,
+) -> Any:
+    x, groups = tree.unflatten(leaves)
+    types = _ragged_reference.copy_types(x.aval, groups, straight, transposed)
+    parts = []
+    for copy in jax.tree.unflatten(jax.tree.structure(types), cotangents):
+        if copy and type(copy.values) is not ad.Zero:
+            how = {"format": copy.format, "dtype": x.aval.dtype, "scales_k_major": False, **rest}
+            part = _quantizer.dequantize_p.bind(copy.values, copy.scales, **how)
+            is_live = groups.is_live()[:, None]
+            parts.append(groups.unpad(part.T) if copy.is_padded else jnp.where(is_live, part, 0))
+    return [sum(parts[1:], parts[0]) if parts else None, *[None] * (len(leaves) - 1)]
+
+
+def _batch(leaves: Any, axes: Any, **parameters: Any) -> Any:
+    results = one_at_a_time(functools.partial(quantize_groups_p.bind, **parameters), leaves, axes)
+    return results, [0] * len(results)
+
+
+def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
+    (is_needed,), trimmed = _quantizer._drop_unused_copy(used, equation)
+    return [is_needed] * len(equation.invars), trimmed
+
+
+quantize_groups_p.def_abstract_eval(_types)
+_compat.run_eagerly_through_jit(quantize_groups_p)
+ad.primitive_jvps[quantize_groups_p] = _jvp
+ad.primitive_transposes[quantize_groups_p] = _transpose
+batching.primitive_batchers[quantize_groups_p] = _batch
+_compat.on_dead_results(quantize_groups_p, _drop_unused_copy)
+mlir.register_lowering(quantize_groups_p, _lower, cacheable=False)

@@ -1,0 +1,240 @@
+"""`ragged_dot`, and JAX's other forms of ragged product, brought to the two that we multiply."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.typing import ArrayLike, DTypeLike
+
+from mircuda_jax import _compat, _options, _quantized_dot
+from mircuda_jax._groups import Groups
+from mircuda_jax._operands import Axes, flatten, merge_axes
+from mircuda_jax._options import Options
+from mircuda_jax._plain_dot import plain_dot
+from mircuda_jax._products import Factor, _keep_quantized, _stand_in
+from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._quantized_dot import dequantized
+from mircuda_jax._ragged_dot import ragged_product
+from mircuda_jax._recipes import Recipe, RecipeLike, activation_format, as_recipe, weight_format
+from mircuda_jax._tracing import Traced, bind, replay
+
+_INT32 = np.iinfo(np.int32)
+
+
+def ragged_dot(
+    lhs: Factor,
+    rhs: Factor,
+    group_sizes: ArrayLike | Sequence[int],
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: Any = None,
+    *,
+    recipe: RecipeLike = None,
+    **keywords: Any,
+) -> jax.Array:
+    """`lax.ragged_dot` on our kernels: each group of consecutive rows times its own matrix.
+
+    Rows that no group has are zero in the result and in the gradient of `lhs`, whatever they held.
+
+    Args:
+        lhs: the tokens, `[M, K]`, sorted by group; an array or a `QuantizedArray`.
+        rhs: the experts, `[G, K, N]`; an array or a `QuantizedArray`.
+        group_sizes: `[G]` integers, which stay on the device and need no alignment. Negative ones
+            count as 0, and groups are cut off at the last row.
+        group_offset: an int, or an array of shape `()` or `(1,)`. `group_sizes` then lists all
+            groups, and `rhs` holds a consecutive run of them from this one on.
+        recipe: as for `dot`. Each group is quantized as it would be alone.
+
+    Example:
+        >>> y = mx.ragged_dot(x, experts, sizes, recipe="fp8")
+    """
+    keywords.update(
+        precision=tuple(precision) if isinstance(precision, list) else precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    sizes = _integers(group_sizes, "group_sizes")
+    if group_offset is not None:
+        group_offset = _checked_offset(group_offset, sizes, np.shape(rhs))
+    return _run(tuple(keywords.items()), as_recipe(recipe), lhs, rhs, sizes, group_offset)
+
+
+def _integers(x: Any, name: str) -> Any:
+    """An int32 array. Values outside its range become its limits, which mean the same."""
+    is_on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    x = jnp.asarray(x) if is_on_device else np.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, not {x.dtype}")
+    if x.dtype.itemsize >= 4 and x.dtype != np.int32:
+        x = x.clip(*(x.dtype.type(n) for n in (max(_INT32.min, np.iinfo(x.dtype).min), _INT32.max)))
+    return x.astype(np.int32)
+
+
+def _checked_offset(offset: Any, sizes: Any, experts: Sequence[int]) -> Any:
+    offset = _integers(offset, "group_offset")
+    if offset.shape not in ((), (1,)):
+        raise TypeError(f"group_offset must have shape () or (1,), not {offset.shape}")
+    if sizes.ndim != 1 or not experts or experts[0] > len(sizes):
+        raise TypeError(
+            f"with group_offset, group_sizes must list all groups, and rhs hold some of them; their"
+            f" shapes are {sizes.shape} and {tuple(experts)}"
+        )
+    if not isinstance(offset, jax.Array) and not 0 <= offset.item() <= len(sizes) - experts[0]:
+        raise ValueError(
+            f"group_offset={offset.item()} puts the {experts[0]} groups of rhs outside the"
+            f" {len(sizes)} of group_sizes"
+        )
+    return offset.reshape(())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=_compat.INLINE_EARLY)
+def _run(
+    static: Any, recipe: Recipe | None, lhs: Any, rhs: Any, sizes: jax.Array, offset: Any
+) -> jax.Array:
+    keywords, skipped, options = dict(static), None, _options.current()
+    if offset is not None:
+        groups = Groups(sizes, None, lhs.shape[0]).of_experts(offset, rhs.shape[0])
+        sizes, skipped = groups.sizes, groups.skipped
+    inputs = _stand_in(lhs), _stand_in(rhs), sizes
+    keywords["out_sharding"] = keywords["out_sharding"] or _inferred_sharding(*inputs[:2])
+    traced = jax.make_jaxpr(functools.partial(lax.ragged_dot, **keywords))(*inputs)
+
+    def other(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        if is_jax_ragged_dot(equation):
+            return [replace_ragged_dot(equation, operands, recipe, options, skipped)]
+        return _keep_quantized(equation, operands)
+
+    (result,) = replay(traced, list(map(Traced, (lhs, rhs, sizes))), plain_dot(options), other)
+    return result.value
+
+
+def _inferred_sharding(lhs: Any, rhs: Any) -> jax.NamedSharding | None:
+    """On Explicit axes JAX infers none. Ours splits rows as `lhs` does, and columns as `rhs`."""
+    left, right = (jax.typeof(x).sharding for x in (lhs, rhs))
+    mesh = right.mesh if left.mesh.empty else left.mesh
+    if not mesh.explicit_axes or (lhs.ndim, rhs.ndim) != (2, 3):
+        return None
+    rows, columns = left.spec[0], right.spec[2]
+    is_taken = set(jax.tree.leaves(rows)) & set(jax.tree.leaves(columns))
+    return jax.NamedSharding(mesh, jax.P(rows, None if is_taken else columns))
+
+
+def is_jax_ragged_dot(equation: core.JaxprEqn) -> bool:
+    """JAX does not export the primitive."""
+    return equation.primitive.name == "ragged_dot_general"
+
+
+def replace_ragged_dot(
+    equation: core.JaxprEqn,
+    operands: Sequence[Any],
+    recipe: Recipe | None,
+    options: Options,
+    skipped: jax.Array | None = None,
+) -> jax.Array:
+    """Evaluates one of JAX's `ragged_dot_general` equations with our products."""
+    parameters, (result,) = dict(equation.params), _compat.types_of(equation.outvars)
+    numbers = parameters.pop("ragged_dot_dimension_numbers")
+    (ragged,), (contracted, batch) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
+    *pair, sizes = operands
+    if ragged in batch[0] or _compat.unknown_dot_parameters(parameters):
+        if skipped is not None or recipe or any(isinstance(x, QuantizedArray) for x in pair):
+            names = _compat.unknown_dot_parameters(parameters) or ["a ragged batch axis"]
+            raise ValueError(f"{names[0]} cannot be combined with group_offset or quantization")
+        return bind(equation, list(operands))[0]
+
+    is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
+    if not (is_narrow_float and all(x.size for x in pair)):
+        pair, recipe = list(map(dequantized, pair)), None
+    group_axes = (), numbers.rhs_group_dimensions
+    axes = [
+        Axes(
+            (*batch[side], *group_axes[side]),
+            tuple(
+                i
+                for i in range(x.ndim)
+                if i not in (*batch[side], *contracted[side], *group_axes[side])
+            ),
+            tuple(contracted[side]),
+        )
+        for side, x in enumerate(pair)
+    ]
+    multiply = functools.partial(
+        _multiply,
+        dtype=result.dtype,
+        precision=parameters["precision"],
+        recipe=recipe,
+        options=options,
+    )
+
+    def product(lhs: Any, rhs: Any, sizes: jax.Array, skipped: Any) -> jax.Array:
+        along = axes[0].contracted if ragged in contracted[0] else axes[0].free
+        outer, inner = along[: along.index(ragged)], along[along.index(ragged) + 1 :]
+        groups = Groups(_integers(sizes, "group_sizes"), skipped, lhs.shape[ragged])
+        if inner:
+            groups = groups.repeated(math.prod(lhs.shape[axis] for axis in inner))
+        if not (outer or batch[0]):
+            return multiply((lhs, rhs), axes, groups).reshape(result.shape)
+        pair = dequantized(lhs), dequantized(rhs)
+        return _map_outer_axes(multiply, pair, axes, groups, len(outer)).reshape(result.shape)
+
+    return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair, sizes, skipped)
+
+
+def _multiply(
+    pair: Sequence[Any],
+    axes: Sequence[Axes],
+    groups: Groups,
+    *,
+    dtype: np.dtype,
+    precision: Any,
+    recipe: Recipe | None,
+    options: Options,
+) -> jax.Array:
+    if recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
+        a, b = map(flatten, pair, axes)
+        return ragged_product(a, b, groups, dtype, options, precision=precision)
+    a, b = map(_quantized_dot._flatten, pair, axes)
+    quantized = [(x, y) for x, y in zip(pair, (a, b), strict=True) if y.is_quantized]
+    recipe = _quantized_dot._agreed_recipe(recipe, quantized[::-1])
+    a = a.replace(format=a.format or activation_format(recipe))
+    b = b.replace(format=b.format or (weight_format if b.batch else activation_format)(recipe))
+    return ragged_product(a, b, groups, dtype, options, recipe)
+
+
+def _map_outer_axes(
+    multiply: Callable[..., jax.Array],
+    pair: Sequence[jax.Array],
+    axes: Sequence[Axes],
+    groups: Groups,
+    outer: int,
+) -> jax.Array:
+    """Maps over the batch axes, and over the `outer` axes that come before the ragged one."""
+    (left, right), along_rows = axes, len(axes[1].batch) > len(axes[0].batch)
+    tokens = Axes((), (0,), (1,))
+    if along_rows:
+        lhs_groups = [left.batch, left.free[:outer], left.free[outer:], left.contracted]
+        rhs_groups = [right.batch[:-1], right.batch[-1:], right.contracted, right.free]
+        inner_axes = tokens, Axes((0,), (2,), (1,))
+    else:
+        lhs_groups, rhs_groups = (
+            [x.batch, x.contracted[:outer], x.free, x.contracted[outer:]] for x in axes
+        )
+        inner_axes = tokens, tokens
+    lhs, rhs = merge_axes(pair[0], lhs_groups), merge_axes(pair[1], rhs_groups)
+    sizes = groups.sizes
+    sizes = sizes.reshape(*lhs.shape[:2], sizes.shape[-1]) if sizes.ndim > 1 else sizes
+    mapped = 0 if sizes.ndim > 1 else None
+
+    def one(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+        return multiply((lhs, rhs), inner_axes, Groups(sizes, None, groups.rows))
+
+    over_outer = jax.vmap(one, (0, None if along_rows else 0, mapped))
+    y = jax.vmap(over_outer, (0, 0, mapped))(lhs, rhs, sizes)
+    return y if along_rows else y.sum(1, dtype=y.dtype).swapaxes(0, 1)
