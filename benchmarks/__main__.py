@@ -11,8 +11,10 @@ from collections.abc import Iterable
 import jax
 
 import mircuda_jax as mx
+from benchmarks import models, ragged, suites
 from benchmarks.clock import race
-from benchmarks.suites import SUITES
+
+SUITES = {**suites.SUITES, **ragged.SUITES, **models.SUITES}
 
 
 def print_row(cells: Iterable[str]) -> None:

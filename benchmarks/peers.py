@@ -7,6 +7,8 @@ import importlib
 import importlib.util
 from typing import Any
 
+import numpy as np
+
 from benchmarks.clock import Thunk
 
 
@@ -64,6 +66,34 @@ def weight_gradient(m: int, n: int, k: int) -> dict[str, Thunk]:
     g, x, dw = _fp8(n, m, 1), _fp8(k, m, 1), _normal(n, k).float()
     settings = {"c": dw, "recipe": (1, 1, 128), "compiled_dims": "mn"}
     return {"deepgemm": lambda: deep_gemm.fp8_gemm_nt(g, x, dw, **settings)}
+
+
+def _owners(sizes: np.ndarray) -> Any:
+    """Each row's group, or -1, once groups are padded to the 128 rows that DeepGEMM needs."""
+    runs = [[group] * size + [-1] * (-size % 128) for group, size in enumerate(sizes.tolist())]
+    return torch.tensor(np.concatenate(runs), device="cuda").int()
+
+
+def grouped_bf16(sizes: np.ndarray, n: int, k: int) -> dict[str, Thunk]:
+    if not torch:
+        return {}
+    x, w = _normal(sizes.sum(), k), _normal(len(sizes), k, n)
+    ends = torch.tensor(sizes.cumsum(), device="cuda").int()
+    peers = {"torch-grouped": lambda: torch._grouped_mm(x, w, offs=ends)}
+    if deep_gemm:
+        owners = _owners(sizes)
+        operands = _normal(len(owners), k), _normal(len(sizes), n, k), _normal(len(owners), n)
+        peers["deepgemm"] = lambda: deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*operands, owners)
+    return peers
+
+
+def grouped_fp8(sizes: np.ndarray, n: int, k: int) -> dict[str, Thunk]:
+    if not deep_gemm:
+        return {}
+    owners = _owners(sizes)
+    w = tuple(part.unflatten(0, (len(sizes), -1)) for part in _fp8(len(sizes) * n, k, 128))
+    x, y = _fp8(len(owners), k, 1), _normal(len(owners), n)
+    return {"deepgemm": lambda: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, w, y, owners)}
 
 
 def copy(*shape: int) -> dict[str, Thunk]:

@@ -26,3 +26,12 @@ QUANTIZE: list[Shape] = [(4096, 7168), (16384, 4096)]  # (M, K)
 # Small, unaligned, and batched as (batch, M, N, K).
 EVERYDAY = [*cubes(256, 512, 1000), (4096, 50257, 768), (64, 1024, 1024, 128)]
 STACKS: list[Shape] = [(8, 16, 4096, 4096)]  # (layers, M, N, K)
+# (groups, M, N, K): three for prefill or training, and one for decoding.
+RAGGED: list[Shape] = [
+    (8, 32768, 4096, 7168),
+    (32, 16384, 7168, 2048),
+    (128, 32768, 1536, 2048),
+    (32, 512, 4096, 7168),
+]
+# (groups, M, N, K, the groups that have rows, their rows in all)
+RAGGED_SPARSE: list[Shape] = [(128, 8, 1536, 2048, 8, 8), (8, 65536, 4096, 4096, 8, 512)]

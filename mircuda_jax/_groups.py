@@ -72,8 +72,9 @@ class Groups:
         return dataclasses.replace(scaled, rows=self.rows * times)
 
     def most_tiles(self, height: int) -> int:
-        filled = min(self.count, self.rows) if isinstance(self.rows, int) else self.count
-        return (self.rows + (height - 1) * filled) // height
+        if not isinstance(self.rows, int):  # symbolic, in an export
+            return self.rows // height + self.count
+        return (self.rows + (height - 1) * min(self.count, self.rows)) // height
 
     @property
     def padded_rows(self) -> int:

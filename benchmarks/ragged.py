@@ -1,0 +1,70 @@
+"""Mixture-of-experts products, with shapes as (groups, M, N, K) and uneven, unaligned groups."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import mircuda_jax as mx
+from benchmarks import peers, shapes
+from benchmarks.suites import Race, jitted, normal
+
+
+def routing(groups: int, rows: int) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    return rng.multinomial(rows, rng.dirichlet(np.full(groups, 8.0))).astype(np.int32)
+
+
+def bf16(groups: int, m: int, n: int, k: int) -> Race:
+    sizes = routing(groups, m)
+    arrays = normal(m, k), normal(groups, k, n), jnp.asarray(sizes)
+    rivals = {"lax.ragged_dot": jitted(lax.ragged_dot, *arrays), **peers.grouped_bf16(sizes, n, k)}
+    return Race({"mx": jitted(mx.ragged_dot, *arrays)}, rivals)
+
+
+def fp8(groups: int, m: int, n: int, k: int) -> Race:
+    sizes = routing(groups, m)
+    x, w = mx.quantize(normal(m, k)), mx.quantize_weight(normal(groups, k, n))
+    ours = jitted(mx.ragged_dot, x, w, jnp.asarray(sizes))
+    return Race({"mx": ours}, peers.grouped_fp8(sizes, n, k))
+
+
+def _step(recipe: Any, x: jax.Array, w: jax.Array, g: jax.Array, sizes: jax.Array) -> Any:
+    y, pull_back = jax.vjp(lambda x, w: mx.ragged_dot(x, w, sizes, recipe=recipe), x, w)
+    return y, pull_back(g)
+
+
+def train(groups: int, m: int, n: int, k: int) -> Race:
+    """Our forward pass and both gradients, against the peers' forward pass alone."""
+    sizes = routing(groups, m)
+    arrays = normal(m, k), normal(groups, k, n), normal(m, n), jnp.asarray(sizes)
+    ours = {
+        name: jitted(functools.partial(_step, recipe), *arrays)
+        for name, recipe in (("bf16", None), ("fp8", "fp8"))
+    }
+    return Race(ours, peers.grouped_bf16(sizes, n, k))
+
+
+def sparse(groups: int, m: int, n: int, k: int, busy: int, live: int) -> Race:
+    """Only `busy` experts have rows, `live` in all, beside a product that holds nothing else."""
+    sizes = np.zeros(groups, np.int32)
+    sizes[:: groups // busy] = live // busy
+    x, w = normal(m, k), normal(groups, k, n)
+    ours = {
+        "bf16": jitted(mx.ragged_dot, x, w, jnp.asarray(sizes)),
+        "fp8 weights": jitted(mx.ragged_dot, x, mx.quantize_weight(w), jnp.asarray(sizes)),
+    }
+    compact = jitted(mx.ragged_dot, x[:live], w[:busy], jnp.asarray(sizes[sizes > 0]))
+    zeros = jitted(lambda: jnp.zeros((m, n), x.dtype))
+    return Race(ours, {}, {"bf16, compact": compact, "zeroing the result": zeros})
+
+
+SUITES: dict[str, Any] = {
+    "ragged-bf16": (bf16, shapes.RAGGED),
+    "ragged-fp8": (fp8, shapes.RAGGED),
+    "ragged-train": (train, shapes.RAGGED[:3]),
+    "ragged-sparse": (sparse, shapes.RAGGED_SPARSE),
+}
