@@ -1,0 +1,169 @@
+"""Quantizes the weights of an NNX model's layers, which keep their classes and get two hooks."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from mircuda_jax._listing import suits_a_recipe
+from mircuda_jax._products import dot_general
+from mircuda_jax._quantize import quantize_weight
+from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
+
+Model = TypeVar("Model")
+Path = tuple[Any, ...]
+
+
+def quantize_model(
+    model: Model, recipe: RecipeLike = "fp8", where: Callable[[Path], bool] | None = None
+) -> Model:
+    """Quantizes the weights of an NNX model's `Linear` and `LinearGeneral` layers, in place.
+
+    Each kernel becomes a `QuantizedArray` of shape `[..., K, N]`, after any axes that stack layers.
+
+    Args:
+        model: an NNX module, real or from `nnx.eval_shape`. It is returned.
+        where: takes a layer's path, such as `("blocks", 0, "up")`. By default the layers are those
+            whose K and N are at least 128, and whose N is under 32000.
+
+    Example:
+        >>> quantize_model(model, "fp8", where=lambda path: "head" not in path)
+    """
+    chosen = as_recipe(recipe)
+    if chosen is None:
+        raise ValueError("quantize_model needs a recipe, not None")
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"quantize_model needs a Flax NNX module, not {type(model).__name__}")
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be a function of a layer's path, or None, not {where!r}")
+
+    # Every layer is checked before the first is changed.
+    layers = []
+    for path, layer in nnx.iter_graph(model):
+        if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
+            continue
+        k, n = map(math.prod, _features(layer))
+        is_wanted = suits_a_recipe(n, k) if where is None else where(path)
+        if is_wanted and _needs_quantizing(path, layer, chosen):
+            layers.append(layer)
+
+    # A new variable, because the old one may also belong to something else, such as an embedding.
+    sharers: dict[Any, list[Any]] = {}
+    for layer in layers:
+        sharers.setdefault((id(layer.kernel), _features(layer)), []).append(layer)
+    for (_, features), group in sharers.items():
+        kernel = _quantized_variable(group[0].kernel, *features, chosen)
+        for layer in group:
+            layer.kernel = kernel
+            layer.dot_general = QuantizedDot(features[1])
+            layer.promote_dtype = KeepQuantized.of(layer.promote_dtype)
+            if isinstance(layer, nnx.LinearGeneral):
+                layer.dot_general_cls = None
+    return model
+
+
+def _features(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if isinstance(layer, nnx.Linear):
+        return (layer.in_features,), (layer.out_features,)
+    return tuple(layer.in_features), tuple(layer.out_features)
+
+
+def _needs_quantizing(path: Path, layer: Any, recipe: Recipe) -> bool:
+    kernel = layer.kernel.get_value()
+    if isinstance(kernel, QuantizedArray):
+        if kernel.recipe != recipe:
+            raise ValueError(
+                f"the layer at {path} is already quantized, and not by {name_of(recipe)!r}"
+            )
+        return False
+    features = sum(_features(layer), ())
+    if kernel.shape[-len(features) :] != features:
+        raise ValueError(
+            f"the kernel of the layer at {path} has shape {kernel.shape}, which does not end in"
+            f" {features}. Stack layers on leading axes, or leave this one out with `where`."
+        )
+    if not jnp.issubdtype(kernel.dtype, jnp.floating):
+        raise TypeError(f"the kernel of the layer at {path} is {kernel.dtype}, not floating-point")
+    return True
+
+
+def _quantized_variable(
+    variable: nnx.Variable, inputs: Sequence[int], outputs: Sequence[int], recipe: Recipe
+) -> nnx.Variable:
+    kernel = variable.get_value()
+    leading = kernel.ndim - len(inputs) - len(outputs)
+    shape = (*kernel.shape[:leading], math.prod(inputs), math.prod(outputs))
+    quantize = functools.partial(_quantize, shape=shape, recipe=recipe)
+    is_abstract = isinstance(kernel, jax.ShapeDtypeStruct)
+    value = jax.eval_shape(quantize, kernel) if is_abstract else quantize(kernel)
+
+    metadata = {**variable.get_metadata(), "ref": False}
+    names = metadata.get("out_sharding")
+    if names and shape != kernel.shape:
+        metadata["out_sharding"] = _merged(names, (len(inputs), len(outputs)))
+    return type(variable).from_metadata(value, metadata)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "recipe"))
+def _quantize(kernel: jax.Array, shape: tuple[int, ...], recipe: Recipe) -> QuantizedArray:
+    return quantize_weight(kernel.reshape(shape), recipe)
+
+
+def _merged(sharding: Any, runs: Sequence[int], rank: int = 0) -> Any:
+    """A sharding with its last runs of axes merged, each split as its first split axis was."""
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=_merged(sharding.spec, runs, rank))
+    names = [*sharding, *[None] * (max(rank, sum(runs)) - len(sharding))]
+    merged: list[Any] = []
+    for run in reversed(runs):
+        merged.insert(0, next(filter(None, names[-run:]), None))
+        del names[-run:]
+    return jax.P(*names, *merged) if isinstance(sharding, jax.P) else (*names, *merged)
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedDot:
+    """A layer's `dot_general`, for a kernel whose input axes and output axes are each merged."""
+
+    outputs: tuple[int, ...]
+
+    def __call__(
+        self,
+        x: jax.Array,
+        kernel: QuantizedArray,
+        dimension_numbers: Any,
+        out_sharding: Any = None,
+        **keywords: Any,
+    ) -> jax.Array:
+        (contracted, _), batch = dimension_numbers
+        last = range(x.ndim - len(contracted), x.ndim)
+        x = lax.collapse(jnp.moveaxis(x, contracted, last), last.start)
+        numbers = ((last.start,), (len(batch[1]),)), batch
+        if out_sharding is not None:
+            rank = last.start + len(self.outputs)
+            keywords["out_sharding"] = _merged(out_sharding, [len(self.outputs)], rank)
+        y = dot_general(x, kernel, numbers, **keywords)
+        return lax.reshape(y, (*y.shape[:-1], *self.outputs), out_sharding=out_sharding)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepQuantized:
+    """A layer's `promote_dtype`, which would otherwise dequantize the kernel."""
+
+    promote: Callable[..., Any]
+
+    @classmethod
+    def of(cls, promote: Callable[..., Any]) -> "KeepQuantized":
+        return promote if isinstance(promote, cls) else cls(promote)
+
+    def __call__(self, arrays: Sequence[Any], /, **keywords: Any) -> tuple[Any, ...]:
+        stand_ins = (jnp.zeros((), x.dtype) if isinstance(x, QuantizedArray) else x for x in arrays)
+        pairs = zip(arrays, self.promote(tuple(stand_ins), **keywords), strict=True)
+        return tuple(x.astype(y.dtype) if isinstance(x, QuantizedArray) else y for x, y in pairs)
