@@ -10,11 +10,12 @@ from jax import lax
 from jax.extend import core
 
 from mircuda_jax import _compat, _options
-from mircuda_jax._listing import VOCABULARY, Product, dense_product, suits_a_recipe
+from mircuda_jax._listing import VOCABULARY, Product, dense_product, ragged_product, suits_a_recipe
 from mircuda_jax._operands import split_axes
 from mircuda_jax._options import Options
-from mircuda_jax._programs import DENSE, Site
+from mircuda_jax._programs import RAGGED, Site
 from mircuda_jax._quantized_dot import any_dot
+from mircuda_jax._ragged import replace_ragged_dot
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 from mircuda_jax._rewriting import Replacement, Rewriter
 from mircuda_jax._stateful import Call, Wrapper, keeping_updates
@@ -80,8 +81,12 @@ def _choose(
     site: Site,
     derived: list[bool],
 ) -> Replacement:
-    if equation.primitive.name != DENSE:
-        return Replacement(lambda xs, parameters, _: equation.primitive.bind(*xs, **parameters))
+    if equation.primitive.name == RAGGED:
+        product = ragged_product(equation, site)
+        is_eligible = recipe and not product.batch and _may_quantize(equation)
+        chosen = recipe if is_eligible and (where or _by_size)(product) else None
+        return Replacement(lambda xs, *_: replace_ragged_dot(equation, xs, chosen, options))
+
     ranks = [aval.ndim for aval in _compat.types_of(equation.invars)]
     left, right = split_axes(equation.params["dimension_numbers"], ranks)
     # `vmap` of `w @ x` puts the tokens last, and the next layer's product then looks like `x @ w`.
@@ -90,10 +95,9 @@ def _choose(
     def is_wanted(product: Product) -> bool:
         if where is not None:
             return bool(where(product))
-        has_vocabulary_first = weight_is_first and product.m >= VOCABULARY
-        return suits_a_recipe(product.n, product.k) and not has_vocabulary_first
+        return _by_size(product) and not (weight_is_first and product.m >= VOCABULARY)
 
-    is_eligible = recipe and left.contracted and not left.batch and _may_quantize(equation)
+    is_eligible = recipe and bool(left.contracted) and not left.batch and _may_quantize(equation)
     if not (is_eligible and is_wanted(dense_product(equation, site))):
         return _dense(any_dot(None, options), may_swap=True)
     if not right.free:
@@ -112,6 +116,10 @@ def _dense(dot: Dot, may_swap: bool = False, tokens_come_last: bool = False) -> 
         return dot(Traced(lhs, int(tokens_come_last)), Traced(rhs, 0), parameters, result)
 
     return Replacement(run, may_swap)
+
+
+def _by_size(product: Product) -> bool:
+    return suits_a_recipe(product.n, product.k)
 
 
 def _may_quantize(equation: core.JaxprEqn) -> bool:

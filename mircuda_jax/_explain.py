@@ -8,13 +8,21 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from mircuda_jax import _compat, _plain_dot, _scaled_dot, _training
+from mircuda_jax import (
+    _compat,
+    _fused_dot,
+    _fused_lowering,
+    _plain_dot,
+    _ragged_dot,
+    _scaled_dot,
+    _training,
+)
 from mircuda_jax._device import cuda_device
-from mircuda_jax._listing import Product, dense_product
+from mircuda_jax._listing import Product, dense_product, ragged_product
 from mircuda_jax._lowering import Request
 from mircuda_jax._problems import NoKernel
-from mircuda_jax._programs import DENSE, Site, bodies, enters, hiding_flags, plain_jaxpr
-from mircuda_jax._recipes import name_of
+from mircuda_jax._programs import DENSE, RAGGED, Site, bodies, enters, hiding_flags, plain_jaxpr
+from mircuda_jax._recipes import Recipe, name_of
 from mircuda_jax._stateful import Call
 from mircuda_jax._tracing import split_leaves
 
@@ -38,9 +46,11 @@ class Explanation(Sequence[Product]):
     def __repr__(self) -> str:
         rows = [("batch", "M", "N", "K", "recipe", "kernel", "scope", "source")]
         for p in self:
-            batch = "x".join(map(str, p.batch)) or "-"
+            groups = () if p.groups is None else (f"{p.groups} groups",)
+            batch = "x".join(map(str, (*p.batch, *groups))) or "-"
             recipe = p.recipe if isinstance(p.recipe, str) else "custom" if p.recipe else "-"
-            kernel = p.kernel or f"XLA: {p.reason}"
+            remark = f" ({p.reason})" if p.reason else ""
+            kernel = p.kernel + remark if p.kernel else f"XLA: {p.reason}"
             rows.append(
                 (batch, str(p.m), str(p.n), str(p.k), recipe, kernel, p.scope or "-", p.source)
             )
@@ -74,14 +84,12 @@ def _products(jaxpr: core.Jaxpr, site: Site, reason: str) -> Iterator[Product]:
     """`reason` is for the products that are not ours."""
     for equation in jaxpr.eqns:
         primitive, here = equation.primitive, site.of(equation)
-        if primitive is _scaled_dot.scaled_dot_p:
-            yield _quantized(equation, here)
-        elif primitive is _training.tangent_dot_p:
+        if primitive is _training.tangent_dot_p:
             yield from _products(_training.expand(equation), here, reason)
-        elif primitive is _plain_dot.plain_dot_p:
-            *avals, result = _compat.types_of([*equation.invars, *equation.outvars])
-            verdict = _verdict(equation, _plain_dot.request(avals, result, **equation.params))
-            yield dataclasses.replace(dense_product(equation, here), **verdict)
+        elif ours := _ours(equation, here):
+            yield from ours
+        elif primitive.name == RAGGED:
+            yield dataclasses.replace(ragged_product(equation, here), reason=reason)
         elif primitive.name == DENSE:
             (contracted, _), _ = equation.params["dimension_numbers"]
             if contracted:
@@ -92,11 +100,40 @@ def _products(jaxpr: core.Jaxpr, site: Site, reason: str) -> Iterator[Product]:
                 yield from _products(body, site.inside(equation), inside)
 
 
-def _quantized(equation: core.JaxprEqn, site: Site) -> Product:
-    request = _scaled_dot.request(_compat.types_of(equation.invars), **equation.params)
-    a, b, recipe = request.a, request.b, name_of(equation.params["context"].recipe)
-    sizes = a.rows, b.rows, a.depth, a.batch or b.batch
-    return Product(*sizes, site.scope, site.source, recipe, **_verdict(equation, request))
+def _ours(equation: core.JaxprEqn, site: Site) -> list[Product]:
+    """The products of an equation, if its primitive is one of ours."""
+    primitive, parameters = equation.primitive, equation.params
+    avals, count = _compat.types_of(equation.invars), 1
+
+    def from_request(request: Request, recipe: Recipe | None) -> Product:
+        a, b = request.a, request.b
+        batch = a.batch or b.batch
+        return Product(a.rows, b.rows, a.depth, batch, site.scope, site.source, name_of(recipe))
+
+    if primitive is _plain_dot.plain_dot_p:
+        (result,) = _compat.types_of(equation.outvars)
+        request = _plain_dot.request(avals, result, **parameters)
+        product = dense_product(equation, site)
+    elif primitive is _scaled_dot.scaled_dot_p:
+        request = _scaled_dot.request(avals, **parameters)
+        product = from_request(request, parameters["context"].recipe)
+    elif primitive is _fused_dot.fused_dot_p:
+        request = _fused_lowering.request(avals, **parameters)
+        context = dict(parameters["product"]).get("context")
+        product = from_request(request, context and context.recipe)
+        count = len(parameters["tree"].unflatten(avals).weights)
+    elif primitive is _ragged_dot.ragged_dot_p:
+        request = ragged = _ragged_dot.request(avals, **parameters)
+        product, groups = from_request(request, parameters["recipe"]), ragged.groups
+        k = product.k if request.b.batch else groups.rows  # a quantized copy pads each group
+        product = dataclasses.replace(product, k=k, batch=(), groups=groups.count)
+    else:
+        return []
+    verdict = _verdict(equation, request)
+    scope, unfused = _fused_dot.split_scope(product.scope)
+    if unfused:
+        verdict["reason"] = "; ".join(filter(None, (verdict.get("reason"), f"unfused: {unfused}")))
+    return [dataclasses.replace(product, scope=scope, **verdict)] * count
 
 
 def _verdict(equation: core.JaxprEqn, request: Request) -> dict[str, Any]:

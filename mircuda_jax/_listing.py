@@ -22,6 +22,8 @@ class Product:
         source: `file:line` of the call.
         recipe: a preset's name, a `Recipe`, or `None` if nothing is quantized.
         kernel: the kernel that runs it, or `None` with a `reason`.
+        reason: beside a kernel, why the rest of its layer is not fused into it.
+        groups: how many groups a ragged product has, or else `None`.
     """
 
     m: int
@@ -33,6 +35,7 @@ class Product:
     recipe: RecipeLike = None
     kernel: str | None = None
     reason: str | None = None
+    groups: int | None = None
 
 
 def dense_product(equation: core.JaxprEqn, site: Site) -> Product:
@@ -42,6 +45,17 @@ def dense_product(equation: core.JaxprEqn, site: Site) -> Product:
     m, k = (math.prod(lhs[axis] for axis in group) for group in (left.free, left.contracted))
     n, batch = math.prod(rhs[axis] for axis in right.free), tuple(lhs[axis] for axis in left.batch)
     return Product(m, n, k, batch, site.scope, site.source)
+
+
+def ragged_product(equation: core.JaxprEqn, site: Site) -> Product:
+    """For JAX's `ragged_dot_general`."""
+    lhs, rhs, sizes = (aval.shape for aval in _compat.types_of(equation.invars))
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    left, right = split_axes(numbers.dot_dimension_numbers, (len(lhs), len(rhs)))
+    m, k = (math.prod(lhs[axis] for axis in group) for group in (left.free, left.contracted))
+    n = math.prod(rhs[axis] for axis in right.free if axis not in numbers.rhs_group_dimensions)
+    batch = tuple(lhs[axis] for axis in left.batch)
+    return Product(m, n, k, batch, site.scope, site.source, groups=sizes[-1])
 
 
 def suits_a_recipe(n: int, k: int) -> bool:

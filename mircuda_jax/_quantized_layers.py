@@ -58,11 +58,11 @@ def quantize_model(
     sharers: dict[Any, list[Any]] = {}
     for layer in layers:
         sharers.setdefault((id(layer.kernel), _features(layer)), []).append(layer)
-    for (_, features), group in sharers.items():
-        kernel = _quantized_variable(group[0].kernel, *features, chosen)
+    for (_, (inputs, outputs)), group in sharers.items():
+        kernel = _quantized_variable(group[0].kernel, inputs, outputs, chosen)
         for layer in group:
             layer.kernel = kernel
-            layer.dot_general = QuantizedDot(features[1])
+            layer.dot_general = QuantizedDot(outputs)
             layer.promote_dtype = KeepQuantized.of(layer.promote_dtype)
             if isinstance(layer, nnx.LinearGeneral):
                 layer.dot_general_cls = None
