@@ -1,5 +1,6 @@
 """Every reliance on a detail of JAX that may change between releases, each with its reason."""
 
+import contextlib
 import importlib
 import math
 import os
@@ -9,6 +10,8 @@ from typing import Any
 
 import jax
 import jax.export
+import jax.extend.mlir
+import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 from jax.interpreters import mlir, partial_eval
@@ -21,6 +24,8 @@ Aval = Any
 _Inline = getattr(jax, "Inline", None)
 INLINE_EARLY: Any = _Inline.JAX_EARLY if _Inline else True
 _INLINE_LATE = _Inline.JAX_LATE if _Inline else None
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def has_cuda_plugin() -> bool:
@@ -37,13 +42,6 @@ def hide_own_frames() -> None:
     source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 
-def source_line(equation: core.JaxprEqn) -> str:
-    """`file:line` of the user's code. JAX's summary goes on with a column and a function."""
-    place = source_info_util.summarize(equation.source_info).rsplit(" (", 1)[0]
-    parts = place.rsplit(":", 2)
-    return ":".join(parts[:2]) if len(parts) == 3 and parts[1].isdigit() else place
-
-
 def types_of(variables: Sequence[Any]) -> list[Aval]:
     """The abstract values of an equation's operands or results."""
     return [variable.aval for variable in variables]
@@ -54,10 +52,36 @@ def shapes_of(avals: Sequence[Aval]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
 
 
-def reshaped(like: Aval, shape: Sequence[int], dtype: Any) -> Aval:
+def reshaped(like: Aval, shape: Sequence[int], dtype: Any, sharding: Any = None) -> Aval:
     """An abstract value that varies over the same manual mesh axes as `like`."""
-    replicated = like.sharding.update(spec=jax.P(*[None] * len(shape)))
-    return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=replicated)
+    sharding = sharding or like.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def typed_sharding(aval: Aval) -> jax.NamedSharding | None:
+    """A value's sharding, if its mesh has Explicit axes. Otherwise its type says nothing."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def spec_entries(aval: Aval) -> tuple[Any, ...]:
+    """Iterating over a spec fails if it has reduced or unreduced axes."""
+    entries = tuple(aval.sharding.spec.partitions)
+    return entries + (None,) * (aval.ndim - len(entries))
+
+
+def with_entries(sharding: jax.NamedSharding, entries: Sequence[Any]) -> jax.NamedSharding:
+    """Another split of the axes, which keeps the mesh axes that are reduced or unreduced."""
+    return sharding.update(spec=sharding.spec.update(partitions=tuple(entries)))
+
+
+def with_axis(sharding: jax.NamedSharding, position: int, names: Any) -> jax.NamedSharding:
+    entries = sharding.spec.partitions
+    return with_entries(sharding, (*entries[:position], names, *entries[position:]))
+
+
+def mesh_of(avals: Sequence[Aval]) -> jax.sharding.AbstractMesh:
+    """The values' mesh. One that came from NumPy has the empty mesh, whatever the others have."""
+    return next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), _NO_MESH)
 
 
 def spans_devices(avals: Sequence[Aval]) -> bool:
@@ -76,6 +100,86 @@ def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
 
 def _partitions(mesh: Any, manual_axes: Any) -> bool:
     return math.prod(size for name, size in mesh.shape.items() if name not in manual_axes) > 1
+
+
+def partly_manual_mesh(context: mlir.LoweringRuleContext) -> jax.sharding.AbstractMesh | None:
+    """The mesh of the `shard_map` that is being lowered, with all its manual axes marked."""
+    axes = context.module_context.axis_context
+    if not isinstance(axes, mlir.SPMDAxisContext):
+        return None
+    manual = dict.fromkeys(axes.manual_axes, jax.sharding.AxisType.Manual)
+    return axes.mesh.abstract_mesh.update_axis_types(manual)
+
+
+def device_count(context: mlir.LoweringRuleContext) -> int:
+    axes: Any = context.module_context.axis_context
+    return axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
+
+
+def is_exported(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
+def uses_shardy() -> bool:
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+
+
+def with_device_assignment(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """`custom_partitioning` asserts that there are devices, which JAX supplies only if it sees that
+    primitive before lowering. Nothing reads more than their number."""
+    count = device_count(context)
+    axes = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    return context.replace(module_context=context.module_context.replace(axis_context=axes))
+
+
+def tiling(x: jax.ShapeDtypeStruct, devices: int) -> np.ndarray:
+    """The numbers of the devices that hold each tile of a partitioning callback's array."""
+    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
+    if not sharding.is_tiled():
+        return np.arange(devices).reshape(*[1] * x.ndim, -1)
+    tiles = sharding.tile_assignment_dimensions()[: x.ndim]
+    return np.reshape(sharding.tile_assignment_devices(), (*tiles, -1))
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    return jax.sharding.use_abstract_mesh(_NO_MESH)
+
+
+def lower_first(
+    context: mlir.LoweringRuleContext, values: Sequence[Any], function: Callable[..., Any]
+) -> tuple[mlir.LoweringRuleContext, list[Any], Any]:
+    """Lowers a function of the operands. Returns a context for whatever takes its results, their
+    values, and the tree of their types."""
+    types = []
+
+    def recorded(*arrays: jax.Array) -> list[jax.Array]:
+        results = function(*arrays)
+        types.append(jax.tree.map(jax.typeof, results))
+        return jax.tree.leaves(results)
+
+    # On a copy, because a context takes only one lowering.
+    values = list(mlir.lower_fun(recorded)(context.replace(), *values))
+    return context.replace(avals_in=jax.tree.leaves(types)), values, types[0]
+
+
+def lower_retyped(
+    context: mlir.LoweringRuleContext,
+    values: Sequence[Any],
+    function: Callable[..., Any],
+    mesh: jax.sharding.AbstractMesh = _NO_MESH,
+    shardings: Sequence[Any] = (),
+) -> Sequence[Any]:
+    """Lowers a function as if its operands had these shardings, or none. XLA makes that true."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        pairs = zip(shapes_of(context.avals_in), shardings or [None] * len(values), strict=True)
+        avals = [jax.core.ShapedArray(x.shape, x.dtype, sharding=sharding) for x, sharding in pairs]
+        return mlir.lower_fun(function)(context.replace(avals_in=avals), *values)
+
+
+def constrained_to_types(context: mlir.LoweringRuleContext, results: Sequence[Any]) -> list[Any]:
+    """Tells XLA the shardings that the results' types promise."""
+    pairs = zip(results, context.avals_out, strict=True)
+    return [jax.extend.mlir.lower_with_sharding_in_types(context, x, aval) for x, aval in pairs]
 
 
 def lowering_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
@@ -105,13 +209,14 @@ def treat_as_dot_in_remat(
     def rule(policy: Any, unknown: Any, available: Any, equation: core.JaxprEqn) -> Any:
         pairs = zip(equation.invars, available, strict=True)
         needed = [var for var, there in pairs if isinstance(var, core.Var) and not there]
+        yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
         if any(unknown):
-            return None, equation, [True], [True], needed
+            return None, equation, yes, yes, needed
         avals = types_of(equation.invars)
         verdict = policy(primitives.dot_general_p, *avals[:2], **as_dot(equation))
         if verdict is True or type(verdict).__name__ in ("SaveableType", "Offloadable"):
-            return equation, None, [False], [False], []
-        return equation, equation, [False], [True], needed
+            return equation, None, no, no, []
+        return equation, equation, no, yes, needed
 
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
 
@@ -134,6 +239,17 @@ def producer(value: Any, name: str) -> Any:
 def integers(operation: Any, attribute: str) -> tuple[int, ...]:
     """An operation's array attribute."""
     return tuple(mlir.ir.DenseI64ArrayAttr(operation.attributes[attribute]))
+
+
+def memory_order(value: Any) -> tuple[int, ...]:
+    """A value's axes from major to minor, looking through a transpose so that none is copied."""
+    while constraint := producer(value, "sdy.sharding_constraint"):
+        value = constraint.operands[0]
+    transpose = producer(value, "stablehlo.transpose")
+    if transpose is None:
+        return tuple(range(len(value.type.shape)))
+    permutation = integers(transpose, "permutation")
+    return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0]))
 
 
 def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:

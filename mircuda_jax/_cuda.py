@@ -4,7 +4,7 @@ These functions are traced during lowering. They bring operands into the form th
 reads, with XLA operations only where the kernel cannot take them as they are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -140,25 +140,32 @@ def quantize(
     options: Options,
     scales_k_major: bool = False,
     sizes: jax.Array | None = None,
+    maxima: Sequence[jax.Array | None] = (None, None),
 ) -> tuple[Any, Any]:
     """K-major copies of the operand in `forward` and of its transpose in `backward`, from one read.
 
     The two formats have the same storage and rounding; where one is `None`, so is its copy. Scales
     that are not K-major are a little faster to write and to read. With `sizes`, the matrices of a
-    stack whose groups have no rows may be left unread, and their copies unwritten.
+    stack whose groups have no rows may be left unread, and their copies unwritten. A copy whose
+    blocks reach onto other devices is given their `maxima`, which lie as the operand does.
     """
     if not operand.k_major:
-        return quantize(operand.T, backward, forward, options, scales_k_major, sizes)[::-1]
+        return quantize(operand.T, backward, forward, options, scales_k_major, sizes, maxima[::-1])[
+            ::-1
+        ]
     requests = {"straight": (operand, forward), "transposed": (operand.T, backward)}
     wanted = {name: (source, format) for name, (source, format) in requests.items() if format}
-    extents = {name: _extent(*request) for name, request in wanted.items()}
+    known = {name: x for name, x in zip(requests, maxima, strict=True) if x is not None}
+    extents = {name: _extent(*request, name in known) for name, request in wanted.items()}
     if not (has_quantize_kernel(operand, options) and all(extents.values())):
-        return _reference.quantize_both_ways(operand, forward, backward, scales_k_major)
+        return _reference.quantize_both_ways(operand, forward, backward, scales_k_major, maxima)
 
     x = quantizable(operand.values)
     operands, results = [x], []
     for name, (source, format) in wanted.items():
-        if extents[name] == "given":
+        if name in known:
+            operands.append(known[name])
+        elif extents[name] == "given":
             laid = format if source.k_major else format.T
             operands.append(_reference.block_maxima(x, (laid.rows, laid.depth)))
         scale_shape = format.scale_shape(source.rows, source.depth)[:: 1 if scales_k_major else -1]
@@ -204,13 +211,13 @@ def has_quantize_kernel(operand: Operand, options: Options) -> bool:
     return sizes_fit and options.target().is_hopper
 
 
-def _extent(operand: Operand, format: Format) -> str | None:
+def _extent(operand: Operand, format: Format, has_maxima: bool = False) -> str | None:
     """The kernel's name for a format's block (see ffi/kernels/quantize.cuh), if it has one."""
 
     def is_128(block: int | None, size: int) -> bool:
         return block == 128 or (size <= 128 and covers(block, size))
 
-    if is_128(format.depth, operand.depth):
+    if is_128(format.depth, operand.depth) and not has_maxima:
         if format.rows == 1:
             return "line"
         if is_128(format.rows, operand.rows):

@@ -20,6 +20,7 @@ from mircuda_jax import (
 from mircuda_jax._device import cuda_device
 from mircuda_jax._listing import Product, dense_product, ragged_product
 from mircuda_jax._lowering import Request
+from mircuda_jax._partitioning import obstacle
 from mircuda_jax._problems import NoKernel
 from mircuda_jax._programs import DENSE, RAGGED, Site, bodies, enters, hiding_flags, plain_jaxpr
 from mircuda_jax._recipes import Recipe, name_of
@@ -142,7 +143,7 @@ def _verdict(equation: core.JaxprEqn, request: Request) -> dict[str, Any]:
         return {"reason": "it is empty"}
     types = _compat.types_of([*equation.invars, *equation.outvars])
     try:
-        choice = request.choose(_compat.spans_devices(types))
+        choice = request.choose(obstacle(types) if _compat.spans_devices(types) else None)
     except NoKernel as reason:
         return {"reason": str(reason)}
     if request.options.device is None and cuda_device() is None:

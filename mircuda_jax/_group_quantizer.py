@@ -91,7 +91,7 @@ def _transpose(
     for copy in jax.tree.unflatten(jax.tree.structure(types), cotangents):
         if copy and type(copy.values) is not ad.Zero:
             how = {"format": copy.format, "dtype": x.aval.dtype, "scales_k_major": False, **rest}
-            part = _quantizer.dequantize_p.bind(copy.values, copy.scales, **how)
+            part = _quantizer.dequantize_p.bind(copy.values, copy.scales, ranks=(1, 1), **how)
             is_live = groups.is_live()[:, None]
             parts.append(groups.unpad(part.T) if copy.is_padded else jnp.where(is_live, part, 0))
     return [sum(parts[1:], parts[0]) if parts else None, *[None] * (len(leaves) - 1)]

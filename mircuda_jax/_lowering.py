@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.interpreters import mlir
 
 from mircuda_jax import _compat, _cuda
 from mircuda_jax._operands import Operand, result_shape
 from mircuda_jax._options import Options
+from mircuda_jax._partitioning import by_platform, obstacle
 from mircuda_jax._problems import Choice, NoKernel, choose
 
 
@@ -41,12 +41,10 @@ class Request:
     def is_empty(self) -> bool:
         return 0 in (*result_shape(self.a, self.b), self.a.depth)
 
-    def choose(self, is_partitioned: bool) -> Choice:
-        """Raises `NoKernel` if the product goes to XLA."""
-        if self.obstacle:
-            raise NoKernel(self.obstacle)
-        if is_partitioned:
-            raise NoKernel("the program is partitioned over devices outside shard_map")
+    def choose(self, obstacle: str | None = None) -> Choice:
+        """Raises `NoKernel` if the product goes to XLA, as it does if there is an `obstacle`."""
+        if reason := self.obstacle or obstacle:
+            raise NoKernel(reason)
         return choose(self.a, self.b, self.dtype, self.precision, self.options)
 
 
@@ -56,39 +54,54 @@ def lower_by_platform(
     on_cuda: Callable[..., Any],
     elsewhere: Callable[..., Any],
 ) -> Any:
-    """Lowers whichever function suits the platform, or both for an export to several."""
-    platforms = _compat.lowering_platforms(context)
+    """Lowers whichever function suits the platform. Neither has to follow sharding types."""
+    function = by_platform(_compat.lowering_platforms(context), on_cuda, elsewhere)
 
-    def function(*arrays: jax.Array) -> Any:
-        if "cuda" not in platforms:
-            return elsewhere(*arrays)
-        if len(platforms) == 1:
-            return on_cuda(*arrays)
-        return lax.platform_dependent(*arrays, cuda=on_cuda, default=elsewhere)
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(function(*arrays))
 
-    return mlir.lower_fun(lambda *arrays: jax.tree.leaves(function(*arrays)))(context, *values)
+    if not _compat.mesh_of([*context.avals_in, *context.avals_out]).explicit_axes:
+        return mlir.lower_fun(flat)(context, *values)
+    return _compat.constrained_to_types(context, _compat.lower_retyped(context, values, flat))
 
 
-def lower_product(
+def partitioning_obstacle(context: mlir.LoweringRuleContext) -> str | None:
+    """Why this operation cannot be split over the program's devices, if it has several."""
+    if not _compat.is_partitioned(context):
+        return None
+    return obstacle([*context.avals_in, *context.avals_out], _compat.is_exported(context))
+
+
+def choose_or_report(context: mlir.LoweringRuleContext, request: Request) -> Choice | None:
+    """The kernel for the whole product, or `None` if the product goes to XLA on every platform."""
+    is_for_cuda = "cuda" in _compat.lowering_platforms(context)
+    if request.is_empty or not (is_for_cuda or _compat.is_partitioned(context)):
+        return None
+    try:
+        return request.choose(partitioning_obstacle(context))
+    except NoKernel as reason:
+        if is_for_cuda:
+            _report_fallback(request, reason)
+        return None
+
+
+def device_product(request: Request, a: Operand, b: Operand) -> jax.Array:
+    """One device's part of a product that has a kernel, with a plan for its own sizes."""
+    choice = dataclasses.replace(request, a=a, b=b).choose()
+    return _cuda.product(a, b, request.dtype, choice, request.options)
+
+
+def lower_on_one_device(
     context: mlir.LoweringRuleContext,
     values: Sequence[Any],
     request: Request,
-    to_operands: Callable[..., tuple[Operand, Operand]],
+    choice: Choice,
+    to_operands: Callable[..., Sequence[Operand]],
     through_xla: Callable[..., jax.Array],
-    through_xla_on_cuda: Callable[..., jax.Array] | None = None,
 ) -> Any:
     """Lowers a product whose inputs `to_operands` flattens, `b`'s arrays being the last of them."""
     (result,) = context.avals_out
     count = len(values)
-    choice = None
-    if "cuda" in _compat.lowering_platforms(context) and not request.is_empty:
-        try:
-            choice = request.choose(_compat.is_partitioned(context))
-        except NoKernel as reason:
-            _report_fallback(request, reason)
-    if choice is None:
-        return lower_by_platform(context, values, through_xla_on_cuda or through_xla, through_xla)
-
     stack = _find_stack(context, values, request, choice)
     if stack is not None:
         values = [*values, *stack.values]
@@ -118,19 +131,10 @@ def _report_fallback(request: Request, reason: NoKernel) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def memory_order(value: Any) -> tuple[int, ...]:
-    """A value's axes from major to minor, looking through a transpose so that none is copied."""
-    transpose = _compat.producer(value, "stablehlo.transpose")
-    if transpose is None:
-        return tuple(range(len(value.type.shape)))
-    permutation = _compat.integers(transpose, "permutation")
-    return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0]))
-
-
-def is_transpose(matrices: Any) -> bool:
-    """Whether a value's last two axes lie swapped in memory."""
-    order = memory_order(matrices)
-    return order[-1] == len(order) - 2
+def is_transpose(matrices: Any, ranks: tuple[int, int] = (1, 1)) -> bool:
+    """Whether a value's last two groups of axes, of so many each, lie swapped in memory."""
+    order = _compat.memory_order(matrices)
+    return all(ranks) and 0 <= order[-1] - (len(order) - sum(ranks)) < ranks[0]
 
 
 @dataclasses.dataclass(frozen=True)

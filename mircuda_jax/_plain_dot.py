@@ -14,9 +14,12 @@ from jax.extend.core.primitives import dot_general_p
 from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat
-from mircuda_jax._lowering import Request, lower_product, memory_order
+from mircuda_jax._lowering import Request, choose_or_report, device_product, lower_on_one_device
 from mircuda_jax._operands import Operand, flatten, split_axes
 from mircuda_jax._options import Options
+from mircuda_jax._partitioning import Partitioned, lower_partitioned
+from mircuda_jax._shard import Shard
+from mircuda_jax._splits import Rule, plain_axes
 from mircuda_jax._tracing import Dot, Traced, with_dot
 
 plain_dot_p = core.Primitive("mircuda_dot")
@@ -70,18 +73,42 @@ def request(
     return Request(a, b, result.dtype, parameters["precision"], options, obstacle, is_reshape)
 
 
+def rule(avals: Sequence[_compat.Aval], *, dimension_numbers: Any, **_: Any) -> Rule:
+    """The factors of an equation's axes."""
+    operands, free = [], []
+    for side, axes in zip(
+        "mn", split_axes(dimension_numbers, [x.ndim for x in avals]), strict=True
+    ):
+        groups = {"b": axes.batch, side: axes.free, "k": axes.contracted}
+        names = {axis: f"{kind}{i}" for kind in groups for i, axis in enumerate(groups[kind])}
+        operands.append(plain_axes(*(names[axis] for axis in sorted(names))))
+        free += [names[axis] for axis in axes.free]
+    result = plain_axes(*(names[axis] for axis in axes.batch), *free)
+    return Rule(tuple(operands), (result,), tuple(names[axis] for axis in axes.contracted))
+
+
 def _lower(
     context: mlir.LoweringRuleContext, *values: Any, options: Options, **parameters: Any
 ) -> Any:
-    avals = context.avals_in
-    orders = list(map(memory_order, values))
-    return lower_product(
-        context,
-        values,
-        request(avals, context.avals_out[0], orders, options=options, **parameters),
-        functools.partial(_operands, parameters["dimension_numbers"], orders),
-        functools.partial(dot_general_p.bind, **parameters),
-    )
+    orders = list(map(_compat.memory_order, values))
+    asked = request(context.avals_in, context.avals_out[0], orders, options=options, **parameters)
+    choice = choose_or_report(context, asked)
+    if choice is None:
+        return mlir.lower_fun(dot_general_p.bind, False)(context, *values, **parameters)
+
+    parameters["out_sharding"] = None
+    to_operands = functools.partial(_operands, parameters["dimension_numbers"], orders)
+    through_xla = functools.partial(dot_general_p.bind, **parameters)
+    if not _compat.is_partitioned(context):
+        return lower_on_one_device(context, values, asked, choice, to_operands, through_xla)
+
+    def per_device(shard: Shard, *pair: jax.Array) -> jax.Array:
+        y = device_product(asked, *to_operands(*pair)) if shard.on_cuda else through_xla(*pair)
+        return shard.sum(y.reshape(shard.result_shape()))
+
+    key = parameters, options, options.target()
+    factors = rule(context.avals_in, **parameters)
+    return lower_partitioned(context, values, Partitioned(factors, per_device, key))
 
 
 plain_dot_p.def_effectful_abstract_eval(_abstract_eval)

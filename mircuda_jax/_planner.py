@@ -27,7 +27,7 @@ _SHARED_BYTES = 228 * 1024
 # Enough requests to keep DRAM busy. More only lengthen the queue that everything else waits in.
 _BYTES_IN_FLIGHT = 8 * 2**20
 _FEW_ROWS = (8, 16, 32, 64, 128)
-_MOST_ROWS_TO_QUANTIZE = 32
+MOST_ROWS_TO_QUANTIZE = 32
 
 _Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
 
@@ -81,7 +81,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
     if problem.m > _FEW_ROWS[-1] or not problem.a.k_major:
         return
     tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
-    quantizes = problem.raw_tokens is not None and tile_m <= _MOST_ROWS_TO_QUANTIZE
+    quantizes = problem.raw_tokens is not None and tile_m <= MOST_ROWS_TO_QUANTIZE
     for tile_n, split in itertools.product((64, 128), (1, 2, 3, 4, 8)):
         if split > min(problem.k_blocks, device.multiprocessors) or tile_n - 64 >= problem.n:
             continue

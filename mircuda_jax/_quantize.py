@@ -1,9 +1,7 @@
 """Making quantized arrays."""
 
 import functools
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax import _compat, _options, _quantizer, _reference
-from mircuda_jax._operands import Format, Operand, block_count
+from mircuda_jax._operands import Format, Operand
 from mircuda_jax._quantized_array import QuantizedArray, fit_block, with_recipe
 from mircuda_jax._recipes import E4M3, Block, RecipeLike, as_recipe, as_storage
 
@@ -75,32 +73,30 @@ def _quantize(
     x: jax.Array, block: Block, storage: np.dtype, power_of_two: bool, transposed: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The values and scales of `x`, with their last two axes swapped if `transposed`."""
-    full_block = (1,) * (x.ndim - len(block)) + block
-    scale_shape = tuple(map(block_count, x.shape, full_block))
+    x = lax.stop_gradient(x)
+    if x.ndim == 0 or any(extent != 1 for extent in block[:-2]):
+        return _quantize_in_xla(x, block, storage, power_of_two)
+    rows, depth = (1, 1, *block)[-2:]
+    format = Format(storage, rows, depth, power_of_two)
+    # Rows that are scaled alone need no batch axis to keep them apart.
+    row_axes = x.ndim - 1 if format.rows == 1 and not transposed else 1
+    source = Operand(x, k_major=not transposed, row_axes=row_axes)
+    copy, _ = _quantizer.quantize(
+        source, format.T if transposed else format, None, _options.current(), True
+    )
+    return _compat.safe_to_update((copy.values, copy.scales))
+
+
+def _quantize_in_xla(
+    x: jax.Array, block: Block, storage: np.dtype, power_of_two: bool
+) -> tuple[jax.Array, jax.Array]:
+    """For blocks that span more axes than a matrix has."""
+    like = jax.typeof(x)
+    entries = _compat.spec_entries(like)
+    pairs = zip(entries, (1,) * (x.ndim - len(block)) + block, strict=True)
+    specs = jax.P(*entries), jax.P(*(names if extent == 1 else None for names, extent in pairs))
 
     def run(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = lax.stop_gradient(x)
-        if x.ndim == 0 or any(extent != 1 for extent in full_block[:-2]):
-            return _reference.quantize_blocks(x, block, storage, power_of_two)
-        rows, depth = (1, 1, *block)[-2:]
-        format = Format(storage, rows, depth, power_of_two)
-        # Rows that are scaled alone need no batch axis to keep them apart.
-        kept = 1 if format.rows == 1 and not transposed else 2
-        matrices = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-kept]), *x.shape[-kept:])
-        source = Operand(matrices, k_major=not transposed)
-        copy, _ = _quantizer.quantize(
-            source, format.T if transposed else format, None, _options.current(), True
-        )
-        values, scales = _compat.safe_to_update((copy.values, copy.scales))
-        return values.reshape(stored(x.shape)), scales.reshape(stored(scale_shape))
+        return _reference.quantize_blocks(x, block, storage, power_of_two)
 
-    def stored(axes: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*axes[:-2], axes[-1], axes[-2]) if transposed else axes
-
-    like = jax.typeof(x)
-    value_spec = tuple(like.sharding.spec)
-    scale_spec = tuple(
-        axes if extent == 1 else None for axes, extent in zip(value_spec, full_block, strict=True)
-    )
-    specs = jax.P(*stored(value_spec)), jax.P(*stored(scale_spec))
     return _compat.with_auto_axes(run, like, specs)(x)

@@ -11,7 +11,17 @@ import numpy as np
 from jax import lax
 
 from mircuda_jax import _compat, _reference, _training  # noqa: F401 (registers the derivatives)
-from mircuda_jax._operands import Axes, Format, Operand, covers, flatten, merge_axes, split_axes
+from mircuda_jax._operands import (
+    Axes,
+    Format,
+    Operand,
+    arrange,
+    covers,
+    group_axes,
+    split_axes,
+    swap_trailing,
+    swapped_axes,
+)
 from mircuda_jax._options import Options
 from mircuda_jax._plain_dot import plain_dot
 from mircuda_jax._quantized_array import QuantizedArray
@@ -41,11 +51,8 @@ def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) ->
             lhs, rhs = (Traced(dequantized(x)) for x in pair)
             return plain_dot(options)(lhs, rhs, parameters, result)
 
-        def product(*pair: Any) -> jax.Array:
-            weight_is_first = lhs.position > rhs.position
-            return _product(pair, numbers, weight_is_first, result, recipe, options, has_weight)
-
-        return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair)
+        weight_is_first = lhs.position > rhs.position
+        return _product(pair, numbers, weight_is_first, result, recipe, options, has_weight)
 
     return dot
 
@@ -74,14 +81,20 @@ def _product(
     tokens = tokens.replace(format=tokens.format or activation_format(recipe))
     second_format = weight_format(recipe) if has_weight else activation_format(recipe)
     weight = weight.replace(format=weight.format or second_format)
-    y = scaled_dot(tokens, weight, result.dtype, Context(recipe, options))
-    return (y.mT if is_swapped != weight_is_first else y).reshape(result.shape)
+    context = Context(recipe, options, _compat.typed_sharding(result))
+    if is_swapped == weight_is_first:
+        return scaled_dot(tokens, weight, result.dtype, context)
+    order = swapped_axes(result.ndim, weight.row_axes, tokens.row_axes)
+    entries = [_compat.spec_entries(result)[axis] for axis in order]
+    context = context.giving(context.sharding and _compat.with_entries(context.sharding, entries))
+    y = scaled_dot(tokens, weight, result.dtype, context)
+    return swap_trailing(y, tokens.row_axes, weight.row_axes)
 
 
 def _flatten(x: Any, axes: Axes) -> Operand:
     if not isinstance(x, QuantizedArray):
         is_wide_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
-        return flatten(jnp.asarray(x) if is_wide_float else jnp.asarray(x, np.float32), axes)
+        return arrange(jnp.asarray(x) if is_wide_float else jnp.asarray(x, np.float32), axes)
 
     x.check()
     stored = x.stored_axes
@@ -94,11 +107,22 @@ def _flatten(x: Any, axes: Axes) -> Operand:
             if extent not in (x.full_block[axis], None):
                 times = None if x.full_block[axis] is None else x.full_block[axis] // extent  # type: ignore[operator]
                 count = -(-x.shape[axis] // extent)
-                scales = _reference.spread(scales, stored[axis], times, count)
+                scales = _spread(scales, stored[axis], times, count)
         extents[group] = wanted[-1] if group else 1
     groups = [[stored[axis] for axis in group] for group in axes.groups(k_major)]
     format = Format(values.dtype, extents[axes.free], extents[axes.contracted])
-    return Operand(merge_axes(values, groups), merge_axes(scales, groups), format, k_major, k_major)
+    operand = Operand(
+        group_axes(values, groups), group_axes(scales, groups), format, k_major, k_major
+    )
+    return operand.replace(row_axes=len(axes.free), depth_axes=len(axes.contracted))
+
+
+def _spread(scales: jax.Array, axis: int, times: int | None, count: int) -> jax.Array:
+    def spread(scales: jax.Array) -> jax.Array:
+        return _reference.spread(scales, axis, times, count)
+
+    like = jax.typeof(scales)
+    return _compat.with_auto_axes(spread, like, like.sharding.spec)(scales)
 
 
 def _mergeable_block(x: QuantizedArray, group: Sequence[int]) -> list[int | None]:

@@ -10,6 +10,8 @@ twice to a function that uses one residual in two places. Their scales are there
 form whose sum overflows, so that the answer is NaN rather than wrong.
 """
 
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -20,11 +22,16 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _cuda, _reference
-from mircuda_jax._lowering import is_transpose, lower_by_platform
-from mircuda_jax._operands import Format, Operand
+from mircuda_jax._cut_blocks import Factors, quantize_shard
+from mircuda_jax._lowering import is_transpose, lower_by_platform, partitioning_obstacle
+from mircuda_jax._operands import Format, Operand, block_counts, swap_trailing
 from mircuda_jax._options import Options
+from mircuda_jax._partitioning import Partitioned, follow_types, lower_partitioned
+from mircuda_jax._shard import Shard
+from mircuda_jax._splits import Rule
 
-# x -> values and scales of x in the format `straight`, then of x.mT in `transposed`.
+# x -> values and scales of x in the format `straight`, then of its transpose in `transposed`. Its
+# rows and its depth have `ranks` axes.
 quantize_p = core.Primitive("mircuda_quantize")
 quantize_p.multiple_results = True
 # values, scales -> x, for the copy of x that `quantize_p` made.
@@ -43,14 +50,10 @@ def quantize(
         return quantize(operand.T, backward, forward, options, scales_k_major)[::-1]
     if forward is None and backward is None:
         return None, None
-    parameters = {"scales_k_major": scales_k_major, "sealed": False, "options": options}
-    arrays = iter(
-        quantize_p.bind(operand.values, straight=forward, transposed=backward, **parameters)
-    )
-    return (
-        forward and Operand(next(arrays), next(arrays), forward, True, scales_k_major),
-        backward and Operand(next(arrays), next(arrays), backward, True, scales_k_major),
-    )
+    layout: dict[str, Any] = {"ranks": operand.ranks(True), "scales_k_major": scales_k_major}
+    layout |= {"straight": forward, "transposed": backward}
+    arrays = quantize_p.bind(operand.values, sealed=False, options=options, **layout)
+    return jax.tree.unflatten(jax.tree.structure(_copies(operand.values, **layout)), arrays)
 
 
 def dequantize(operand: Operand, dtype: Any, options: Options) -> Operand:
@@ -61,11 +64,12 @@ def dequantize(operand: Operand, dtype: Any, options: Options) -> Operand:
         operand.scales,
         format=operand.format if operand.k_major else operand.format.T,
         dtype=np.dtype(dtype),
+        ranks=operand.ranks(operand.k_major),
         scales_k_major=operand.scales_k_major == operand.k_major,
         sealed=False,
         options=options,
     )
-    return Operand(values, k_major=operand.k_major)
+    return operand.replace(values=values, scales=None, format=None, is_padded=False)
 
 
 def _seal(scales: jax.Array) -> jax.Array:
@@ -79,41 +83,79 @@ def _unseal(sealed: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(sealed), scales, np.float32(np.nan))
 
 
-def _quantize_types(
-    x: Any, *, straight: Format | None, transposed: Format | None, scales_k_major: bool, **_: Any
-) -> Any:
-    types = []
-    for format, shape in (straight, x.shape[-2:]), (transposed, x.shape[:-3:-1]):
-        if format:
-            scale_shape = format.scale_shape(*shape)[:: 1 if scales_k_major else -1]
-            types += [(shape, format.storage), (scale_shape, np.dtype(np.float32))]
-    return [_compat.reshaped(x, (*x.shape[:-2], *shape), dtype) for shape, dtype in types]
+def _source(x: Any, ranks: tuple[int, int]) -> Operand:
+    return Operand(x, row_axes=ranks[0], depth_axes=ranks[1])
+
+
+def _copies(
+    x: Any, *, straight: Format | None, transposed: Format | None, ranks: Any, scales_k_major: bool
+) -> tuple[Any, Any]:
+    """The two copies, holding shapes and types."""
+
+    def copy(source: Operand, format: Format) -> Operand:
+        rows, depth = source.row_shape, source.depth_shape
+        counts = [block_counts(rows, format.rows), block_counts(depth, format.depth)]
+        first, second = counts if scales_k_major else counts[::-1]
+        return source.replace(
+            values=jax.ShapeDtypeStruct((*source.batch, *rows, *depth), format.storage),
+            scales=jax.ShapeDtypeStruct((*source.batch, *first, *second), np.float32),
+            format=format,
+            k_major=True,
+            scales_k_major=scales_k_major,
+        )
+
+    source = _source(x, ranks)
+    return straight and copy(source, straight), transposed and copy(source.T, transposed)
+
+
+def _rule(source: Operand, copies: tuple[Any, Any]) -> Rule:
+    factors = Factors.of(source)
+    pairs = zip((factors, factors.T), copies, strict=True)
+    results = tuple(axes for names, copy in pairs if copy for axes in names.axes(copy))
+    return Rule(tuple(factors.axes(source)), results)
+
+
+def _quantize_types(x: Any, *, sealed: bool, options: Options, **layout: Any) -> Any:
+    copies = _copies(x, **layout)
+    shardings = (
+        follow_types(_rule(_source(x, layout["ranks"]), copies), x) if x.size else repeat(None)
+    )
+    pairs = zip(jax.tree.leaves(copies), shardings, strict=False)
+    return [_compat.reshaped(x, y.shape, y.dtype, sharding) for y, sharding in pairs]
 
 
 def _lower_quantize(
-    context: mlir.LoweringRuleContext,
-    value: Any,
-    *,
-    straight: Format | None,
-    transposed: Format | None,
-    scales_k_major: bool,
-    sealed: bool,
-    options: Options,
+    context: mlir.LoweringRuleContext, value: Any, *, sealed: bool, options: Options, **layout: Any
 ) -> Any:
-    def arrays(copies: Any) -> list[Any]:
-        return [(q.values, _seal(q.scales) if sealed else q.scales) for q in copies if q]
+    ranks, scales_k_major = layout["ranks"], layout["scales_k_major"]
+    formats = layout["straight"], layout["transposed"]
+    is_k_major, whole = not is_transpose(value, ranks), _source(context.avals_in[0], ranks)
 
-    def on_cuda(x: jax.Array) -> list[Any]:
-        operand = Operand(x).laid(not is_transpose(value))
-        return arrays(_cuda.quantize(operand, straight, transposed, options, scales_k_major))
+    def arrays(copies: Any, shapes: Sequence[Sequence[int]]) -> list[jax.Array]:
+        pairs = [(q.values, _seal(q.scales) if sealed else q.scales) for q in copies if q]
+        return list(map(jnp.reshape, jax.tree.leaves(pairs), shapes))
 
-    def elsewhere(x: jax.Array) -> list[Any]:
-        return arrays(
-            _reference.quantize_both_ways(Operand(x), straight, transposed, scales_k_major)
-        )
+    def on_cuda(x: jax.Array) -> list[jax.Array]:
+        operand = _source(x, ranks).laid(is_k_major).merged()
+        copies = _cuda.quantize(operand, *formats, options, scales_k_major)
+        return arrays(copies, [y.shape for y in context.avals_out])
 
-    is_partitioned = _compat.is_partitioned(context)
-    return lower_by_platform(context, [value], elsewhere if is_partitioned else on_cuda, elsewhere)
+    def elsewhere(x: jax.Array) -> list[jax.Array]:
+        copies = _reference.quantize_both_ways(_source(x, ranks).merged(), *formats, scales_k_major)
+        return arrays(copies, [y.shape for y in context.avals_out])
+
+    def per_device(shard: Shard, x: jax.Array) -> list[jax.Array]:
+        operand = _source(x, ranks).laid(is_k_major).merged()
+        copies = quantize_shard(shard, operand, Factors.of(whole), formats, options, scales_k_major)
+        return arrays(copies, [shard.part_of(y.shape, i) for i, y in enumerate(context.avals_out)])
+
+    if not _compat.is_partitioned(context):
+        return lower_by_platform(context, [value], on_cuda, elsewhere)
+    if partitioning_obstacle(context) or not whole.values.size:
+        return lower_by_platform(context, [value], elsewhere, elsewhere)
+    rule = _rule(whole, _copies(whole.values, **layout))
+    key = layout, sealed, options, options.target()
+    return lower_partitioned(context, [value], Partitioned(rule, per_device, key))
 
 
 def _quantize_jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:
@@ -126,22 +168,21 @@ def _quantize_jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:
 def _quantize_transpose(
     cotangents: Any, x: Any, *, straight: Format | None, transposed: Format | None, **rest: Any
 ) -> Any:
-    parts, arrays = [], iter(cotangents)
+    parts, arrays, ranks = [], iter(cotangents), rest.pop("ranks")
     for format, flip in (straight, False), (transposed, True):
         if format is None:
             continue
         values, scales = next(arrays), next(arrays)
         if type(values) is not ad.Zero:
-            part = dequantize_p.bind(values, scales, format=format, dtype=x.aval.dtype, **rest)
-            parts.append(part.mT if flip else part)
+            how = {"format": format, "dtype": x.aval.dtype, "ranks": ranks[::-1] if flip else ranks}
+            part = dequantize_p.bind(values, scales, **how, **rest)
+            parts.append(swap_trailing(part, *ranks[::-1]) if flip else part)
     return [sum(parts[1:], parts[0]) if parts else None]
 
 
 def _quantize_batch(operands: Any, axes: Any, **parameters: Any) -> Any:
-    x = jnp.moveaxis(operands[0], axes[0], 0)
-    leading = x.shape[:-2]
-    results = quantize_p.bind(lax.collapse(x, 0, len(leading)), **parameters)
-    return [y.reshape(*leading, *y.shape[1:]) for y in results], [0] * len(results)
+    results = quantize_p.bind(jnp.moveaxis(operands[0], axes[0], 0), **parameters)
+    return results, [0] * len(results)
 
 
 def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
@@ -158,18 +199,22 @@ def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
     return [True], equation.replace(params=parameters, outvars=results)
 
 
-def _dequantize(
-    values: jax.Array,
-    scales: jax.Array,
-    *,
+def _lower_dequantize(
+    context: mlir.LoweringRuleContext,
+    *values: Any,
     format: Format,
     dtype: Any,
+    ranks: tuple[int, int],
     scales_k_major: bool,
     sealed: bool,
     **_: Any,
-) -> jax.Array:
-    operand = Operand(values, _unseal(scales) if sealed else scales, format, True, scales_k_major)
-    return _reference.dequantize(operand, dtype).values
+) -> Any:
+    def run(x: jax.Array, scales: jax.Array) -> jax.Array:
+        scales = _unseal(scales) if sealed else scales
+        q = _source(x, ranks).replace(scales=scales, format=format, scales_k_major=scales_k_major)
+        return _reference.dequantize(q.merged(), dtype).values.reshape(x.shape)
+
+    return lower_by_platform(context, values, run, run)
 
 
 def _dequantize_jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:
@@ -189,9 +234,7 @@ def _dequantize_transpose(cotangent: Any, *_: Any, format: Format, dtype: Any, *
 def _dequantize_batch(operands: Any, axes: Any, **parameters: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     moved = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
-    leading = moved[0].shape[:-2]
-    x = dequantize_p.bind(*(lax.collapse(x, 0, len(leading)) for x in moved), **parameters)
-    return x.reshape(*leading, *x.shape[1:]), 0
+    return dequantize_p.bind(*moved, **parameters), 0
 
 
 quantize_p.def_abstract_eval(_quantize_types)
@@ -203,10 +246,10 @@ _compat.on_dead_results(quantize_p, _drop_unused_copy)
 mlir.register_lowering(quantize_p, _lower_quantize, cacheable=False)
 
 dequantize_p.def_abstract_eval(
-    lambda values, scales, *, dtype, **_: _compat.reshaped(values, values.shape, dtype)
+    lambda values, scales, *, dtype, **_: values.update(dtype=dtype, weak_type=False)
 )
 _compat.run_eagerly_through_jit(dequantize_p)
 ad.primitive_jvps[dequantize_p] = _dequantize_jvp
 ad.primitive_transposes[dequantize_p] = _dequantize_transpose
 batching.primitive_batchers[dequantize_p] = _dequantize_batch
-mlir.register_lowering(dequantize_p, mlir.lower_fun(_dequantize, multiple_results=False))
+mlir.register_lowering(dequantize_p, _lower_dequantize)

@@ -200,7 +200,7 @@ def _multiply(
     if recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
         a, b = map(flatten, pair, axes)
         return ragged_product(a, b, groups, dtype, options, precision=precision)
-    a, b = map(_quantized_dot._flatten, pair, axes)
+    a, b = (x.merged() for x in map(_quantized_dot._flatten, pair, axes))
     quantized = [(x, y) for x, y in zip(pair, (a, b), strict=True) if y.is_quantized]
     recipe = _quantized_dot._agreed_recipe(recipe, quantized[::-1])
     a = a.replace(format=a.format or activation_format(recipe))

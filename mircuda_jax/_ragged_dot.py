@@ -51,9 +51,9 @@ class RaggedRequest(Request):
     def is_empty(self) -> bool:
         return 0 in (self.a.rows, self.b.rows, self.groups.rows, self.a.depth, self.groups.count)
 
-    def choose(self, is_partitioned: bool) -> Any:
-        if is_partitioned:
-            raise NoKernel("the program is partitioned over devices outside shard_map")
+    def choose(self, obstacle: str | None = None) -> Any:
+        if obstacle:
+            raise NoKernel(obstacle)
         pair = self.a, self.b
         return _ragged_cuda.choose_ragged(
             *pair, self.groups, self.dtype, self.precision, self.options
@@ -101,7 +101,10 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, tree: Any, **paramet
     on_cuda = functools.partial(through_xla, lax.Precision.DEFAULT)
     if "cuda" in _compat.lowering_platforms(context) and not asked.is_empty:
         try:
-            on_cuda = functools.partial(on_kernels, asked.choose(_compat.is_partitioned(context)))
+            on_cuda = functools.partial(
+                on_kernels,
+                asked.choose("it is partitioned" if _compat.is_partitioned(context) else None),
+            )
         except NoKernel as reason:
             _report_fallback(asked, reason)
     elsewhere = functools.partial(through_xla, lax.Precision.HIGHEST)

@@ -4,6 +4,7 @@
 FP8 conversion and maximum each differ between backends, so none of them is relied on.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -74,6 +75,22 @@ def block_maxima(x: jax.Array, block: tuple[int | None, ...]) -> jax.Array:
     return _floats(blocks.max(tuple(range(leading + 1, len(shape), 2)), initial=0))
 
 
+def scales_of(maxima: jax.Array, storage: np.dtype, power_of_two: bool) -> jax.Array:
+    scales = _flush_subnormals(_divide(maxima, jnp.full_like(maxima, _largest(storage))))
+    if power_of_two:
+        rounded = _floats(_bits(scales) + _MANTISSA & _EXPONENT)
+        scales = jnp.where(jnp.isfinite(scales), rounded, scales)
+    return scales
+
+
+def scaled_down(x: jax.Array, each: jax.Array, storage: np.dtype) -> jax.Array:
+    """The quantized values, given the scale of each."""
+    largest = _largest(storage)
+    quotients = _divide(_flush_subnormals(x.astype(np.float32)), each)
+    usable = (each > 0) & jnp.isfinite(each)
+    return _round(jnp.where(usable, jnp.clip(quotients, -largest, largest), 0), storage)
+
+
 def quantize_blocks(
     x: jax.Array,
     block: tuple[int | None, ...],
@@ -81,17 +98,9 @@ def quantize_blocks(
     power_of_two: bool,
     maxima: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The values and scales of `x`, with blocks on its trailing axes, or as if with `maxima`."""
-    largest = _largest(storage)
-    maxima = block_maxima(x, block) if maxima is None else maxima
-    scales = _flush_subnormals(_divide(maxima, jnp.full_like(maxima, largest)))
-    if power_of_two:
-        rounded = _floats(_bits(scales) + _MANTISSA & _EXPONENT)
-        scales = jnp.where(jnp.isfinite(scales), rounded, scales)
-    each = spread_blocks(scales, block, x.shape)
-    quotients = _divide(_flush_subnormals(x.astype(np.float32)), each)
-    usable = (each > 0) & jnp.isfinite(each)
-    return _round(jnp.where(usable, jnp.clip(quotients, -largest, largest), 0), storage), scales
+    """The values and scales of `x`, with blocks on its trailing axes, given any known `maxima`."""
+    scales = scales_of(block_maxima(x, block) if maxima is None else maxima, storage, power_of_two)
+    return scaled_down(x, spread_blocks(scales, block, x.shape), storage), scales
 
 
 def spread_blocks(
@@ -113,22 +122,26 @@ def dequantize_blocks(
     return jnp.where(is_finite, jnp.clip(wide * each, -largest, largest), wide * each).astype(dtype)
 
 
-def quantize(operand: Operand, format: Format) -> Operand:
+def quantize(operand: Operand, format: Format, maxima: jax.Array | None = None) -> Operand:
     """A K-major quantized copy, whose scales lie as the operand's values did."""
     laid = format if operand.k_major else format.T
     values, scales = quantize_blocks(
-        operand.values, (laid.rows, laid.depth), format.storage, format.power_of_two
+        operand.values, (laid.rows, laid.depth), format.storage, format.power_of_two, maxima
     )
     return Operand(values, scales, format, operand.k_major, operand.k_major).laid(True)
 
 
 def quantize_both_ways(
-    operand: Operand, forward: Format | None, backward: Format | None, scales_k_major: bool
+    operand: Operand,
+    forward: Format | None,
+    backward: Format | None,
+    scales_k_major: bool,
+    maxima: Sequence[jax.Array | None] = (None, None),
 ) -> tuple[Any, Any]:
     """A copy of the operand in `forward` and one of its transpose in `backward`, where wanted."""
     return (
-        forward and quantize(operand, forward).scales_laid(scales_k_major),
-        backward and quantize(operand.T, backward).scales_laid(scales_k_major),
+        forward and quantize(operand, forward, maxima[0]).scales_laid(scales_k_major),
+        backward and quantize(operand.T, backward, maxima[1]).scales_laid(scales_k_major),
     )
 
 
@@ -146,14 +159,16 @@ def dequantize(operand: Operand, dtype: Any) -> Operand:
 
 
 def dimension_numbers(a: Operand, b: Operand) -> Any:
-    """For the `dot_general` of two operands that both have a batch axis, or neither."""
-    contracted = tuple((len(x.batch) + x.k_major,) for x in (a, b))
-    return contracted, ((0,), (0,)) if a.batch else ((), ())
+    """For the `dot_general` of two operands that both have the batch axes."""
+    batch = tuple(range(len(a.batch)))
+    starts = [len(batch) + x.row_axes * x.k_major for x in (a, b)]
+    return tuple(tuple(range(start, start + a.depth_axes)) for start in starts), (batch, batch)
 
 
 def with_common_batch(a: Operand, b: Operand) -> tuple[Operand, Operand]:
     batch = a.batch or b.batch
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[-2:])), (a, b))
+    a, b = (x if x.batch else jax.tree.map(lambda y: lax.broadcast(y, batch), x) for x in (a, b))
+    return a, b
 
 
 def product(a: Operand, b: Operand, dtype: Any, precision: lax.Precision) -> jax.Array:

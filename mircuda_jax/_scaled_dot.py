@@ -6,7 +6,7 @@ Its derivative is in `_training.py`.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,31 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from mircuda_jax import _compat, _reference
-from mircuda_jax._lowering import Request, is_transpose, lower_product
+from mircuda_jax import _compat, _lowering, _reference
+from mircuda_jax._cut_blocks import Factors, with_whole_blocks
+from mircuda_jax._lowering import Request
 from mircuda_jax._operands import Operand, covers, result_shape
 from mircuda_jax._options import Options
+from mircuda_jax._partitioning import Partitioned, lower_partitioned
+from mircuda_jax._planner import MOST_ROWS_TO_QUANTIZE
+from mircuda_jax._quantizer import quantize
 from mircuda_jax._recipes import Recipe
+from mircuda_jax._shard import Shard
+from mircuda_jax._splits import Rule, plain_axes
 
 scaled_dot_p = core.Primitive("mircuda_scaled_dot")
 
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a product hands down to its derivatives."""
+    """What a product hands down to its derivatives. `sharding` is its result's, if Explicit."""
 
     recipe: Recipe
     options: Options
+    sharding: jax.NamedSharding | None = None
+
+    def giving(self, sharding: jax.NamedSharding | None) -> Self:
+        return dataclasses.replace(self, sharding=sharding)
 
 
 def scaled_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> jax.Array:
@@ -38,43 +48,107 @@ def scaled_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> jax.Arra
 
 
 def _result_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context) -> Any:
-    return _compat.reshaped(avals[0], result_shape(*tree.unflatten(avals)), dtype)
+    shape = result_shape(*tree.unflatten(avals))
+    return _compat.reshaped(avals[0], shape, dtype, context.sharding)
+
+
+def flips_of(operands: Sequence[Operand]) -> list[bool]:
+    """For operands that hold MLIR values: whether each is a transpose of what lies in memory."""
+    return [_lowering.is_transpose(x.values, x.ranks(x.k_major)) for x in operands]
+
+
+def to_operands(tree: Any, flips: Sequence[bool], *arrays: jax.Array) -> tuple[Operand, ...]:
+    """The merged operands, as they lie in memory."""
+    pairs = zip(tree.unflatten(arrays), flips, strict=True)
+    return tuple(x.laid(x.k_major != flip).merged() for x, flip in pairs)
 
 
 def request(
-    avals: Sequence[_compat.Aval], *, tree: Any, dtype: np.dtype, context: Context
+    avals: Sequence[_compat.Aval],
+    flips: Sequence[bool] = (False, False),
+    *,
+    tree: Any,
+    dtype: np.dtype,
+    context: Context,
 ) -> Request:
     """What an equation of this primitive asks for."""
-    a, b = tree.unflatten(avals)
+    a, b = jax.eval_shape(functools.partial(to_operands, tree, flips), *_compat.shapes_of(avals))
     return Request(a, b, dtype, None, context.options)
 
 
-def _lower(lowering: mlir.LoweringRuleContext, *values: Any, tree: Any, **parameters: Any) -> Any:
-    flips = [is_transpose(operand.values) for operand in tree.unflatten(values)]
+def rule(avals: Sequence[_compat.Aval], *, tree: Any, **_: Any) -> Rule:
+    """The factors of an equation's axes."""
+    a, b = tree.unflatten(avals)
+    of_a, of_b = Factors.of(a, "m"), Factors.of(b, "n")
+    result = plain_axes(*(of_a.batch or of_b.batch), *of_a.rows, *of_b.rows)
+    return Rule((*of_a.axes(a), *of_b.axes(b)), (result,), of_a.depth)
 
-    def to_operands(*arrays: jax.Array) -> tuple[Operand, Operand]:
-        a, b = tree.unflatten(arrays)
-        return a.laid(a.k_major != flips[0]), b.laid(b.k_major != flips[1])
+
+def quantized_early(operand: Operand, options: Options, devices: int = 0) -> Operand:
+    """An operand of a partitioned product, quantized where it lies so that 8 bits are gathered.
+
+    Tokens shared between so many `devices` stay pending if the few-rows kernel may quantize them.
+    """
+    format = operand.format
+    if format is None or operand.is_quantized:
+        return operand
+    if (format.rows, format.depth) == (1, 128) and operand.rows <= MOST_ROWS_TO_QUANTIZE * devices:
+        return operand
+    return quantize(operand, format, None, options)[0]
+
+
+def _lower(
+    lowering: mlir.LoweringRuleContext, *values: Any, tree: Any, dtype: np.dtype, context: Context
+) -> Any:
+    flips = flips_of(tree.unflatten(values))
+    asked = request(lowering.avals_in, flips, tree=tree, dtype=dtype, context=context)
+    choice = _lowering.choose_or_report(lowering, asked)
+    if choice is not None and _compat.is_partitioned(lowering):
+        return _lower_partitioned(lowering, values, tree, asked)
 
     def through_xla(precision: lax.Precision, *arrays: jax.Array) -> jax.Array:
-        a, b = tree.unflatten(arrays)
-        return _reference.product(a, b, parameters["dtype"], precision)
+        a, b = (x.merged() for x in tree.unflatten(arrays))
+        return _reference.product(a, b, dtype, precision).reshape(lowering.avals_out[0].shape)
 
-    shapes = _compat.shapes_of(lowering.avals_in)
-    avals, laid_tree = jax.tree.flatten(jax.eval_shape(to_operands, *shapes))
-    return lower_product(
-        lowering,
-        values,
-        request(avals, tree=laid_tree, **parameters),
-        to_operands,
-        functools.partial(through_xla, lax.Precision.HIGHEST),
-        functools.partial(through_xla, lax.Precision.DEFAULT),
-    )
+    exact = functools.partial(through_xla, lax.Precision.HIGHEST)
+    if choice is None:
+        fast = functools.partial(through_xla, lax.Precision.DEFAULT)
+        return _lowering.lower_by_platform(lowering, values, fast, exact)
+    laid = functools.partial(to_operands, tree, flips)
+    return _lowering.lower_on_one_device(lowering, values, asked, choice, laid, exact)
+
+
+def _lower_partitioned(
+    lowering: mlir.LoweringRuleContext, values: Sequence[Any], tree: Any, asked: Request
+) -> Any:
+    options, devices = asked.options, _compat.device_count(lowering)
+
+    def early(*arrays: jax.Array) -> tuple[Operand, Operand]:
+        a, b = tree.unflatten(arrays)
+        return quantized_early(a, options, devices), quantized_early(b, options)
+
+    lowering, values, operands = _compat.lower_first(lowering, values, early)
+    structure: Any = jax.tree.structure(operands)
+    flips = flips_of(structure.unflatten(values))
+    factors = list(map(Factors.of, operands, "mn"))
+
+    def per_device(shard: Shard, *arrays: jax.Array) -> jax.Array:
+        a, b = with_whole_blocks(shard, to_operands(structure, flips, *arrays), factors, options)
+        if shard.on_cuda:
+            y = _lowering.device_product(asked, a, b)
+        else:
+            y = _reference.product(a, b, asked.dtype, lax.Precision.HIGHEST)
+        return shard.sum(y.reshape(shard.result_shape()))
+
+    key = structure, options, options.target()
+    operation = Partitioned(rule(lowering.avals_in, tree=structure), per_device, key)
+    return lower_partitioned(lowering, values, operation)
 
 
 def _batch(leaves: Any, axes: Any, *, tree: Any, dtype: np.dtype, context: Context) -> Any:
     """Gives each mapped entry the scales that it would have had alone."""
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    mapped, axis = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
+    size, names = mapped.shape[axis], _compat.spec_entries(jax.typeof(mapped))[axis]
     operands = tree.unflatten(leaves)
     count = len(jax.tree.leaves(operands[0]))
     a, b = (
@@ -86,21 +160,27 @@ def _batch(leaves: Any, axes: Any, *, tree: Any, dtype: np.dtype, context: Conte
     )
     batch = a.batch[a_is_mapped:] or b.batch[b_is_mapped:]
 
+    def product(a: Operand, b: Operand, position: int) -> tuple[jax.Array, int]:
+        sharding = context.sharding
+        if sharding is None and names is not None:
+            rank = len(result_shape(a, b)) - 1
+            sharding = jax.typeof(mapped).sharding.update(spec=jax.P(*[None] * rank))
+        sharding = sharding and _compat.with_axis(sharding, position, names)
+        return scaled_dot(a, b, dtype, context.giving(sharding)), position
+
     # More tokens for the same weights are more rows: one product, and one weight gradient.
     if not b_is_mapped and (taller := _as_more_rows(a)):
-        y = scaled_dot(taller, b, dtype, context)
-        return y.reshape(*batch, size, a.rows, b.rows), len(batch)
+        return product(taller, b, len(batch))
 
-    def one_batch_axis(x: jax.Array, is_mapped: bool) -> jax.Array:
-        if x.ndim == 2:
+    def with_every_batch_axis(x: Operand, is_mapped: bool) -> Operand:
+        if len(x.batch) in (0, 1 + len(batch)):
             return x
-        if batch and x.ndim == 3:
-            x = x[:, None] if is_mapped else x[None]
-        return lax.collapse(jnp.broadcast_to(x, (size, *batch, *x.shape[-2:])), 0, 1 + len(batch))
+        new, position = (batch, 1) if is_mapped else ((size,), 0)
+        return jax.tree.map(
+            lambda y: jnp.moveaxis(lax.broadcast(y, new), len(new) * position, 0), x
+        )
 
-    a = jax.tree.map(lambda x: one_batch_axis(x, a_is_mapped), a)
-    b = jax.tree.map(lambda x: one_batch_axis(x, b_is_mapped), b)
-    return scaled_dot(a, b, dtype, context).reshape(size, *batch, a.rows, b.rows), 0
+    return product(with_every_batch_axis(a, a_is_mapped), with_every_batch_axis(b, b_is_mapped), 0)
 
 
 def _mapped_in_front(operand: Operand, axes: Sequence[int | None], size: int) -> Operand:
@@ -112,13 +192,14 @@ def _mapped_in_front(operand: Operand, axes: Sequence[int | None], size: int) ->
 
 
 def _as_more_rows(a: Operand) -> Operand | None:
-    """Merges the leading axis into the rows, unless a block would then span two entries."""
+    """Makes the leading axis the first of the rows, unless a block would then span two entries."""
     assert a.format is not None
     block = a.format.rows if not covers(a.format.rows, a.rows) else a.rows
     if not block or a.rows % block:
         return None
-    a = a.laid(True).scales_laid(True).replace(format=dataclasses.replace(a.format, rows=block))
-    return jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, -3), x.ndim - 3, x.ndim - 1), a)
+    position = len(a.batch) - 1
+    a = jax.tree.map(lambda x: jnp.moveaxis(x, 0, position), a.laid(True).scales_laid(True))
+    return a.replace(format=dataclasses.replace(a.format, rows=block), row_axes=a.row_axes + 1)
 
 
 def _as_dot_general(equation: core.JaxprEqn) -> dict[str, Any]:

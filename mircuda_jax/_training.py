@@ -69,7 +69,7 @@ def _quantize_tokens(
 def _widened(x: Operand, dtype: Any, context: Context, groups: Groups | None) -> Operand:
     """What an operand stands for, taking a pending one at face value."""
     if not x.is_quantized:
-        return Operand(x.values.astype(dtype), k_major=x.k_major)
+        return x.replace(values=x.values.astype(dtype), format=None)
     wide = dequantize(x, dtype, context.options)
     if groups is None or not x.is_padded:
         return wide
@@ -84,8 +84,10 @@ def _unquantized_dot(
         return ragged_product(a, b, groups, dtype, context.options)
     a, b = _reference.with_common_batch(a, b)
     numbers = _reference.dimension_numbers(a, b)
-    dot = with_dot(lambda x, y: lax.dot_general(x, y, numbers), plain_dot(context.options))
-    return dot(a.values, b.values)
+    dot = functools.partial(
+        lax.dot_general, dimension_numbers=numbers, out_sharding=context.sharding
+    )
+    return with_dot(dot, plain_dot(context.options))(a.values, b.values)
 
 
 def _evaluate(*leaves: Any, tree: Any, dtype: np.dtype, context: Context) -> jax.Array:
@@ -209,9 +211,8 @@ def _tangent_dot_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context)
     a, b = (
         (of_a.tangent, of_a.transposed_other.T) if of_a else (of_b.transposed_other.T, of_b.tangent)
     )
-    return _compat.reshaped(
-        avals[0], (groups.rows, b.rows) if groups else result_shape(a, b), dtype
-    )
+    shape = (groups.rows, b.rows) if groups else result_shape(a, b)
+    return _compat.reshaped(avals[0], shape, dtype, context.sharding)
 
 
 def _tangent_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, **parameters: Any) -> Any:
@@ -245,7 +246,7 @@ def _tangent_dot_transpose(
         activation_format(recipe), storage=np.dtype(recipe.gradient_storage)
     )
     formats = of_a and dataclasses.replace(format, rows=of_a.tangent.format.rows), of_b and format
-    copies = _quantize_tokens(Operand(cotangent), formats, context, groups)
+    copies = _quantize_tokens(_as_operand(cotangent, terms), formats, context, groups)
     gradients = []
     for term, wanted, g in zip(terms, (of_a, of_b), copies, strict=True):
         if term:
@@ -254,16 +255,38 @@ def _tangent_dot_transpose(
     return gradients + [None] * len(jax.tree.leaves(groups))
 
 
+def _as_operand(cotangent: jax.Array, terms: Terms) -> Operand:
+    """The cotangent, with `a`'s rows as its rows and `b`'s as its depth."""
+    of_a, of_b = terms
+    term = of_a or of_b
+    assert term is not None
+    ranks = term.tangent.row_axes, term.transposed_other.depth_axes
+    rows, depth = ranks if of_a else ranks[::-1]
+    return Operand(cotangent, row_axes=rows, depth_axes=depth)
+
+
 def _gradient(g: Operand, term: Term, context: Context, groups: Groups | None) -> jax.Array:
     """Orders the operands so that the result lies as the tangent does, with no transpose."""
-    like, other = term.tangent.values.aval, term.transposed_other
+    like, other = term.tangent.values.aval.to_ct_aval(), term.transposed_other
+    sharding = _compat.typed_sharding(like)
     if groups and other.batch:  # the experts must come second
-        gradient = _scaled(g, other, like.dtype, context, groups)
-        return gradient if term.tangent.k_major else gradient.T
+        if term.tangent.k_major:
+            return _scaled(g, other, like.dtype, context.giving(sharding), groups)
+        flipped = sharding and _compat.with_entries(sharding, _compat.spec_entries(like)[::-1])
+        return _scaled(g, other, like.dtype, context.giving(flipped), groups).T
     pair = (g, other) if term.tangent.k_major else (other, g)
-    if groups or len(g.batch) == like.ndim - 2:
-        return _scaled(*pair, like.dtype, context, groups)
-    return scaled_dot(*pair, np.float32, context).sum(0).astype(like.dtype)
+    if groups or len(result_shape(*pair)) == like.ndim:
+        return _scaled(*pair, like.dtype, context.giving(sharding), groups)
+
+    # The operand served a whole batch, which stays split as it is until it has been summed.
+    batch = _compat.spec_entries(jax.typeof(g.values))[: len(g.batch)]
+    apart = sharding and sharding.update(spec=jax.P(*batch, *[None] * like.ndim))
+
+    def total(gradients: jax.Array) -> jax.Array:
+        return gradients.sum(range(len(batch))).astype(like.dtype)
+
+    gradients = scaled_dot(*pair, np.float32, context.giving(apart))
+    return _compat.with_auto_axes(total, like, like.sharding.spec)(gradients)
 
 
 def _tangent_dot_batch(leaves: Any, axes: Any, **parameters: Any) -> Any:

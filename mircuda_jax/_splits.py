@@ -1,0 +1,202 @@
+"""Chooses how an operation is split over a mesh: a pure function of its rule and its shardings."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+
+# The mesh axes that an array's axis is split over, from major to minor.
+Names = tuple[str, ...]
+Spec = tuple[Names, ...]
+
+# Roughly the multiplications that an H100 does while NVLink brings it one byte.
+_PRODUCTS_PER_BYTE = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """An array's axis in a `Rule`. Without a `factor`, every device has all of it.
+
+    Each entry stands for `block` indices of the factor, as a scale does. A block that runs through
+    further factors names them as `inner`. If shards cut through blocks, devices get every entry.
+    """
+
+    factor: str | None = None
+    block: int | Fraction = 1
+    inner: Names = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.factor is not None and self.block == 1 and not self.inner
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Names the axes of an operation's arrays, as the subscripts of `einsum` do.
+
+    Attributes:
+        summed: the factors that each device has only part of the sum over, if they are split.
+        late: the operands that are used only after that sum, and so are split as its result is.
+        loose: factors that may be gathered even if every array is split along them alike.
+    """
+
+    operands: tuple[tuple[Axis, ...], ...]
+    results: tuple[tuple[Axis, ...], ...]
+    summed: Names = ()
+    late: tuple[int, ...] = ()
+    loose: Names = ()
+
+    @property
+    def arrays(self) -> tuple[tuple[Axis, ...], ...]:
+        return self.operands + self.results
+
+    def is_late(self, array: int) -> bool:
+        return array in self.late or array >= len(self.operands)
+
+
+def plain_axes(*factors: str | None) -> tuple[Axis, ...]:
+    return tuple(map(Axis, factors))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """An array, as the program around the operation has it or wants it."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    spec: Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The mesh axes of each factor. The sum is `scattered` over more, and skips the `unreduced`."""
+
+    mesh: Mapping[str, int]
+    sizes: Mapping[str, int]
+    names: Mapping[str, Names]
+    scattered: Mapping[str, Names] = dataclasses.field(default_factory=dict)
+    unreduced: Names = ()
+
+    def devices(self, names: Sequence[str]) -> int:
+        return math.prod(self.mesh[name] for name in names)
+
+    def over(self, factors: Sequence[str]) -> Names:
+        return tuple(name for factor in factors for name in self.names.get(factor, ()))
+
+    def length(self, factor: str) -> int:
+        """How many indices a device has. If they do not divide, the last shards are padded."""
+        return -(-self.sizes[factor] // self.devices(self.over([factor])))
+
+    def is_padded(self, factor: str) -> bool:
+        return self.sizes[factor] % self.devices(self.over([factor])) != 0
+
+    def cuts(self, axis: Axis) -> bool:
+        """Whether any of an axis's blocks lies on several devices."""
+        if axis.factor is None or self.devices(self.over(axis.inner)) > 1:
+            return axis.factor is not None
+        if axis.block == 1 or self.devices(self.over([axis.factor])) == 1:
+            return False
+        return self.is_padded(axis.factor) or self.length(axis.factor) % axis.block != 0
+
+    def spec(self, axes: Sequence[Axis], is_late: bool = False) -> Spec:
+        extra = self.scattered if is_late else {}
+        return tuple(
+            ()
+            if axis.factor is None or self.cuts(axis)
+            else self.over([axis.factor]) + extra.get(axis.factor, ())
+            for axis in axes
+        )
+
+    def specs(self, rule: Rule) -> list[Spec]:
+        return [self.spec(axes, rule.is_late(i)) for i, axes in enumerate(rule.arrays)]
+
+
+def factor_sizes(rule: Rule, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    return {
+        axis.factor: size
+        for axes, shape in zip(rule.arrays, shapes, strict=True)
+        for axis, size in zip(axes, shape, strict=True)
+        if axis.factor is not None and axis.is_plain
+    }
+
+
+def choose_split(
+    rule: Rule, arrays: Sequence[Placed], mesh: Mapping[str, int], unreduced: Names = ()
+) -> Split:
+    """The split that should take the least time. `arrays` are the operands, then the results."""
+    whole = Split(mesh, factor_sizes(rule, [x.shape for x in arrays]), {}, {}, unreduced)
+    return min(_candidates(rule, arrays, whole), key=lambda split: _cost(rule, arrays, split))
+
+
+def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
+    result = zip(rule.results[0], arrays[len(rule.operands)].spec, strict=True)
+    wanted = {axis.factor: names for axis, names in result if axis.factor}
+    for choice in itertools.product(*(_choices(rule, arrays, whole, f) for f in whole.sizes)):
+        used = [name for names in choice for name in names]
+        if len(used) != len(set(used)):
+            continue
+        split = dataclasses.replace(whole, names=dict(zip(whole.sizes, choice, strict=True)))
+        yield split
+        summed, scattered = split.over(rule.summed), {}
+        for factor, names in wanted.items():
+            extra = tuple(name for name in names if name in summed)
+            if extra and whole.sizes[factor] % whole.devices(split.names[factor] + extra) == 0:
+                scattered[factor] = extra
+        if scattered:
+            yield dataclasses.replace(split, scattered=scattered)
+
+
+def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) -> list[Names]:
+    """Every start of how some array is split along a factor, keeping what all of them share."""
+    found = [
+        names
+        for i, (axes, x) in enumerate(zip(rule.arrays, arrays, strict=True))
+        if i not in rule.late and all(axis.is_plain for axis in axes)
+        for axis, names in zip(axes, x.spec, strict=True)
+        if axis.factor == factor
+    ]
+    if factor not in rule.summed:
+        found = [tuple(name for name in names if name not in whole.unreduced) for names in found]
+    shared = _common_start(found) if len(found) > 1 and factor not in rule.loose else ()
+    starts = [names[:n] for names in found for n in range(len(names), len(shared) - 1, -1)]
+    return list(dict.fromkeys([*starts, shared]))
+
+
+def _common_start(lists: Sequence[Names]) -> Names:
+    columns = zip(*lists, strict=False)
+    return tuple(column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+
+
+def _cost(rule: Rule, arrays: Sequence[Placed], split: Split) -> float:
+    """The bytes that a device receives, plus its own work in the same unit of time."""
+    cost = math.prod(map(split.length, split.sizes)) / _PRODUCTS_PER_BYTE
+    summed = split.devices([n for n in split.over(rule.summed) if n not in split.unreduced])
+    scattered = split.devices(sum(split.scattered.values(), ()))
+    for i, (x, spec) in enumerate(zip(arrays, split.specs(rule), strict=True)):
+        size = math.prod(x.shape) * x.itemsize
+        if i < len(rule.operands):
+            cost += size * _resharding(x.spec, spec, split)
+        else:
+            kept = 1 / split.devices(sum(spec, ()))
+            reduction = kept * (scattered - 1 + 2 * (1 - scattered / summed))
+            cost += size * (reduction + _resharding(spec, x.spec, split))
+    return cost
+
+
+def _resharding(source: Spec, target: Spec, split: Split) -> float:
+    """The fraction of an array that a device receives when XLA reshards it."""
+    pairs = list(zip(source, target, strict=True))
+    if all(new[: len(old)] == old for old, new in pairs):
+        return 0
+    counts = [(split.devices(old), split.devices(new)) for old, new in pairs]
+    before, after = (1 / math.prod(column) for column in zip(*counts, strict=True))
+    if all(old[: len(new)] == new for old, new in pairs):  # an all-gather
+        return after - before
+    if all(new % old == 0 for old, new in counts):  # a slice and a permutation
+        return after
+    if all(old % new == 0 for old, new in counts):  # a permutation and an all-gather
+        return after
+    if before == after:  # all-to-alls, and a permutation unless whole axes move
+        return after * (1 + (sorted(source) != sorted(target)))
+    return 1 - before  # XLA finds no better way than to gather everything

@@ -1,0 +1,90 @@
+"""Meshes of CPU devices, and what a program compiled for them holds."""
+
+import contextlib
+import math
+import re
+from typing import NamedTuple
+
+import jax
+import pytest
+from jax.sharding import AxisType
+
+import mircuda_jax as mx
+from mircuda_jax import _compat, _ffi, _runtime
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+
+_COLLECTIVES = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+
+
+def cpu_mesh(kind=AUTO, **sizes):
+    kinds = kind if isinstance(kind, tuple) else (kind,) * len(sizes)
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)
+
+
+def place(mesh, arrays, specs):
+    pairs = zip(arrays, specs, strict=True)
+    return [mx.device_put(jax.device_get(x), jax.NamedSharding(mesh, spec)) for x, spec in pairs]
+
+
+class Collective(NamedTuple):
+    """`size` is the bytes of its results; `received` is what a device receives in a ring."""
+
+    kind: str
+    size: int
+    received: float
+
+
+def collectives(compiled):
+    """In the order of the text. One inside a loop counts once."""
+    found = []
+    pattern = rf"= (\(.*?\)|\S+) ({_COLLECTIVES})(?:-start)?\((.*)"
+    for types, kind, rest in re.findall(pattern, compiled.as_text()):
+        size = sum(_bytes(*array) for array in re.findall(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]", types))
+        devices = _group_size(rest)
+        share = {"all-reduce": 2, "reduce-scatter": devices}.get(kind, 1)
+        found.append(Collective(kind, size, size * share * (1 - 1 / devices)))
+    return found
+
+
+def _bytes(bits, shape):
+    return int(bits) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+
+
+def _group_size(text):
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", text):
+        return listed[1].count(",") + 1
+    if counted := re.search(r"replica_groups=\[\d+,(\d+)\]", text):
+        return int(counted[1])
+    if named := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", text):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", named[1]))
+        parts = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", named[2])
+        return math.prod(int(part or sizes[name]) for name, part in parts)
+    assert "source_target_pairs" in text, text
+    return math.inf
+
+
+def kinds(compiled):
+    return sorted(collective.kind for collective in collectives(compiled))
+
+
+def traffic(compiled):
+    return sum(collective.received for collective in collectives(compiled))
+
+
+@contextlib.contextmanager
+def lowering_for_cuda():
+    """Programs compiled here for CPU devices hold our custom calls, and must not be run."""
+    for family in _runtime.FAMILIES:
+        jax.ffi.register_ffi_target(_runtime.target(family), _ffi.handlers(), platform="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_compat, "lowering_platforms", lambda _: ("cuda",))
+        yield
+
+
+def kernel_calls(text):
+    """The family and the result shapes of each of our custom calls in compiled HLO."""
+    calls = re.findall(r'= (.*) custom-call\(.*custom_call_target="mircuda_(\w+)"', text)
+    return [(family, re.findall(r"\w+\[[\d,]*\]", types)) for types, family in calls]
