@@ -48,7 +48,8 @@ def choose_ragged(
         return Loop(choose(left, right, total, precision, options))
 
     if along_rows:
-        problem = dataclasses.replace(problem, raw_tokens=None)
+        # A group starts on any row, and TMA's innermost axis only on multiples of 16 bytes.
+        problem = dataclasses.replace(problem, a=Side(problem.a.type), raw_tokens=None)
     else:
         # 16-bit tokens are read in place. Others must be K-major, which takes a padded copy.
         a_side, b_side = (Side(side.type, side.bytes != 2) for side in (problem.a, problem.b))
