@@ -1,7 +1,7 @@
 """The perplexity of the pretrained GPT-2 in f32, and under each recipe through `mx.accelerate`.
 
 The model is plain JAX and knows nothing of mircuda_jax. This needs `huggingface_hub` and
-`tokenizers`, and downloads 550 MB once. It exits with 1 if a recipe is over 1.06x of f32.
+`tokenizers>=1`, and downloads 550 MB once. It exits with 1 if a recipe is over 1.06x of f32.
 """
 
 import argparse
@@ -80,7 +80,7 @@ def main() -> None:
     from tokenizers import Tokenizer
 
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     # The book's line breaks and its marks for italics are not language.
     words = arguments.text.read_text(encoding="utf-8").replace("_", "").split()
     tokens, length = np.array(tokenizer.encode(" ".join(words)).ids), config["n_positions"]

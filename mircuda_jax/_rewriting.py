@@ -125,6 +125,10 @@ class Rewriter:
 
         def with_new_bodies() -> dict[str, Any]:
             rewritten = {name: self._rewrite(site, flags, x) for name, x in parameters.items()}
+            if primitive.name == "remat_opt":
+                # What `custom_vjp(optimize_remat=True)` runs where its residuals go unused.
+                primal = self._rewrite(site, flags, parameters["fun_jaxpr_thunk"]())
+                rewritten["fun_jaxpr_thunk"] = lambda: primal
             return primitive.get_bind_params(rewritten)
 
         if primitive.name == "shard_map":

@@ -73,7 +73,9 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
             return jax.tree.flatten(context.split(nodes))
 
     nodes, rebuild_call = split_leaves(call, is_node)
-    if not nodes:
+    variables = [x for _, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)]
+    # References may change in any trace, and copies of them would take their updates.
+    if not nodes or any(getattr(x, kind, False) for x in variables for kind in ("ref", "hijax")):
         return transform(call)
     tag = object()
 
@@ -98,9 +100,8 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
         if updates is None:
             return result
         # If the objects may not change here, fail now: merging would first empty them.
-        for _, node in nnx.iter_graph(nodes):
-            if isinstance(node, nnx.Variable):
-                node.set_raw_value(node.get_raw_value())
+        for variable in variables:
+            variable.set_raw_value(variable.get_raw_value())
         with nnx.merge_context(tag, False) as context:
             _, returned = context.merge(*updates)
     return split_leaves(result, lambda x: isinstance(x, _Returned))[1](returned)

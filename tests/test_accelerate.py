@@ -46,10 +46,12 @@ def with_custom_jvp(dot):
     return function
 
 
-def with_custom_vjp(dot):
+def with_custom_vjp(dot, **keywords):
     function = jax.custom_vjp(lambda x, w: dot(x, w))
     function.defvjp(
-        lambda x, w: (dot(x, w), (x, w)), lambda xs, g: (2 * dot(g, xs[1].T), dot(xs[0].T, g))
+        lambda x, w: (dot(x, w), (x, w)),
+        lambda xs, g: (2 * dot(g, xs[1].T), dot(xs[0].T, g)),
+        **keywords,
     )
     return function
 
@@ -77,6 +79,7 @@ NESTS = {
     "shard_map": in_shard_map,
     "custom_jvp": with_custom_jvp,
     "custom_vjp": with_custom_vjp,
+    "optimize_remat": lambda dot: jax.checkpoint(with_custom_vjp(dot, optimize_remat=True)),
     "custom_linear_solve": in_solve,
 }
 

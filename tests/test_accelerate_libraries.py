@@ -59,6 +59,17 @@ def test_updates_reach_the_caller(rng, way):
     assert_rows_close(mean[...], f64(twin.norm.mean[...]))
 
 
+def test_variables_that_are_references():
+    with nnx.var_defaults(ref=True):
+        calls = Calls(jnp.zeros(()))
+
+    def count(calls):
+        calls[...] += jnp.dot(jnp.ones(8), jnp.ones(8))
+
+    mx.accelerate(count)(calls)
+    assert calls[...] == 8
+
+
 def test_training_step(rng):
     x, model, twin = normal(rng, 128, 128, dtype=F32), Block(), Block()
     twin.linear.dot_general = functools.partial(mx.dot_general, recipe="fp8")
