@@ -1,6 +1,8 @@
 """Fast matrix products for JAX on Hopper GPUs: bf16 and block-scaled FP8, as easy as `jnp.dot`."""
 
+import importlib
 import pkgutil
+from types import ModuleType
 
 import jax
 
@@ -51,6 +53,14 @@ __all__ = [
     "quantize_weight",
     "ragged_dot",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Flax is optional, so `mircuda_jax.flax` is imported when it is first used."""
+    if name == "flax":
+        return importlib.import_module("mircuda_jax.flax")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _compat.hide_own_frames()
 _serialization.register()

@@ -1,3 +1,4 @@
+import collections
 import os
 
 # Several test processes may share one GPU, and the sharding tests want eight CPU devices.
@@ -13,7 +14,21 @@ from support import ON_HOPPER
 import mircuda_jax as mx
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
+
+
+def thinned(items, most):
+    tests = collections.defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0]].append(item)
+    for cases in tests.values():
+        yield from cases[:: -len(cases) // most][::-1]
+
+
+def pytest_collection_modifyitems(config, items):
+    if most := config.getoption("cases"):
+        items[:] = thinned(items, most)
     for item in items:
         if item.get_closest_marker("gpu") and not ON_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
