@@ -40,67 +40,59 @@ def recipes(function, *args, **keywords):
     return [p.recipe for p in mx.explain(mx.accelerate(function, recipe="fp8", **keywords), *args)]
 
 
-def with_custom_jvp(dot):
-    function = jax.custom_jvp(lambda x, w: dot(x, w))
-    function.defjvp(lambda xs, ts: (function(*xs), 2 * (dot(ts[0], xs[1]) + dot(xs[0], ts[1]))))
+def with_custom_jvp():
+    function = jax.custom_jvp(lambda x, w: x @ w)
+    function.defjvp(lambda xs, ts: (function(*xs), 2 * ts[0] @ xs[1]))
     return function
 
 
-def with_custom_vjp(dot, **keywords):
-    function = jax.custom_vjp(lambda x, w: dot(x, w))
-    function.defvjp(
-        lambda x, w: (dot(x, w), (x, w)),
-        lambda xs, g: (2 * dot(g, xs[1].T), dot(xs[0].T, g)),
-        **keywords,
-    )
+def with_custom_vjp(**keywords):
+    function = jax.custom_vjp(lambda x, w: x @ w)
+    function.defvjp(lambda x, w: (x @ w, w), lambda w, g: (2 * g @ w.T, None), **keywords)
     return function
 
 
-def in_shard_map(dot):
+def in_shard_map():
     mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
-    inner = jax.jit(jax.checkpoint(lambda x, w: dot(x, w)))
+    inner = jax.jit(jax.checkpoint(jnp.dot))
     return jax.shard_map(inner, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
 
 
-def in_solve(dot):
-    def solve(x, w):
-        return lax.custom_linear_solve(lambda v: v, x, lambda _, v: dot(v, w), symmetric=True)
-
-    return solve
+def in_solve(x, w):
+    return lax.custom_linear_solve(lambda v: v, x, lambda _, v: v @ w, lambda _, v: 2 * v @ w.T)
 
 
-# Each takes a function such as jnp.dot, and hides it inside something.
+# Each makes a function that hides `x @ w`. In the second group a rule doubles the gradient.
 NESTS = {
-    "bare": lambda dot: dot,
-    "jit": lambda dot: jax.jit(lambda x, w: dot(x, w)),
-    "scan": lambda dot: lambda x, w: lax.scan(lambda h, _: (dot(h, w), None), x, length=2)[0],
-    "cond": lambda dot: lambda x, w: lax.cond(x[0, 0] < 1e9, lambda: dot(x, w), lambda: x),
-    "checkpoint": lambda dot: jax.checkpoint(lambda x, w: jnp.sin(dot(x, w))),
+    "jit": lambda: jax.jit(lambda x, w: x @ w),
+    "scan": lambda: lambda x, w: lax.scan(lambda h, w: (h @ w, None), x, w[None])[0],
+    "cond": lambda: lambda x, w: lax.cond(x[0, 0] < 1e9, lambda: x @ w, lambda: x),
+    "checkpoint": lambda: jax.checkpoint(lambda x, w: x @ w),
     "shard_map": in_shard_map,
+}
+RULES = {
     "custom_jvp": with_custom_jvp,
     "custom_vjp": with_custom_vjp,
-    "optimize_remat": lambda dot: jax.checkpoint(with_custom_vjp(dot, optimize_remat=True)),
-    "custom_linear_solve": in_solve,
+    "optimize_remat": lambda: jax.checkpoint(with_custom_vjp(optimize_remat=True)),
+    "custom_linear_solve": lambda: in_solve,
 }
+NESTS |= RULES
 
 
 @pytest.mark.parametrize("nest", NESTS)
-def test_products_and_gradients_are_those_of_mx_dot_wherever_they_are(rng, nest):
-    x, w = uneven(rng, 128, 128, dtype=F32), normal(rng, 128, 128, dtype=F32) / 16
+def test_a_product_and_its_gradient_are_quantized_wherever_they_are(rng, nest):
+    x, w, g = (uneven(rng, 128, 128, dtype=F32) for _ in range(3))
+    model = mx.accelerate(NESTS[nest](), recipe="fp8")
 
-    def step(function):
-        def both(x, w):
-            y, pull_back = jax.vjp(function, x, w)
-            return y, *pull_back(x)
+    @jax.jit
+    def step(x, w, g):
+        y, pull_back = jax.vjp(lambda x: model(x, w), x)
+        return y, *pull_back(g)
 
-        return both
-
-    ours = step(mx.accelerate(NESTS[nest](jnp.dot), recipe="fp8"))
-    by_hand = step(NESTS[nest](functools.partial(mx.dot, recipe="fp8")))
-    assert "dot_general" not in lower_for_cuda(ours, x, w)
-    assert {p.recipe for p in mx.explain(ours, x, w)} == {"fp8"}
-    for actual, expected in zip(jax.jit(ours)(x, w), jax.jit(by_hand)(x, w), strict=True):
-        assert_rows_close(actual, f64(expected), 1e-5)
+    y, dx = step(x, w, g)
+    assert_rows_close(y, recipe_product(x, w, "fp8"))
+    assert_rows_close(dx, recipe_product(g, w.T, "fp8") * (2 if nest in RULES else 1))
+    assert "dot_general" not in lower_for_cuda(step, x, w, g)
 
 
 def test_while_loops(rng):
@@ -384,7 +376,7 @@ def test_explain_shows_products_that_a_flag_hides(flag, nest):
     before = getattr(jax.config, flag)
     jax.config.update(flag, True)
     try:
-        (product,) = mx.explain(mx.accelerate(NESTS[nest](jnp.dot)), X, W)
+        (product,) = mx.explain(mx.accelerate(NESTS[nest]()), X, W)
     finally:
         jax.config.update(flag, before)
     assert product.kernel is None

@@ -18,8 +18,9 @@ class Calls(nnx.Variable):
 
 class Block(nnx.Module):
     def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.linear = nnx.Linear(128, 128, rngs=rngs)
+        rngs = nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))  # quick to compile
+        kernel = normal(np.random.default_rng(1), 128, 128, dtype=F32)
+        self.linear = nnx.Linear(128, 128, kernel_init=lambda *_: kernel, rngs=rngs)
         self.norm = nnx.BatchNorm(128, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
         self.calls = Calls(jnp.zeros((), jnp.int32))
@@ -132,7 +133,9 @@ def test_linen(rng):
 
 def test_equinox(rng):
     equinox = pytest.importorskip("equinox")
-    model = equinox.nn.MLP(128, 128, 128, 1, use_bias=False, key=jax.random.key(0))
+    model = equinox.nn.MLP(
+        128, 128, 128, 1, use_bias=False, key=jax.random.key(0, impl="unsafe_rbg")
+    )
     x = normal(rng, 128, 128, dtype=F32)
     forward = mx.accelerate(lambda model, x: jax.vmap(model)(x), recipe="fp8")
     gradient = equinox.filter_grad(lambda model, x: (forward(model, x) ** 2).sum())
