@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import mircuda_jax as mx
+from mircuda_jax import _precompile
 from mircuda_jax._device import cuda_device
 
 # (M, N, K): three of Llama-3-8B's projections in training, and one in decoding.
@@ -65,8 +66,7 @@ def check_shape(m: int, n: int, k: int) -> bool:
     return passed
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="python -m mircuda_jax", description=__doc__).parse_args()
+def check_products() -> int:
     print(f"mircuda_jax {mx.__version__}, jax {jax.__version__}, on {jax.devices()[0].device_kind}")
     has_gpu = cuda_device() is not None
     if not has_gpu:
@@ -75,6 +75,21 @@ def main() -> int:
     passed = all([check_shape(*shape) for shape in (GPU_SHAPES if has_gpu else CPU_SHAPES)])
     print("\nAll checks passed." if passed else "\nSome checks FAILED.")
     return 0 if passed else 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m mircuda_jax", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    purpose = "fill the kernel cache for these shapes, in several processes"
+    _precompile.add_arguments(commands.add_parser("precompile", help=purpose, description=purpose))
+    arguments = parser.parse_args()
+    if arguments.command is None:
+        return check_products()
+    try:
+        _precompile.run(arguments)
+    except (OSError, RuntimeError) as error:
+        parser.exit(1, f"Could not fill the kernel cache: {error}\n")
+    return 0
 
 
 if __name__ == "__main__":
