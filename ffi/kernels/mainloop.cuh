@@ -27,7 +27,9 @@ struct Mainloop {
     if constexpr (is_fp8(ATile::kType)) {
       sum_promoted(sum, tile);
     } else if constexpr (ATile::kType == s8) {
-      int exact[kColumns / 2] = {};
+      int exact[kColumns / 2];
+#pragma unroll
+      for (int& value : exact) value = 0;
       pin(exact);
       wgmma_begin();
       sum_in_place(exact, tile);
