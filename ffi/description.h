@@ -5,6 +5,10 @@
 // A format version, a kernel family, the constants that are compiled into the kernel, and after the
 // semicolon the settings of its launch. Exported modules hold this text, so every later release
 // must still build and run it.
+//
+// A fused layer's constants include its `steps`, as in `steps=add.0.2,constant.0,max.4.5`. Each is
+// a function of kernels/steps.cuh and the values that it takes: 0 to 3 are the product, the second
+// product, the bias and the residual, and each step makes the next. A constant takes its bits.
 #pragma once
 
 #include <map>
@@ -38,6 +42,7 @@ class Description {
   std::string family_;
   Fields constants_;
   Fields settings_;
+  std::string tail_;  // the source of the function that the steps make, if there are any
 };
 
 }  // namespace mircuda

@@ -7,6 +7,9 @@ namespace mircuda {
 
 // Operands: a, b, then each one's scales if it has any, then with `indexed` which matrix of b to
 // read. Result: [batch, M, N].
+//
+// A fused layer goes on with `up`, its scales and its index if it is `gated`, then any bias and
+// residual. With `keeps_products`, each product is one more result.
 void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
 void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
 

@@ -86,7 +86,7 @@ Box operand_box(const Side& side, int tile_rows, int sharers) {
 }
 
 HeadStart head_start(const Description& description, const Product& product,
-                     const GemmArguments& arguments) {
+                     const OperandView& a_view, const OperandView& b_view) {
   auto if_small = [](const void* data, long long size) {
     constexpr long long kSmall = 2 << 20;
     return ByteRange{static_cast<const unsigned char*>(data), size <= kSmall ? unsigned(size) : 0};
@@ -96,12 +96,11 @@ HeadStart head_start(const Description& description, const Product& product,
   };
   const Matrices &a = product.a.values, &b = product.b.values;
   int blocks = std::min(description.number("head_start"), kMostHeadStartBlocks);
-  return {
-      {if_small(a.data, a.pitch() * a.lines * a.count), scales(arguments.a), scales(arguments.b)},
-      static_cast<const unsigned char*>(b.data),
-      b.pitch(),
-      b.lines,
-      arguments.b.matrix ? 0 : blocks};
+  return {{if_small(a.data, a.pitch() * a.lines * a.count), scales(a_view), scales(b_view)},
+          static_cast<const unsigned char*>(b.data),
+          b.pitch(),
+          b.lines,
+          b_view.matrix ? 0 : blocks};
 }
 
 // Everything but the tile order and the result's map.
@@ -124,23 +123,88 @@ GemmArguments gemm_arguments(const Description& description, const Product& prod
   if (description.number("indexed")) {
     arguments.b.matrix = static_cast<const int*>(operands.next("s32").data);
   }
-  arguments.head_start = head_start(description, product, arguments);
+  arguments.head_start = head_start(description, product, arguments.a, arguments.b);
+  return arguments;
+}
+
+// How many of the result's columns a tile has.
+int tile_columns(const Description& description) {
+  return description.number("tile_n") / (1 + description.flag("gated"));
+}
+
+// The map through which the Hopper kernel stores an array; see StoreEpilogue.
+TensorMap store_map(const Description& description, const Matrices& array) {
+  int bytes = array.type.bytes;
+  Box chunk{(tile_columns(description) * bytes % 128 == 0 ? 128 : 64) / bytes, 16};
+  return tensor_map(array, chunk, Access::store);
+}
+
+// A gated layer's second weight, which is read as b is.
+void take_up(const Description& description, const Product& product, Box box, Access access,
+             FusedArguments& arguments, Buffers& operands) {
+  const Side& b = product.b;
+  Side up{operands.next(description.word("b")), b.k_major, b.rows};
+  bool indexed = description.number("up_indexed");
+  require(up.values.lines == b.values.lines && up.values.length == b.values.length &&
+              (indexed || up.values.count == 1),
+          "the two weights of a gated layer differ in shape");
+  arguments.up_map = tensor_map(up.values, box, access);
+  OperandView& view = arguments.up;
+  view.rows = up.rows;
+  view.matrices = up.values.count;
+  if (description.word("scaling") != "unscaled") {
+    view.scales = take_scales(description, "b", up, arguments.k_blocks, operands);
+    const ScaleView& like = arguments.b.scales;
+    require(view.scales.batch_stride == like.batch_stride &&
+                view.scales.row_stride == like.row_stride && view.scales.k_stride == like.k_stride,
+            "the scales of a gated layer's two weights differ in shape");
+  }
+  if (indexed) view.matrix = static_cast<const int*>(operands.next("s32").data);
+  arguments.up_head_start =
+      head_start(description, {product.result, product.a, up}, arguments.a, view);
+}
+
+// Adds what a fused layer has. Any other kernel reads only the product's own arguments.
+FusedArguments with_layer(const Description& description, const Product& product,
+                          const GemmArguments& of_product, Box b_box, Access access,
+                          Buffers& operands, Buffers& results) {
+  FusedArguments arguments{};
+  static_cast<GemmArguments&>(arguments) = of_product;
+  if (!description.flag("fused")) return arguments;
+  const Matrices& result = product.result;
+  require(result.count == 1, "a fused layer has no batch");
+  auto take = [&](Buffers& buffers, const char* kind, int lines) {
+    Matrices array = buffers.next(description.word(kind));
+    require(array.count == 1 && array.lines == lines && array.length == result.length,
+            "a fused layer's ", kind, " does not fit its product");
+    return array;
+  };
+  bool gated = description.number("gated");
+  if (gated) take_up(description, product, b_box, access, arguments, operands);
+  if (description.word("bias") != "none") arguments.bias = take(operands, "bias", 1).data;
+  if (description.word("residual") != "none") {
+    arguments.residual = take(operands, "residual", result.lines).data;
+  }
+  for (int i = 0; description.number("keeps_products") && i <= gated; ++i) {
+    Matrices kept = take(results, "result", result.lines);
+    arguments.products[i] = kept.data;
+    if (description.flag("aligned_result"))
+      arguments.product_maps[i] = store_map(description, kept);
+  }
   return arguments;
 }
 
 GemmArguments hopper_arguments(const Description& description, const Product& product,
                                Buffers& operands) {
   int tile_m = description.number("tile_m"), cluster_m = description.number("cluster_m");
-  int tile_n = description.number("tile_n"), cluster_n = description.number("cluster_n");
+  int tile_n = tile_columns(description), cluster_n = description.number("cluster_n");
   GemmArguments arguments =
       gemm_arguments(description, product, operand_box(product.a, tile_m, cluster_n),
                      operand_box(product.b, tile_n, cluster_m), Access::load, true, operands);
   arguments.order = tile_order(product.result, tile_m * cluster_m, tile_n * cluster_n,
                                description.number("band"));
   if (description.number("aligned_result")) {
-    int bytes = product.result.type.bytes;
-    Box chunk{(tile_n * bytes % 128 == 0 ? 128 : 64) / bytes, 16};  // see StoreEpilogue
-    arguments.result_map = tensor_map(product.result, chunk, Access::store);
+    arguments.result_map = store_map(description, product.result);
   }
   return arguments;
 }
@@ -155,8 +219,11 @@ GroupView take_groups(const Description& description, Buffers& operands) {
 
 void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
   const Description& description = kernel.description();
-  GemmArguments arguments =
-      hopper_arguments(description, take_product(description, operands, results), operands);
+  Product product = take_product(description, operands, results);
+  Box weights = operand_box(product.b, tile_columns(description), description.number("cluster_m"));
+  FusedArguments arguments =
+      with_layer(description, product, hopper_arguments(description, product, operands), weights,
+                 Access::load, operands, results);
   kernel.launch(stream, std::min(arguments.order.tiles, kernel.resident_clusters()), &arguments);
 }
 
@@ -172,6 +239,7 @@ void launch_ragged(const Kernel& kernel, CUstream stream, Buffers& operands, Buf
   if (along_rows) {
     require(a.values.count == 1 && product.result.count == 1 && b.values.count == groups.count,
             "a ragged product needs one matrix of b for each group");
+    require(a.k_major, "a ragged product needs K-major tokens");
     long long rows = ceil_div(a.rows, description.number("tile_m")) + groups.count;
     require(rows * arguments.order.columns <= INT_MAX / 2, "the product has too many tiles");
     arguments.order.band_height = divisor(std::max(1, description.number("band") * cluster));
@@ -193,13 +261,15 @@ void launch_ragged(const Kernel& kernel, CUstream stream, Buffers& operands, Buf
 
 void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
   const Description& description = kernel.description();
-  int tile_m = description.number("tile_m"), tile_n = description.number("tile_n");
+  int tile_m = description.number("tile_m"), tile_n = tile_columns(description);
   bool quantizes = description.word("a") != description.word("a_storage");
   Product product = take_product(description, operands, results);
   Box tokens = quantizes ? Box{128, tile_m, false} : operand_box(product.a, tile_m, 1);
-  GemmArguments arguments =
-      gemm_arguments(description, product, tokens, operand_box(product.b, tile_n, 1),
-                     Access::stream, !quantizes, operands);
+  Box weights = operand_box(product.b, tile_n, 1);
+  GemmArguments of_product =
+      gemm_arguments(description, product, tokens, weights, Access::stream, !quantizes, operands);
+  FusedArguments arguments =
+      with_layer(description, product, of_product, weights, Access::stream, operands, results);
   require(product.a.k_major && arguments.k_blocks >= kernel.cluster_blocks(),
           "the few-rows kernel needs K-major tokens and a block of K for each split");
   arguments.order = tile_order(product.result, tile_m, tile_n, INT_MAX);

@@ -3,6 +3,8 @@
 Nothing but the names of `_steps.OPERATIONS` and the bits of numbers comes out, whatever goes in.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from jax import lax
 from jax.extend import core
 
 from mircuda_jax import _compat, _steps
-from mircuda_jax._steps import Program
+from mircuda_jax._steps import Program, Step
 
 Activation = Callable[[jax.Array], Any]
 
@@ -51,8 +53,32 @@ def trace(activation: Activation, like: _compat.Aval) -> core.ClosedJaxpr:
 
 def translate(traced: core.ClosedJaxpr, program: Program, operand: int) -> int:
     """Adds the activation of a value to a program."""
-    (result,) = _translate(traced, program, [operand])
-    return result
+    if _by_itself(traced) == _steps_of_gelu():
+        return _short_gelu(operand, program)
+    return _translate(traced, program, [operand])[0]
+
+
+def _by_itself(traced: core.ClosedJaxpr) -> tuple[Step, ...]:
+    program = Program()
+    return program.ending_in(_translate(traced, program, [_steps.PRODUCT])[0])
+
+
+@functools.cache
+def _steps_of_gelu() -> tuple[Step, ...]:
+    return _by_itself(jax.make_jaxpr(jax.nn.gelu)(np.float32(0)))
+
+
+def _short_gelu(x: int, program: Program) -> int:
+    """`jax.nn.gelu` in six instructions. As JAX writes it, it takes eight."""
+
+    def times_plus(value: int, factor: float, term: float) -> int:
+        scaled = program.apply("mul", value, program.constant(factor))
+        return program.apply("add", scaled, program.constant(term))
+
+    scale = math.sqrt(2 / math.pi)
+    slope = times_plus(program.apply("mul", x, x), 0.044715 * scale, scale)
+    tanh = program.apply("tanh", program.apply("mul", x, slope))
+    return program.apply("mul", x, times_plus(tanh, 0.5, 0.5))
 
 
 def _translate(body: Any, program: Program, inputs: Sequence[int]) -> list[int]:

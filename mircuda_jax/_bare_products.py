@@ -63,14 +63,14 @@ class TracedProduct:
         self.parameters = tuple(item for item in equation.params.items() if item[0] not in implied)
         self.shape = _compat.types_of(equation.outvars)[0].shape
         self.types = tokens, weight = self._as_operands(_compat.types_of(equation.invars))
-        is_batched = weight.values.ndim != 2 or (tokens.format is not None and tokens.batch)
+        is_batched = weight.values.ndim != 2 or tokens.batch
         if is_batched or as_equation(tokens, weight, self.parameters)[2] != equation.params:
             raise Unfusable("the product is not of tokens and one matrix")
 
     def _as_operands(self, leaves: list[Any]) -> tuple[Operand, Operand]:
         if self._equation.primitive is scaled_dot_p:
             return self._equation.params["tree"].unflatten(leaves)
-        return Operand(leaves[0]), Operand(leaves[1], k_major=False)
+        return Operand(leaves[0], row_axes=leaves[0].ndim - 1), Operand(leaves[1], k_major=False)
 
     def operands(self) -> tuple[Operand, Operand]:
         """Evaluates the call as far as its product."""

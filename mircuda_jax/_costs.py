@@ -43,6 +43,7 @@ class Rates:
     multicast_block: float = 0.00066  # blocks that share loads wait for one another
     tile_latency: float = 0.0046
     tile_store: float = 1.6  # of a full tile
+    tail_instruction: float = 0.12  # one of a fused layer's, for each element of a full tile
     narrow_store: float = 0.13  # the share that is added if it is stored 64 bytes a row at a time
     load_latency: float = 0.29  # which the stages must cover
     stream_latency: float = 0.2  # the same from DRAM, in the few-rows kernel
@@ -74,8 +75,8 @@ def _bound(*times: float) -> float:
 
 
 def _dram_bytes(problem: Problem) -> float:
-    inputs = (problem.m + problem.n) * problem.k * problem.b.bytes
-    result = problem.m * problem.n * BYTES[problem.result]
+    inputs = (problem.m + problem.weight_rows) * problem.k * problem.b.bytes
+    result = problem.m * problem.n * BYTES[problem.result] * problem.results
     return problem.batch * (inputs + result / 2)  # L2 absorbs some writes
 
 
@@ -88,7 +89,7 @@ def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
 def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) -> float:
     cluster = plan.cluster_m * plan.cluster_n
     rows = ceil_div(problem.m, plan.tile_m * plan.cluster_m)
-    columns = ceil_div(problem.n, plan.tile_n * plan.cluster_n)
+    columns = ceil_div(problem.weight_rows, plan.tile_n * plan.cluster_n)
     tiles = problem.batch * rows * columns * cluster
     moved = _dram_bytes(problem)
     return hopper_tiles(problem, plan, device, tiles, problem.k_blocks, moved, rates=rates)
@@ -124,9 +125,11 @@ def hopper_tiles(
         block += rates.block_scales
     if problem.scaling == "block_scaled":
         block += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
-    has_narrow_stores = plan.tile_n * BYTES[problem.result] % 128 > 0
-    store = area * rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
-    tile = blocks * block + rates.tile_latency + store
+    has_narrow_stores = plan.tile_n // problem.weights * BYTES[problem.result] % 128 > 0
+    store = rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
+    tail = problem.fusion.instructions * rates.tail_instruction if problem.fusion else 0
+    ending = area / problem.weights * (store * problem.results + tail)
+    tile = blocks * block + rates.tile_latency + ending
     loaded_rows = plan.tile_m / plan.cluster_n + plan.tile_n / (plan.cluster_m if shares else 1)
     l2 = tiles * blocks * loaded_rows * BLOCK_BYTES / _MB * rates.l2_per_mb
     dram = dram_bytes / _MB * rates.dram_per_mb
@@ -134,7 +137,7 @@ def hopper_tiles(
 
 
 def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
-    blocks = problem.batch * ceil_div(problem.n, plan.tile_n) * plan.split
+    blocks = problem.batch * ceil_div(problem.weight_rows, plan.tile_n) * plan.split
     # A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some idle.
     usable = device.multiprocessors * (1.0 if plan.split <= 2 else 0.85)
     share = ceil_div(blocks, max(1, int(usable)))

@@ -42,32 +42,19 @@ def product(
     """`a @ b.T`. With an `index`, `b` is a stack, of which only that matrix is read."""
     problem, plan = choice.problem, choice.plan
     shape = (*(a.batch if index is not None else a.batch or b.batch), problem.m, problem.n)
-    quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
-    settings = {**launch_settings(options), **plan.settings(), "indexed": index is not None}
-    if isinstance(plan, HopperPlan):
-        settings["max_sms"] = options.max_sms or 0
-
-    a = a if quantizes else conform(a, problem.a, problem, options)
-    b = conform(b, problem.b, problem, options)
-    if isinstance(plan, HopperPlan) and problem.scaling == "column_scaled":
-        b = b.scales_laid(False)  # the kernel is much faster if it can copy them in runs
     stored_shape = shape
     if not isinstance(plan, PortablePlan):
-        operands = [padded(x.values, [-1]) for x in (a, b)]
-    elif plan.tensor_cores:
-        # CUTLASS loads and stores whole vectors, so N and K themselves must be aligned.
-        operands = [
-            padded(a.values, [-1] if a.k_major else [-2, -1], 8),
-            padded(b.values, [-2, -1], 8),
-        ]
-        stored_shape = (*shape[:-1], round_up(problem.n, 8))
+        operands, settings = tma_operands(a, b, choice, options, index)
     else:
-        operands = [a.values, b.values]
-    scales, scale_settings = scale_operands(a, b)
-    operands += scales
-    settings |= scale_settings
-    if index is not None:
-        operands.append(index.astype(np.int32))
+        a, b = conform(a, problem.a, problem, options), conform(b, problem.b, problem, options)
+        operands, settings = [a.values, b.values], {**launch_settings(options), "indexed": False}
+        if plan.tensor_cores:
+            # CUTLASS loads and stores whole vectors, so N and K themselves must be aligned.
+            operands = [
+                padded(a.values, [-1] if a.k_major else [-2, -1], 8),
+                padded(b.values, [-2, -1], 8),
+            ]
+            stored_shape = (*shape[:-1], round_up(problem.n, 8))
 
     (result,) = _runtime.call(
         describe(plan.family, product_constants(problem, plan), settings),
@@ -75,6 +62,29 @@ def product(
         [jax.ShapeDtypeStruct(stored_shape, DTYPES[problem.result])],
     )
     return _compat.safe_to_update(result)[..., : problem.n].astype(dtype)
+
+
+def tma_operands(
+    a: Operand, b: Operand, choice: Choice, options: Options, index: jax.Array | None
+) -> tuple[list[jax.Array], dict[str, int | str]]:
+    """The operands and settings of a Hopper or few-rows product."""
+    problem, plan = choice.problem, choice.plan
+    if not (isinstance(plan, FewRowsPlan) and plan.quantizes):
+        a = conform(a, problem.a, problem, options)
+    b = conform_weight(b, choice, options)
+    scales, settings = scale_operands(a, b)
+    settings |= {**launch_settings(options), **plan.settings(), "indexed": index is not None}
+    if isinstance(plan, HopperPlan):
+        settings["max_sms"] = options.max_sms or 0
+    operands = [padded(a.values, [-1]), padded(b.values, [-1]), *scales]
+    return operands if index is None else [*operands, index.astype(np.int32)], settings
+
+
+def conform_weight(b: Operand, choice: Choice, options: Options) -> Operand:
+    b = conform(b, choice.problem.b, choice.problem, options)
+    if isinstance(choice.plan, HopperPlan) and choice.problem.scaling == "column_scaled":
+        return b.scales_laid(False)  # the kernel is much faster if it can copy them in runs
+    return b
 
 
 def reads_in_place(b: Operand, choice: Choice) -> bool:
@@ -107,12 +117,12 @@ def padded(values: jax.Array, axes: list[int], multiple: int | None = None) -> j
     return jnp.pad(values, padding) if any(after for _, after in padding) else values
 
 
-def scale_operands(a: Operand, b: Operand) -> tuple[list[jax.Array], dict[str, int | str]]:
+def scale_operands(a: Operand | None, b: Operand) -> tuple[list[jax.Array], dict[str, int | str]]:
     """The scales of whichever operands have them, and the settings that say how they lie."""
     arrays = []
     settings: dict[str, int | str] = {}
     for name, operand in ("a", a), ("b", b):
-        if operand.is_quantized:
+        if operand is not None and operand.is_quantized:
             scales, settings[f"{name}_scale_rows"] = _kernel_scales(operand)
             settings[f"{name}_scales_k_major"] = operand.scales_k_major
             arrays.append(scales)

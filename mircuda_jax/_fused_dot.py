@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, batching
 
 from mircuda_jax import _compat, _steps
 from mircuda_jax._activations import Unfusable
@@ -193,21 +193,12 @@ def _run(run: Any, *leaves: Any, tail: Tail, **parameters: Any) -> Any:
     return run(*leaves, tail=Tail(tail.steps, tail.dtype), **parameters)
 
 
-def _for_every_result(rule: Any, *args: Any) -> Any:
-    """Remat saves or recomputes all of the results together."""
-    known, staged, unknown, available, needed = rule(*args)
-    count = len(args[-1].outvars)
-    return known, staged, unknown[:1] * count, available[:1] * count, needed
-
-
 fused_dot_p.def_abstract_eval(_result_types)
 _compat.run_eagerly_through_jit(fused_dot_p)
 fused_dot_p.def_impl(functools.partial(_run, fused_dot_p.impl))
 _compat.treat_as_dot_in_remat(
     fused_dot_p, lambda _: {"dimension_numbers": (((1,), (1,)), ((), ()))}
 )
-_remat_rules = partial_eval.partial_eval_jaxpr_custom_rules
-_remat_rules[fused_dot_p] = functools.partial(_for_every_result, _remat_rules[fused_dot_p])
 _compat.on_dead_results(fused_dot_p, _drop_unused_products)
 ad.primitive_jvps[fused_dot_p] = _jvp
 ad.primitive_transposes[fused_dot_p] = _transpose

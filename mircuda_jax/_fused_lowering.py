@@ -1,30 +1,133 @@
 """Lowers a fused layer to one kernel, or to its products and XLA's own operations."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import mlir
 
-from mircuda_jax import _compat, _plain_dot, _scaled_dot
+from mircuda_jax import _compat, _fused_cuda, _lowering, _plain_dot, _scaled_dot, _steps
 from mircuda_jax._bare_products import Parameters, as_equation, product_type
-from mircuda_jax._fused_dot import fused_dot_p, unfused
+from mircuda_jax._fused_dot import Layer, Tail, fused_dot_p, unfused
 from mircuda_jax._lowering import Request
+from mircuda_jax._operands import Operand
+from mircuda_jax._plans import Fusion
+from mircuda_jax._problems import TYPES, Choice, NoKernel, choose_fused
 
 
-def request(avals: Sequence[_compat.Aval], *, tree: Any, product: Parameters, **_: Any) -> Request:
-    """What an equation of the primitive asks for, for each of its weights."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FusedRequest(Request):
+    """A layer's first product, and what follows it. `dtype` is still the product's."""
+
+    fusion: Fusion
+    result: np.dtype
+
+    def choose(self, obstacle: str | None = None) -> Choice:
+        """The problem has no `fusion` if XLA must apply the tail."""
+        return choose_fused(super().choose(obstacle), self.fusion, self.result, self.options)
+
+
+def merged_operands(layer: Layer, flips: Sequence[bool]) -> tuple[Operand, ...]:
+    """The tokens and each weight, as matrices that lie as they do in memory."""
+    leaves, tree = jax.tree.flatten((layer.tokens, *layer.weights))
+    return _scaled_dot.to_operands(tree, flips, *leaves)
+
+
+def request(
+    avals: Sequence[_compat.Aval],
+    flips: Sequence[bool] | None = None,
+    *,
+    tree: Any,
+    product: Parameters,
+    tail: Tail,
+    keeps: bool,
+) -> FusedRequest:
+    """What an equation of the primitive asks for."""
     layer = tree.unflatten(avals)
-    primitive, pair, parameters = as_equation(layer.tokens, layer.weights[0], product)
+    first = layer.tokens, layer.weights[0], product
+    primitive, pair, parameters = as_equation(*first)
     if primitive is _scaled_dot.scaled_dot_p:
-        return _scaled_dot.request(pair, **parameters)
-    return _plain_dot.request(
-        pair, product_type(layer.tokens, layer.weights[0], product), **parameters
-    )
+        bare = _scaled_dot.request(pair, **parameters)
+    else:
+        bare = _plain_dot.request(pair, product_type(*first), **parameters)
+    if flips is not None:
+        a, b, *_ = _operand_shapes(avals, tree, flips)
+        bare = dataclasses.replace(bare, a=a, b=b)
+    bias, residual = (None if x is None else TYPES[x.dtype] for x in (layer.bias, layer.residual))
+    steps, instructions = _steps.as_text(tail.steps), _steps.instructions(tail.steps)
+    fusion = Fusion(steps, instructions, len(layer.weights) == 2, bias, residual, keeps)
+    return FusedRequest(**vars(bare), fusion=fusion, result=tail.dtype)
+
+
+def _operand_shapes(avals: Sequence[_compat.Aval], tree: Any, flips: Sequence[bool]) -> Any:
+    layer = tree.unflatten(_compat.shapes_of(avals))
+    return jax.eval_shape(functools.partial(merged_operands, flips=flips), layer)
 
 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
-    return mlir.lower_fun(functools.partial(unfused, **parameters))(context, *values)
+    layer = parameters["tree"].unflatten(values)
+    flips = _scaled_dot.flips_of([layer.tokens, *layer.weights])
+    asked, choice = request(context.avals_in, flips, **parameters), None
+    is_for_cuda = "cuda" in _compat.lowering_platforms(context)
+    if is_for_cuda and not asked.is_empty and not _compat.is_partitioned(context):
+        with contextlib.suppress(NoKernel):  # the products report it themselves
+            choice = asked.choose()
+    if choice is None or choice.problem.fusion is None:
+        return mlir.lower_fun(functools.partial(unfused, **parameters))(context, *values)
+    return _lower_on_one_device(context, values, flips, asked, choice, parameters)
+
+
+def _lower_on_one_device(
+    context: mlir.LoweringRuleContext,
+    values: Sequence[Any],
+    flips: Sequence[bool],
+    asked: Request,
+    choice: Choice,
+    parameters: dict[str, Any],
+) -> Any:
+    tree, count = parameters["tree"], len(values)
+    _, *shapes = _operand_shapes(context.avals_in, tree, flips)
+    stacks = [
+        _lowering._find_stack(
+            context.replace(avals_in=jax.tree.leaves(avals)),
+            jax.tree.leaves(weight),
+            dataclasses.replace(asked, b=shape),
+            choice,
+        )
+        for weight, avals, shape in zip(
+            tree.unflatten(values).weights,
+            tree.unflatten(context.avals_in).weights,
+            shapes,
+            strict=True,
+        )
+    ]
+    for stack in filter(None, stacks):
+        values = [*values, *stack.values]
+        context = context.replace(avals_in=[*context.avals_in, *stack.avals])
+
+    def on_cuda(*arrays: jax.Array) -> list[jax.Array]:
+        layer, rest = tree.unflatten(arrays[:count]), iter(arrays[count:])
+        tokens, *weights = merged_operands(layer, flips)
+        indices: list[Any] = [None] * len(weights)
+        for i, stack in enumerate(stacks):
+            if stack is not None:
+                weights[i] = jax.tree.map(lambda _: next(rest), weights[i])
+                indices[i] = next(rest) if stack.start is None else jnp.int32(stack.start)
+        results = _fused_cuda.layer(
+            tokens, weights, layer.bias, layer.residual, choice, asked.options, indices
+        )
+        pairs = zip(results, context.avals_out, strict=True)
+        return [y.reshape(aval.shape).astype(aval.dtype) for y, aval in pairs]
+
+    def elsewhere(*arrays: jax.Array) -> list[jax.Array]:
+        return unfused(*arrays[:count], **parameters)
+
+    return _lowering.lower_by_platform(context, values, on_cuda, elsewhere)
 
 
 # Not cached, because the rule looks at the operations that made its operands.

@@ -52,18 +52,21 @@ def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
     """Every plan that a Hopper device could run the problem with."""
     yield from hopper_plans(problem, device)
     yield from few_rows_plans(problem, device)
-    if problem.a.bytes > 1 and problem.unaligned_operands:
+    if problem.a.bytes > 1 and problem.unaligned_operands and not problem.fusion:
         yield SIMT
 
 
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
-    widths = range(32, 257, 32) if problem.b.k_major else range(64, 257, 64)
+    step = (32 if problem.b.k_major else 64) * problem.weights
+    widths = range(step, 257, step)
     for tile_m, tile_n in itertools.product((64, 128, 192), widths):
         if tile_m == 192 and (problem.is_fp8 or tile_n > 192):
             continue  # three warpgroups have 160 registers a thread
-        if tile_m - 64 >= problem.m or tile_n - widths.step >= problem.n:
+        if tile_n > _widest_with_tail(problem, tile_m):
             continue
-        rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+        if tile_m - 64 >= problem.m or tile_n - step >= problem.weight_rows:
+            continue
+        rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
         is_short = problem.batch * rows * columns <= device.multiprocessors and problem.m <= 1024
         head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
         # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
@@ -77,18 +80,34 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             yield deeper if deep.stages < min(4, deeper.stages) else deep
 
 
+def _widest_with_tail(problem: Problem, tile_m: int) -> int:
+    """The widest tile that leaves a fused layer's epilogue the registers that it needs."""
+    fusion, is_int8 = problem.fusion, problem.a.type == "s8"
+    if fusion is None:
+        return 256
+    if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
+        return 160 if not fusion.gated else 192 if fusion.keeps_products else 256
+    if tile_m == 192:
+        return 160 if fusion.residual or is_int8 else 192
+    return 192 if fusion.residual and (is_int8 or not problem.aligned_result) else 256
+
+
 def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
     if problem.m > _FEW_ROWS[-1] or not problem.a.k_major:
         return
     tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
     quantizes = problem.raw_tokens is not None and tile_m <= MOST_ROWS_TO_QUANTIZE
-    for tile_n, split in itertools.product((64, 128), (1, 2, 3, 4, 8)):
-        if split > min(problem.k_blocks, device.multiprocessors) or tile_n - 64 >= problem.n:
+    step = 64 * problem.weights
+    for tile_n, split in itertools.product(range(step, 129, step), (1, 2, 3, 4, 8)):
+        if split > min(problem.k_blocks, device.multiprocessors):
             continue
-        blocks = problem.batch * ceil_div(problem.n, tile_n) * split
+        if tile_n - step >= problem.weight_rows:
+            continue
+        blocks = problem.batch * ceil_div(problem.weight_rows, tile_n) * split
         # Blocks that all run at once finish together; registers limit how many can.
         threads = tile_n * 2 + 32 + (min(tile_m, 16) * 16 if quantizes else 32)
         registers = threads * (48 if tile_m <= 16 else 48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
+        registers += threads * 16 * bool(problem.fusion and problem.fusion.residual)
         resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
         stages = min(max(round(_BYTES_IN_FLIGHT / (blocks * tile_n * BLOCK_BYTES) / 4), 1), 4) * 4
         plan = FewRowsPlan(

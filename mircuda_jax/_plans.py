@@ -44,6 +44,26 @@ class Side:
 
 
 @dataclasses.dataclass(frozen=True)
+class Fusion:
+    """What a fused layer adds to a product; see ffi/kernels/fused_epilogue.cuh."""
+
+    steps: str
+    instructions: int  # roughly, for each element
+    gated: bool = False
+    bias: Type | None = None
+    residual: Type | None = None
+    keeps_products: bool = False
+
+    def constants(self) -> Fields:
+        return {
+            "fused": True,
+            **_fields(self, "steps gated keeps_products"),
+            "bias": self.bias or "none",
+            "residual": self.residual or "none",
+        }
+
+
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """`batch` products of an [m, k] matrix `a` and the transpose of an [n, k] matrix `b`."""
 
@@ -59,6 +79,20 @@ class Problem:
     # The type of `a` if it has yet to be quantized, in a way that the few-rows kernel can do.
     raw_tokens: Type | None = None
     power_of_two: bool = False  # how the scales of raw tokens are rounded
+    fusion: Fusion | None = None
+
+    @property
+    def weights(self) -> int:
+        """How many matrices like `b` there are. They share a plan's `tile_n` equally."""
+        return 2 if self.fusion and self.fusion.gated else 1
+
+    @property
+    def weight_rows(self) -> int:
+        return self.weights * self.n
+
+    @property
+    def results(self) -> int:
+        return 1 + self.weights * bool(self.fusion and self.fusion.keeps_products)
 
     @property
     def k_blocks(self) -> int:
@@ -85,6 +119,7 @@ class Problem:
             "b": self.b.type,
             "b_k_major": self.b.k_major,
             "result": self.result,
+            **(self.fusion.constants() if self.fusion else {}),
         }
 
 
@@ -115,7 +150,7 @@ class HopperPlan:
         return round_up(self.unrounded_bytes(problem), 1024)
 
     def unrounded_bytes(self, problem: Problem) -> int:
-        row_bytes = self.tile_n * BYTES[problem.result]
+        row_bytes = self.tile_n // problem.weights * BYTES[problem.result]
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
         stages_scales = problem.scaling in ("column_scaled", "outer_scaled")
         scales = (self.stages if stages_scales else 1) * self.tile_n * 4
@@ -153,17 +188,16 @@ class FewRowsPlan:
     quantizes: bool = False
     head_start: int = 0
 
-    @property
-    def inbox_pieces(self) -> int:
+    def inbox_pieces(self, problem: Problem) -> int:
         """Enough for this split, and so for any smaller one that divides it."""
-        pieces = self.tile_n // 16 * self.tile_m // 8
-        return 0 if self.split == 1 else round_up(pieces, self.split)
+        pieces, senders = self.tile_n // 16 * self.tile_m // 8, self.split * problem.weights
+        return 0 if senders == 1 else round_up(pieces, senders)
 
     def shared_bytes(self, problem: Problem) -> int:
         raw = BYTES[problem.raw_tokens] if self.quantizes and problem.raw_tokens else 0
         tiles = (self.tile_m * (1 + raw) + self.tile_n) * BLOCK_BYTES
         stage = tiles + self.tile_m * 4 + 24
-        return round_up(self.stages * stage + self.inbox_pieces * 512 + 24, 1024)
+        return round_up(self.stages * stage + self.inbox_pieces(problem) * 512 + 24, 1024)
 
     def _scaling(self, problem: Problem) -> Scaling:
         """Tokens are this kernel's columns, and each has its own scale."""
@@ -171,7 +205,8 @@ class FewRowsPlan:
 
     def constants(self, problem: Problem) -> Fields:
         return {
-            **_fields(self, "tile_m tile_n stages split resident inbox_pieces"),
+            **_fields(self, "tile_m tile_n stages split resident"),
+            "inbox_pieces": self.inbox_pieces(problem),
             "a": problem.raw_tokens if self.quantizes and problem.raw_tokens else problem.a.type,
             "a_storage": problem.a.type,
             "scaling": self._scaling(problem),

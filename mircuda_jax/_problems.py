@@ -12,7 +12,7 @@ from mircuda_jax._device import Device
 from mircuda_jax._operands import Operand, covers, result_shape
 from mircuda_jax._options import Options
 from mircuda_jax._planner import choose_plan
-from mircuda_jax._plans import BYTES, Plan, Problem, Scaling, Side, Type
+from mircuda_jax._plans import BYTES, Fusion, Plan, PortablePlan, Problem, Scaling, Side, Type
 
 DTYPES: dict[Type, np.dtype] = {
     "bf16": np.dtype(jnp.bfloat16),
@@ -48,13 +48,17 @@ class NoKernel(Exception):
 class Choice:
     problem: Problem
     plan: Plan
+    unfused: str | None = None  # why XLA applies the tail of a fused layer
 
     def __str__(self) -> str:
         problem = self.problem
         types = "x".join(dict.fromkeys((problem.a.type, problem.b.type)))
         types = "tf32" if types == "f32" and getattr(self.plan, "tensor_cores", True) else types
         scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
-        return f"{self.plan}, {types}{scaling}"
+        text = f"{self.plan}, {types}{scaling}"
+        if problem.fusion:
+            return f"{text}, fused{' and gated' if problem.fusion.gated else ''}"
+        return f"{text}; unfused: {self.unfused}" if self.unfused else text
 
 
 def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Options) -> Choice:
@@ -62,6 +66,18 @@ def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Opt
     device = options.target()
     problem = pose(a, b, dtype, precision, device)
     plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    return Choice(problem, plan)
+
+
+def choose_fused(bare: Choice, fusion: Fusion, dtype: np.dtype, options: Options) -> Choice:
+    """How a layer with a result of `dtype` runs, given how its product would by itself."""
+    if bare.problem.result == "s32":
+        return dataclasses.replace(bare, unfused="the kernel's sums are integers")
+    problem = dataclasses.replace(bare.problem, result=TYPES[dtype], fusion=fusion)
+    device = options.target()
+    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    if isinstance(plan, PortablePlan):
+        return dataclasses.replace(bare, unfused="the portable kernels have no epilogue")
     return Choice(problem, plan)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import os
 import pathlib
 import random
@@ -17,7 +18,7 @@ from ragged_support import step
 from support import BF16, E4M3, E5M2, F16, F32, INT8, kernels, output_of, spec, start_python
 
 import mircuda_jax as mx
-from mircuda_jax import _ffi, _options, _planner, _quantizer, _runtime
+from mircuda_jax import _ffi, _options, _planner, _quantizer, _runtime, _steps
 from mircuda_jax._device import H100, Device
 from mircuda_jax._operands import Format, Operand
 from mircuda_jax._plans import BULK, SHORT, SIMT, WIDE, FewRowsPlan, HopperPlan, Problem, Side
@@ -264,6 +265,55 @@ def test_portable_kernels(assemble, plan, kind, capability):
         assert {"HMMA", "LDGSTS"} <= found
     else:
         assert "FFMA" in found and "HMMA" not in found
+
+
+def layer(kind, gated, m=8192, n=14336, dtype=BF16):
+    """The kernel of a fused layer with all that it can have, as it is differentiated."""
+    x, w, recipe = spec(m, 4096), spec(4096, n), QUANTIZED.get(kind, [None])[0]
+
+    def function(x, w, bias, residual):
+        if gated:
+            return mx.gated_linear(x, w, w, activation=jax.nn.gelu, recipe=recipe)
+        return mx.linear(x, w, bias, activation=jax.nn.gelu, residual=residual, recipe=recipe)
+
+    with _options.override(device=H100, plan=FewRowsPlan(m, 128, 4, 2) if m <= 128 else None):
+        arguments = x, w, spec(n, dtype=dtype), spec(m, n, dtype=dtype)
+        found = kernels(functools.partial(jax.vjp, function), *arguments)
+    (kernel,) = (kernel for kernel in found if "keeps_products=true" in kernel)
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kind", "gated", "m"),
+    [
+        ("bf16", False, 8192),
+        ("block", False, 8192),
+        ("block", True, 8192),
+        ("outer", True, 8192),
+        ("block", False, 16),
+        ("block", True, 16),
+    ],
+)
+def test_fused_layers(assemble, kind, gated, m):
+    kernel = layer(kind, gated, m)
+    assert kernel.split()[1] == ("few_rows" if m == 16 else "hopper")
+    instructions = assemble(kernel)
+    assert_runs_on_wgmma(kernel, instructions)
+    assert "MUFU.TANH" in instructions
+
+
+def test_every_step_has_a_device_function_that_calls_no_other(assemble):
+    """A call inside the kernel would make ptxas serialize wgmma."""
+    steps = []
+    for name, operation in _steps.OPERATIONS.items():
+        parameters = inspect.signature(operation.function).parameters.values()
+        count = sum(p.default is p.empty and p.kind is not p.KEYWORD_ONLY for p in parameters)
+        steps.append(".".join([name, str(3 + len(steps)), *["0"] * (count - 1)]))
+    for dtype in BF16, F32:
+        kernel = layer("bf16", False, 8, dtype=dtype)
+        assert "CALL" not in opcodes(
+            assemble(re.sub(r"steps=\S+", f"steps={','.join(steps)}", kernel))
+        )
 
 
 def test_the_installed_headers_serve_every_family():

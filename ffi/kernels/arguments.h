@@ -90,6 +90,17 @@ struct GemmArguments {
   GroupView groups;
 };
 
+// A fused layer has no batch. Whatever its description does not ask for is unset.
+struct FusedArguments : GemmArguments {
+  TensorMap up_map;  // a gated layer's second weight, which is shaped and laid as b is
+  TensorMap product_maps[2];
+  OperandView up;
+  HeadStart up_head_start;
+  void* products[2];
+  const void* bias;
+  const void* residual;
+};
+
 struct PortableArguments {
   const void* a;
   const void* b;

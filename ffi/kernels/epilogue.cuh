@@ -24,27 +24,35 @@ struct StoreEpilogue {
   WarpStorage& storage;
   int next_buffer = 0;
 
+  __forceinline__ void start(const Tile&) {}
+
   __forceinline__ void store(const float (&sum)[Columns / 2], const Tile& tile) {
     int row = tile.a_row + warp_index() * 16;
     if (Ragged && row >= tile.a_end) return;
 #pragma unroll
     for (int column = 0; column < Columns; column += kChunkColumns) {
-      Byte* buffer = storage.buffers[next_buffer];
-      next_buffer = next_buffer + 1 == Buffers ? 0 : next_buffer + 1;
-      Corner at{tile.b_row + column, row, tile.batch};
-      if (Aligned && elect_one()) wait_for_tma_stores<Buffers - 1>();
-      __syncwarp();
-      write_chunk(buffer, sum + column / 2);
-      if constexpr (Aligned) publish_shared_stores();
-      __syncwarp();
-      if constexpr (!Aligned) {
-        copy_chunk(at, tile.a_end, buffer);
-      } else if (Ragged && row + 16 > tile.a_end) {
-        copy_aligned_chunk(at, tile.a_end, buffer);
-        if (elect_one()) skip_tma_store();  // so that stores and buffers stay in step
-      } else if (elect_one()) {
-        tma_store(arguments.result_map, at, buffer);
-      }
+      store_chunk(sum + column / 2, {tile.b_row + column, row, tile.batch}, tile,
+                  arguments.result_map, arguments.result);
+    }
+  }
+
+  // Into an array that is shaped like the result.
+  __forceinline__ void store_chunk(const float* values, Corner at, const Tile& tile,
+                                   const TensorMap& map, void* array) {
+    Byte* buffer = storage.buffers[next_buffer];
+    next_buffer = next_buffer + 1 == Buffers ? 0 : next_buffer + 1;
+    if (Aligned && elect_one()) wait_for_tma_stores<Buffers - 1>();
+    __syncwarp();
+    write_chunk(buffer, values);
+    if constexpr (Aligned) publish_shared_stores();
+    __syncwarp();
+    if constexpr (!Aligned) {
+      copy_chunk(array, at, tile.a_end, buffer);
+    } else if (Ragged && at.outer + 16 > tile.a_end) {
+      copy_aligned_chunk(array, at, tile.a_end, buffer);
+      if (elect_one()) skip_tma_store();  // so that stores and buffers stay in step
+    } else if (elect_one()) {
+      tma_store(map, at, buffer);
     }
   }
 
@@ -73,26 +81,27 @@ struct StoreEpilogue {
     }
   }
 
-  __forceinline__ Bits<Result>* address(Corner at) const {
-    return static_cast<Bits<Result>*>(arguments.result) +
+  __forceinline__ Bits<Result>* address(void* array, Corner at) const {
+    return static_cast<Bits<Result>*>(array) +
            (1ll * at.matrix * arguments.a.rows + at.outer) * arguments.b.rows + at.inner;
   }
 
-  __forceinline__ void copy_aligned_chunk(Corner at, int end, const Byte* buffer) const {
+  __forceinline__ void copy_aligned_chunk(void* array, Corner at, int end,
+                                          const Byte* buffer) const {
     constexpr int kAcross = kChunkBytes / 16;
     int byte = lane_index() % kAcross * 16, column = at.inner + byte / kElementBytes;
     if (column >= arguments.b.rows) return;
 #pragma unroll 1
     for (int row = lane_index() / kAcross; at.outer + row < end; row += 32 / kAcross) {
-      *reinterpret_cast<uint4*>(address({column, at.outer + row, at.matrix})) =
+      *reinterpret_cast<uint4*>(address(array, {column, at.outer + row, at.matrix})) =
           *reinterpret_cast<const uint4*>(buffer + swizzled<kChunkBytes>(row, byte));
     }
   }
 
-  __forceinline__ void copy_chunk(Corner at, int end, const Byte* buffer) const {
+  __forceinline__ void copy_chunk(void* array, Corner at, int end, const Byte* buffer) const {
     using Element = Bits<Result>;
     int n = arguments.b.rows;
-    Element* target = address(at);
+    Element* target = address(array, at);
 #pragma unroll 4
     for (int row = 0; row < min(16, end - at.outer); ++row, target += n) {
 #pragma unroll

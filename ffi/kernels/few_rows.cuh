@@ -7,9 +7,12 @@
 //
 // After the warpgroups that multiply come one warp that drives TMA, and then either several that
 // quantize the tokens as they arrive or one that copies their scales.
+//
+// A gated layer has a warpgroup for each weight. The second hands its sums to the first.
 #pragma once
 
-#include "head_start.cuh"
+#include "fused_epilogue.cuh"
+#include "gating.cuh"
 #include "mainloop.cuh"
 #include "token_quantizer.cuh"
 
@@ -17,7 +20,8 @@ namespace mircuda {
 
 template <class Config>
 struct FewRows {
-  using Arguments = GemmArguments;
+  using Arguments = ArgumentsFor<Config>;
+  using Epilogue = FewRowsEpilogue<Config>;
   using Scaling = ScalingFor<Config::scaling, Config::tile_m>;
 
   static constexpr int kStages = Config::stages;
@@ -25,6 +29,8 @@ struct FewRows {
   static constexpr int kTokens = Config::tile_m;
   static constexpr bool kQuantizes = Config::a != Config::a_storage;
   static constexpr int kMultiplyingWarps = Config::tile_n / 16;
+  static constexpr int kWeights = 1 + Config::gated;
+  static constexpr int kStoringWarps = kMultiplyingWarps / kWeights;
   static constexpr bool kCopiesScales = Scaling::kStaged && !kQuantizes;
   using Quantizer = TokenQuantizer<Config::a, Config::a_storage, Config::power_of_two, kTokens>;
   static constexpr int kHelperWarps = kQuantizes ? Quantizer::kWarps : kCopiesScales;
@@ -32,6 +38,7 @@ struct FewRows {
   static constexpr bool kOverlaps = kTokens == 32 || kTokens == 64;  // see Mainloop
   static constexpr int kMinBlocks = Config::resident;
   static_assert(Config::scaling != block_scaled, "the tokens' scales change from column to column");
+  static_assert(kStoringWarps % 4 == 0, "a warpgroup multiplies by one weight");
   static_assert(!kQuantizes || Config::scaling == column_scaled);
 
   using WeightTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
@@ -40,12 +47,13 @@ struct FewRows {
   using Sum = float[kTokens / 2];
 
   // A piece is one warp's accumulators for eight tokens. Pieces are dealt out to the cluster's
-  // blocks in turn, and the owner gets every block's version.
+  // blocks in turn, and the owner gets every block's version of it, for each weight.
   static constexpr int kPiecesPerWarp = kTokens / 8;
-  static constexpr int kPieces = kMultiplyingWarps * kPiecesPerWarp;
+  static constexpr int kPieces = kStoringWarps * kPiecesPerWarp;
   static constexpr int kRawBytes = kQuantizes ? kTokens * 128 * size_of(Config::a) : 0;
   static constexpr int kInboxBytes = Config::inbox_pieces * 32 * sizeof(float4);
-  static_assert(kSplit == 1 || Config::inbox_pieces >= ceil_div(kPieces, kSplit) * kSplit);
+  static_assert(kSplit * kWeights == 1 ||
+                Config::inbox_pieces >= ceil_div(kPieces, kSplit) * kSplit * kWeights);
 
   struct Storage {
     WeightTile weights[kStages];
@@ -58,9 +66,9 @@ struct FewRows {
 
     __forceinline__ Byte* raw_tokens(int stage) { return raw_tokens_and_inbox + stage * kRawBytes; }
 
-    __forceinline__ float4& inbox(int piece, int sender) {
+    __forceinline__ float4& inbox(int piece, int sender, int weight) {
       float4* slots = reinterpret_cast<float4*>(raw_tokens(kStages));
-      return slots[(piece / kSplit * kSplit + sender) * 32 + lane_index()];
+      return slots[((piece / kSplit * kSplit + sender) * kWeights + weight) * 32 + lane_index()];
     }
   };
   static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
@@ -77,7 +85,7 @@ struct FewRows {
     return {batch,
             matrix_of(arguments.b, batch),
             matrix_of(arguments.a, batch),
-            column * Config::tile_n,
+            column * WeightPart<Config>::kRows,
             row * kTokens,
             rank() * arguments.k_blocks / kSplit,
             (rank() + 1) * arguments.k_blocks / kSplit};
@@ -89,14 +97,15 @@ struct FewRows {
     if (warp == kMultiplyingWarps && elect_one()) {
       prefetch_map(arguments.b_map);
       prefetch_map(arguments.a_map);
+      if constexpr (Config::gated) prefetch_map(arguments.up_map);
     }
     if (warp == kMultiplyingWarps) init_barriers(storage);
     if (warp < kMultiplyingWarps) {
       prefetch_small_arrays(arguments.head_start);
       if (arguments.head_start.blocks) {
         Tile first = find_tile(arguments);
-        prefetch_first_blocks<WeightTile, kMultiplyingWarps * 32>(
-            arguments.head_start, first.a_matrix, first.a_row, first.k_begin, first.k_end);
+        prefetch_weights<Config, kMultiplyingWarps * 32>(arguments, first.a_matrix, first.a_row,
+                                                         first);
       }
     }
     __syncthreads();
@@ -106,16 +115,7 @@ struct FewRows {
 
     Tile tile = find_tile(arguments);
     Stages ring{storage.barriers};
-    if (warp < kMultiplyingWarps) {
-      Mainloop<WeightTile, TokenTile, Scaling, Stages, kOverlaps, kOverlaps> loop{
-          storage.weights, storage.tokens, storage.token_scales, Scaling{arguments.b, arguments.a},
-          ring};
-      Sum sum;
-      loop.scaling.start(tile);
-      loop.multiply(sum, tile);
-      add_and_store(sum, arguments, storage, tile);
-      return;
-    }
+    if (warp < kMultiplyingWarps) return multiply(arguments, storage, tile, ring);
     if (warp == kMultiplyingWarps) {
       if (elect_one()) load_operands(arguments, storage, tile, ring);
     } else if constexpr (kQuantizes) {
@@ -127,6 +127,32 @@ struct FewRows {
     if constexpr (kSplit > 1) cluster_wait();
   }
 
+  // Which weight this warp multiplies by.
+  static __forceinline__ int weight_index() {
+    return Config::gated && warp_index() >= kStoringWarps;
+  }
+
+  static __forceinline__ void multiply(const Arguments& arguments, Storage& storage,
+                                       const Tile& tile, Stages& ring) {
+    OperandView weight = arguments.b;
+    Tile own = tile;
+    if constexpr (Config::gated) {
+      if (weight_index()) {
+        weight.scales.data = arguments.up.scales.data;
+        own.a_matrix = up_matrix<Config>(arguments);
+        own.a_row -= WeightPart<Config>::kRows;  // which `accumulator_row` adds again
+      }
+    }
+    Mainloop<WeightTile, TokenTile, Scaling, Stages, kOverlaps, kOverlaps> loop{
+        storage.weights, storage.tokens, storage.token_scales, Scaling{weight, arguments.a}, ring};
+    Epilogue epilogue{arguments, tile};
+    Sum sum;
+    loop.scaling.start(own);
+    epilogue.start();
+    loop.multiply(sum, own);
+    add_and_store(sum, storage, epilogue);
+  }
+
   static __forceinline__ void init_barriers(Storage& storage) {
     storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * Quantizer::kTeamWarps,
                           kMultiplyingWarps);
@@ -134,13 +160,14 @@ struct FewRows {
     if (kSplit > 1 && lane_index() == 0) {
       int owned = ceil_div(kPieces - rank(), kSplit);
       storage.inbox_full.init(1);
-      storage.inbox_full.arrive_expecting(owned * kSplit * 32 * sizeof(float4));
+      storage.inbox_full.arrive_expecting(owned * kSplit * kWeights * 32 * sizeof(float4));
     }
     publish_barriers();
   }
 
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage,
                                             const Tile& tile, Stages& ring) {
+    int up = up_matrix<Config>(arguments);
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
       ring.wait_until_empty();
@@ -154,8 +181,13 @@ struct FewRows {
         storage.tokens[ring.stage].load(arguments.a_map, tile.b_row, k, tile.b_matrix, ring.full(),
                                         Reuse::likely);
       }
-      storage.weights[ring.stage].load(arguments.b_map, tile.a_row, k, tile.a_matrix, ring.full(),
-                                       Reuse::never);
+      WeightTile& weights = storage.weights[ring.stage];
+      weight_part<Config>(weights, 0)
+          .load(arguments.b_map, tile.a_row, k, tile.a_matrix, ring.full(), Reuse::never);
+      if constexpr (Config::gated) {
+        weight_part<Config>(weights, 1)
+            .load(arguments.up_map, tile.a_row, k, up, ring.full(), Reuse::never);
+      }
     }
   }
 
@@ -175,54 +207,57 @@ struct FewRows {
     }
   }
 
-  static __forceinline__ void add_and_store(const Sum& sum, const Arguments& arguments,
-                                            Storage& storage, const Tile& tile) {
-    int first_piece = warp_index() * kPiecesPerWarp;
+  static __forceinline__ float4 piece_of(const Sum& sum, int i) {
+    return {sum[i * 4], sum[i * 4 + 1], sum[i * 4 + 2], sum[i * 4 + 3]};
+  }
+
+  static __forceinline__ void add_and_store(const Sum& sum, Storage& storage, Epilogue& epilogue) {
+    int weight = weight_index();
+    int first_piece = (warp_index() - weight * kStoringWarps) * kPiecesPerWarp;
     if constexpr (kSplit > 1) {
       cluster_wait();
 #pragma unroll
       for (int i = 0; i < kPiecesPerWarp; ++i) {
         int piece = first_piece + i;
-        send_to_block(piece % kSplit, &storage.inbox(piece, rank()), sum + i * 4,
+        send_to_block(piece % kSplit, &storage.inbox(piece, rank(), weight), sum + i * 4,
                       storage.inbox_full);
       }
       storage.inbox_full.wait(0);
+    } else if constexpr (Config::gated) {
+#pragma unroll
+      for (int i = 0; i < kPiecesPerWarp; ++i) {
+        if (weight) storage.inbox(first_piece + i, 0, 1) = piece_of(sum, i);
+      }
+      sync_first_threads<kMultiplyingWarps * 32>();
     }
+    if (weight) return;
 #pragma unroll
     for (int i = 0; i < kPiecesPerWarp; ++i) {
       int piece = first_piece + i;
+      epilogue.prepare(i);
       if (piece % kSplit != rank()) continue;
-      float4 total{sum[i * 4], sum[i * 4 + 1], sum[i * 4 + 2], sum[i * 4 + 3]};
-      if constexpr (kSplit > 1) {
-        total = storage.inbox(piece, 0);
-#pragma unroll
-        for (int sender = 1; sender < kSplit; ++sender) {
-          float4 part = storage.inbox(piece, sender);
-          total = {add(total.x, part.x), add(total.y, part.y), add(total.z, part.z),
-                   add(total.w, part.w)};
-        }
-      }
-      int token = tile.b_row + i * 8 + lane_index() % 4 * 2,
-          column = tile.a_row + accumulator_row();
-      store(total.x, arguments, tile.batch, token, column);
-      store(total.y, arguments, tile.batch, token + 1, column);
-      store(total.z, arguments, tile.batch, token, column + 8);
-      store(total.w, arguments, tile.batch, token + 1, column + 8);
+      float4 product = kSplit > 1 ? total(storage, piece, 0) : piece_of(sum, i);
+      float4 up = Config::gated ? total(storage, piece, 1) : product;
+      epilogue.store(i, 0, product.x, up.x);
+      epilogue.store(i, 1, product.y, up.y);
+      epilogue.store(i, 2, product.z, up.z);
+      epilogue.store(i, 3, product.w, up.w);
     }
+  }
+
+  static __forceinline__ float4 total(Storage& storage, int piece, int weight) {
+    float4 sum = storage.inbox(piece, 0, weight);
+#pragma unroll
+    for (int sender = 1; sender < kSplit; ++sender) {
+      float4 part = storage.inbox(piece, sender, weight);
+      sum = {add(sum.x, part.x), add(sum.y, part.y), add(sum.z, part.z), add(sum.w, part.w)};
+    }
+    return sum;
   }
 
   static __forceinline__ float add(float first, float second) {
     if constexpr (Config::result != s32) return first + second;
     return __uint_as_float(__float_as_uint(first) + __float_as_uint(second));
-  }
-
-  static __forceinline__ void store(float value, const Arguments& arguments, int batch, int token,
-                                    int column) {
-    int m = arguments.a.rows, n = arguments.b.rows;
-    if (token < m && column < n) {
-      long long at = (static_cast<long long>(batch) * m + token) * n + column;
-      static_cast<Bits<Config::result>*>(arguments.result)[at] = narrow<Config::result>(value);
-    }
   }
 };
 

@@ -6,20 +6,24 @@
 // cluster share their operand tiles by multicast.
 #pragma once
 
-#include "epilogue.cuh"
-#include "head_start.cuh"
+#include "fused_epilogue.cuh"
+#include "gating.cuh"
 #include "mainloop.cuh"
 
 namespace mircuda {
 
-template <class Config,
-          class Scheduler =
-              DenseScheduler<Config::tile_m, Config::tile_n, Config::cluster_m, Config::cluster_n>,
-          class Scaling = ScalingFor<Config::scaling, Config::tile_n>,
-          class Epilogue = StoreEpilogue<Config::result, Config::tile_n, Config::store_buffers,
-                                         Config::aligned_result, Scheduler::kRagged>>
+template <class Config, class Scheduler = DenseScheduler<Config::tile_m, WeightPart<Config>::kRows,
+                                                         Config::cluster_m, Config::cluster_n>>
 struct Hopper {
-  using Arguments = GemmArguments;
+  static constexpr int kColumns = WeightPart<Config>::kRows;  // of the result, in a tile
+  static constexpr bool kHasGatedRuns = Config::gated && Config::scaling == block_scaled;
+
+  using Arguments = ArgumentsFor<Config>;
+  using Scaling = Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n>,
+                         ScalingFor<Config::scaling, Config::tile_n>>;
+  using Epilogue = Choose<Config::fused, FusedEpilogue<Config, kColumns>,
+                          StoreEpilogue<Config::result, kColumns, Config::store_buffers,
+                                        Config::aligned_result, Scheduler::kRagged>>;
   using ATile = OperandTile<Config::a, Config::tile_m, Config::a_k_major>;
   using BTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
 
@@ -56,6 +60,7 @@ struct Hopper {
     if (warp == kMultiplyingWarps && elect_one()) {
       prefetch_map(arguments.a_map);
       prefetch_map(arguments.b_map);
+      if constexpr (Config::gated) prefetch_map(arguments.up_map);
       if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
     }
     if (warp == kMultiplyingWarps + 1) {
@@ -100,8 +105,8 @@ struct Hopper {
     } else if (arguments.head_start.blocks) {
       prefetch_small_arrays(arguments.head_start);
       if (Tile first; Scheduler{arguments}.next(first)) {
-        prefetch_first_blocks<BTile, kMultiplyingWarps * 32>(
-            arguments.head_start, first.b_matrix, first.b_row, first.k_begin, first.k_end);
+        prefetch_weights<Config, kMultiplyingWarps * 32>(arguments, first.b_matrix, first.b_row,
+                                                         first);
       }
     }
   }
@@ -124,6 +129,7 @@ struct Hopper {
     int row_blocks = ((1 << kBlocks) - 1) / ((1 << Config::cluster_m) - 1) << row;
     Stages ring{storage.barriers};
     Scheduler tiles = scheduler(arguments, storage, Readers::thread);
+    int up = up_matrix<Config>(arguments);
     for (Tile tile; tiles.next(tile);) {
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
@@ -132,7 +138,7 @@ struct Hopper {
         storage.a[ring.stage].template load_share<Config::cluster_n>(
             arguments.a_map, corner<ATile>(tile, tile.a_row, k, tile.a_matrix), ring.full(),
             Reuse::likely, column, row_blocks);
-        BTile& b = storage.b[ring.stage];
+        WeightPart<Config>& b = weight_part<Config>(storage.b[ring.stage], 0);
         Corner at = corner<BTile>(tile, tile.b_row, k, tile.b_matrix);
         if (Config::cluster_m == 1 || tile.shares_b) {
           b.template load_share<Config::cluster_m>(arguments.b_map, at, ring.full(), Reuse::likely,
@@ -143,6 +149,12 @@ struct Hopper {
                                                             Reuse::likely, share);
           }
         }
+        if constexpr (Config::gated) {
+          weight_part<Config>(storage.b[ring.stage], 1)
+              .template load_share<Config::cluster_m>(arguments.up_map, {at.inner, at.outer, up},
+                                                      ring.full(), Reuse::likely, row,
+                                                      column_blocks);
+        }
       }
     }
     if constexpr (kBlocks > 1) ring.drain();
@@ -152,7 +164,12 @@ struct Hopper {
     Stages ring{storage.barriers};
     Scheduler tiles = scheduler(arguments, storage);
     for (Tile tile; tiles.next(tile);) {
-      stage_column_scales<Scaling>(storage.column_scales, arguments.b, tile, ring);
+      if constexpr (Config::gated) {
+        stage_column_scales<Scaling, true>(storage.column_scales, arguments.b, tile, ring,
+                                           &arguments.up);
+      } else {
+        stage_column_scales<Scaling>(storage.column_scales, arguments.b, tile, ring);
+      }
     }
     wait_for_copies();
   }
@@ -166,12 +183,17 @@ struct Hopper {
     return !Scheduler::kEmptySums || tile.k_begin < tile.k_end;
   }
 
+  static __forceinline__ Scaling scaling(const Arguments& arguments) {
+    if constexpr (kHasGatedRuns) {
+      return Scaling(arguments);
+    } else {
+      return Scaling{arguments.a, arguments.b};
+    }
+  }
+
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
-    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true> loop{storage.a,
-                                                                  storage.b,
-                                                                  storage.column_scales,
-                                                                  Scaling{arguments.a, arguments.b},
-                                                                  {storage.barriers}};
+    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true> loop{
+        storage.a, storage.b, storage.column_scales, scaling(arguments), {storage.barriers}};
     Epilogue epilogue{arguments, storage.stores[warp_index()]};
     Scheduler tiles = scheduler(arguments, storage);
     Tile tile;
@@ -183,6 +205,7 @@ struct Hopper {
     for (bool more = next_tile(); more;) {
       if (has_rows(tile) && has_depth(tile)) {
         float sum[Config::tile_n / 2];
+        epilogue.start(tile);
         loop.multiply(sum, tile);
         // The next tile's first scales travel while this one is stored.
         Tile finished = tile;

@@ -84,6 +84,12 @@ __forceinline__ void cluster_arrive() {
 
 __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// As __syncthreads, for the block's first `Threads` threads alone.
+template <int Threads>
+__forceinline__ void sync_first_threads() {
+  asm volatile("barrier.cta.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
 template <int Registers>
 __forceinline__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

@@ -126,12 +126,14 @@ struct RowScaled : Unscaled {
 };
 
 // In every block, a scale for each row and one for each 128 columns: one FMA per accumulator.
-template <int Columns>
+// The tile's columns come from so many `Weights`; see gating.cuh.
+template <int Columns, int Weights = 1>
 struct BlockScaled : RowScaled {
   // The widest run of a tile's columns that never crosses a multiple of 128.
-  static constexpr int kRun = Columns % 128 == 0 ? 128 : Columns % 64 == 0 ? 64 : 32;
+  static constexpr int kPart = Columns / Weights;
+  static constexpr int kRun = kPart % 128 == 0 ? 128 : kPart % 64 == 0 ? 64 : 32;
   static constexpr int kRuns = Columns / kRun;
-  static_assert(Columns % kRun == 0 && kRuns <= 8, "each run takes one quad's stream");
+  static_assert(kPart % kRun == 0 && kRuns <= 8, "each run takes one quad's stream");
 
   struct Factors {
     float2 rows;
@@ -229,12 +231,19 @@ using ScalingFor = Choose<Kind == block_scaled, BlockScaled<Columns>,
 
 // The job of the warp that copies a tile's column scales into the stages; it arrives once for each
 // of its lanes. Every copy instruction slows the tensor cores a little, so scales that lie in
-// aligned runs of four are copied four at a time.
-template <class Scaling, int Columns, class Ring>
+// aligned runs of four are copied four at a time. If `Gated`, half are those of `up`.
+template <class Scaling, bool Gated = false, int Columns, class Ring>
 __forceinline__ void stage_column_scales(float (*staged)[Columns], const OperandView& b,
-                                         const Tile& tile, Ring& ring) {
+                                         const Tile& tile, Ring& ring,
+                                         const OperandView* up = nullptr) {
+  constexpr int kPart = Columns / (1 + Gated);
+  // The offsets below are for b's matrix, and the two weights' scales lie alike.
+  const float* up_scales = nullptr;
+  if constexpr (Gated) {
+    up_scales = up->scales.data + (matrix_of(*up, 0) - tile.b_matrix) * b.scales.batch_stride;
+  }
   auto copy_all = [&]<int Width>() {
-    constexpr int kCopies = ceil_div(Columns, 32 * Width);
+    constexpr int kCopies = ceil_div(kPart, 32 * Width);
     int offsets[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
@@ -245,18 +254,21 @@ __forceinline__ void stage_column_scales(float (*staged)[Columns], const Operand
     for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
       ring.wait_until_empty();
       if (!Scaling::kFinishes || k == tile.k_end - 1) {
-        const float* scales = b.scales.data + k * b.scales.k_stride;
+#pragma unroll 1
+        for (int part = 0; part <= Gated; ++part) {
+          const float* scales = (part ? up_scales : b.scales.data) + k * b.scales.k_stride;
 #pragma unroll
-        for (int i = 0; i < kCopies; ++i) {
-          int column = (i * 32 + lane_index()) * Width;
-          if (column < Columns)
-            copy_async<Width * 4>(&staged[ring.stage][column], scales + offsets[i]);
+          for (int i = 0; i < kCopies; ++i) {
+            int column = (i * 32 + lane_index()) * Width;
+            float* target = &staged[ring.stage][part * kPart + column];
+            if (column < kPart) copy_async<Width * 4>(target, scales + offsets[i]);
+          }
         }
       }
       ring.full().arrive_after_copies();
     }
   };
-  if (Columns > 32 && b.scales.in_fours) {
+  if (kPart > 32 && b.scales.in_fours && (!Gated || up->scales.in_fours)) {
     copy_all.template operator()<4>();
   } else {
     copy_all.template operator()<1>();

@@ -8,7 +8,7 @@ namespace mircuda {
 using Byte = unsigned char;
 using Word = unsigned;
 
-enum Type { bf16, f16, f32, e4m3, e5m2, s8, s32 };
+enum Type { bf16, f16, f32, e4m3, e5m2, s8, s32, none };
 
 constexpr int size_of(Type type) {
   return type == f32 || type == s32 ? 4 : type == bf16 || type == f16 ? 2 : 1;
@@ -28,6 +28,18 @@ struct Choice<false, Then, Else> {
 };
 template <bool Condition, class Then, class Else>
 using Choose = typename Choice<Condition, Then, Else>::Result;
+
+// What every Config starts from. The description of a fused layer replaces these, and adds `tail`.
+struct Unfused {
+  static constexpr bool fused = false;
+  static constexpr bool gated = false;
+  static constexpr bool keeps_products = false;
+  static constexpr Type bias = none;
+  static constexpr Type residual = none;
+};
+
+template <class Config>
+using ArgumentsFor = Choose<Config::fused, FusedArguments, GemmArguments>;
 
 // An integer as wide as one element, for moving it without looking at it.
 template <Type T>
