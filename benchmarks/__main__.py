@@ -11,10 +11,10 @@ from collections.abc import Iterable
 import jax
 
 import mircuda_jax as mx
-from benchmarks import models, ragged, suites
+from benchmarks import fused, models, ragged, suites
 from benchmarks.clock import race
 
-SUITES = {**suites.SUITES, **ragged.SUITES, **models.SUITES}
+SUITES = {**suites.SUITES, **ragged.SUITES, **fused.SUITES, **models.SUITES}
 
 
 def print_row(cells: Iterable[str]) -> None:
