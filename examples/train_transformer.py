@@ -31,6 +31,7 @@ class Settings:
     batch: int = 16
     steps: int = 800
     evaluations: int = 20
+    recipes: tuple[str | None, ...] = (None, "fp8")
 
 
 HEAD = 64
@@ -129,7 +130,7 @@ def compare(text: bytes, settings: Settings) -> dict[str, dict[str, list[Any]]]:
             scores.append([len(losses), round(float(score), 5)])
         return {"training": [round(float(x), 4) for x in losses], "held_out": scores}
 
-    return {"bf16": train(None), "fp8": train("fp8")}
+    return {recipe or "bf16": train(recipe) for recipe in settings.recipes}
 
 
 def main() -> None:

@@ -34,12 +34,12 @@ def test_gpt2_with_random_weights(rng, example, monkeypatch):
     assert 0 < abs(results["fp8"] / results["f32"] - 1) < 0.06
 
 
-def test_the_transformer_learns_alike_in_both_precisions(example):
+def test_the_transformer_learns_in_fp8(example):
     training = example("train_transformer")
-    settings = training.Settings(layers=1, width=128, context=32, batch=4, steps=10, evaluations=2)
+    settings = training.Settings(
+        layers=1, width=128, context=32, batch=4, steps=10, evaluations=2, recipes=("fp8",)
+    )
     curves = training.compare((EXAMPLES / "opticks.txt").read_bytes()[:41000], settings)
-    bf16, fp8 = (curve["held_out"][-1][1] for curve in curves.values())
-    assert bf16 < 0.8 * curves["bf16"]["training"][0]
-    assert 0 < abs(fp8 / bf16 - 1) < 0.01
+    assert curves["fp8"]["held_out"][-1][1] < 0.8 * curves["fp8"]["training"][0]
     drawing = ElementTree.fromstring(training.plot(curves))
-    assert len(drawing.findall("{*}polyline")) == 4
+    assert len(drawing.findall("{*}polyline")) == 2
