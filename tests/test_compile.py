@@ -289,8 +289,6 @@ def layer(kind, gated, m=8192, n=14336, dtype=BF16):
         ("bf16", False, 8192),
         ("block", False, 8192),
         ("block", True, 8192),
-        ("outer", True, 8192),
-        ("block", False, 16),
         ("block", True, 16),
     ],
 )

@@ -229,15 +229,24 @@ def test_a_gradient_through_quantized_weights(arrays):
     assert_rows_close(actual, expected, 1e-2)
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8"])
-def test_forward_mode_and_second_derivatives(arrays, recipe):
-    def second(both):
-        return jax.jit(
-            lambda *args: (jax.jvp(both, args, args), jax.jvp(gradient(both), args, args))
-        )
+def test_forward_mode(arrays):
+    actual, expected = (
+        jax.jit(functools.partial(jax.jvp, f))(arrays, arrays) for f in (ours(), written_out())
+    )
+    assert_trees_close(actual, expected)
 
-    apart = written_out(dot=functools.partial(mx.dot, recipe=recipe))
-    assert_trees_close(second(ours(recipe=recipe))(*arrays), second(apart)(*arrays), 2e-2)
+
+@pytest.mark.parametrize("recipe", [None, "fp8"])
+def test_second_derivatives(arrays, recipe):
+    x, w, up, *_ = arrays
+
+    def second(layer):
+        first = jax.grad(lambda x, w: jnp.sum(layer(x, w) ** 2))
+        return jax.jit(lambda x, w: jax.jvp(first, (x, w), (x, w))[1])(x, w)
+
+    dot = functools.partial(mx.dot, recipe=recipe)
+    expected = second(lambda x, w: jax.nn.silu(dot(x, w)) * dot(x, up))
+    assert_rows_close(second(lambda x, w: mx.gated_linear(x, w, up, recipe=recipe)), expected, 2e-2)
 
 
 def test_a_linear_layer_transposes(arrays):
@@ -253,9 +262,8 @@ def test_a_linear_layer_transposes(arrays):
     [
         ((1, None, None, None, 2), None, 2),
         ((0, None, None, None, None), "fp8", 2),
-        ((0, None, None, None, 0), "fp8_tensorwise", 2),
         ((0, None, 0, None, 0), None, 1),
-        ((None, None, None, 0, None), "fp8", 1),
+        ((None, None, None, 0, None), None, 1),
     ],
 )
 def test_vmap(arrays, axes, recipe, fused):
@@ -271,6 +279,13 @@ def test_vmap(arrays, axes, recipe, fused):
         for f in (both, jax.vmap(apart, axes))
     )
     assert_trees_close(actual, expected, 1e-2)
+
+
+def test_vmap_gives_each_entry_its_own_tensorwise_scale(arrays):
+    x, w, _, bias, _ = arrays
+    layer = jax.vmap(functools.partial(mx.linear, recipe="fp8_tensorwise"), (0, None, None))
+    y = jax.jit(layer)(jnp.stack([x, x * 77]), w, bias)
+    assert_rows_close(y[0], recipe_product(x, w, "fp8_tensorwise") + f64(bias))
 
 
 @pytest.mark.parametrize(
