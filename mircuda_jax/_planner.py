@@ -86,7 +86,9 @@ def _widest_with_tail(problem: Problem, tile_m: int) -> int:
     if fusion is None:
         return 256
     if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
-        return 160 if not fusion.gated else 192 if fusion.keeps_products else 256
+        if not fusion.gated:
+            return 160
+        return 192 if fusion.keeps_products or problem.scaling == "column_scaled" else 256
     if tile_m == 192:
         return 160 if fusion.residual or is_int8 else 192
     return 192 if fusion.residual and (is_int8 or not problem.aligned_result) else 256
