@@ -58,9 +58,12 @@ def reshaped(like: Aval, shape: Sequence[int], dtype: Any, sharding: Any = None)
     return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def typed_sharding(aval: Aval) -> jax.NamedSharding | None:
-    """A value's sharding, if its mesh has Explicit axes. Otherwise its type says nothing."""
-    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+def typed_sharding(aval: Aval, transposed: bool = False) -> jax.NamedSharding | None:
+    """A value's sharding, or its `mT`'s, if its mesh has Explicit axes. Only those are in types."""
+    if not aval.sharding.mesh.explicit_axes:
+        return None
+    entries = spec_entries(aval)
+    return with_entries(aval.sharding, entries[:-2] + entries[-2:][:: -1 if transposed else 1])
 
 
 def spec_entries(aval: Aval) -> tuple[Any, ...]:

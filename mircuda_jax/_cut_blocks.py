@@ -219,6 +219,16 @@ def with_whole_blocks(
     ]
 
 
+def with_whole_rows(shard: Shard, operand: Operand, factors: Names) -> Operand:
+    """A quantized operand with a scale for each row, if the shard cuts its blocks of rows."""
+    assert operand.format is not None
+    rows = _Blocks(shard, factors, operand.format.rows)
+    if not rows.is_cut:
+        return operand
+    scales = jnp.take(operand.scales, rows.ids(), _axes(operand.scales_k_major)[0], mode="clip")
+    return operand.replace(scales=scales, format=dataclasses.replace(operand.format, rows=1))
+
+
 def _with_whole_blocks(
     shard: Shard, operand: Operand, factors: Factors, sources: jax.Array | None, options: Options
 ) -> Operand:
@@ -230,11 +240,10 @@ def _with_whole_blocks(
     )
     if not operand.is_quantized and (rows.is_shared or depth.is_shared):
         operand, _ = quantize_shard(shard, operand, factors, (format, None), options)
-    values, scales = operand.values, operand.scales
-    row_axis, depth_axis = _axes(operand.scales_k_major)
-    if rows.is_cut:
-        scales = jnp.take(scales, rows.ids(), row_axis, mode="clip")
-        format = dataclasses.replace(format, rows=1)
+    operand = with_whole_rows(shard, operand, factors.rows)
+    values, scales, format = operand.values, operand.scales, operand.format
+    assert format is not None
+    _, depth_axis = _axes(operand.scales_k_major)
     if sources is not None:
         values = _padded(values, sources, _axes(operand.k_major)[1])
         if depth.is_whole:

@@ -142,10 +142,13 @@ def _verdict(equation: core.JaxprEqn, request: Request) -> dict[str, Any]:
     if request.is_empty:
         return {"reason": "it is empty"}
     types = _compat.types_of([*equation.invars, *equation.outvars])
+    is_split = _compat.spans_devices(types)
     try:
-        choice = request.choose(obstacle(types) if _compat.spans_devices(types) else None)
+        choice = str(request.choose(obstacle(types) if is_split else None))
     except NoKernel as reason:
         return {"reason": str(reason)}
+    if is_split:
+        choice += " if whole; each device plans for its own shard"
     if request.options.device is None and cuda_device() is None:
         return {"reason": f"there is no CUDA device (an H100 would run {choice})"}
-    return {"kernel": str(choice)}
+    return {"kernel": choice}

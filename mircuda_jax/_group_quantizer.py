@@ -14,10 +14,13 @@ from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _quantizer, _ragged_cuda, _ragged_reference
 from mircuda_jax._groups import Groups
-from mircuda_jax._lowering import lower_by_platform
+from mircuda_jax._lowering import lower_by_platform, partitioning_obstacle
 from mircuda_jax._operands import Format, Operand
 from mircuda_jax._options import Options
+from mircuda_jax._partitioning import Partitioned, lower_partitioned
 from mircuda_jax._ragged_dot import one_at_a_time
+from mircuda_jax._shard import Shard
+from mircuda_jax._splits import Axis, Rule
 
 # x and the groups -> values and scales of x in `straight`, then of x.T, padded, in `transposed`.
 quantize_groups_p = core.Primitive("mircuda_quantize_groups")
@@ -65,8 +68,21 @@ def _lower(
 
     elsewhere = functools.partial(run, _ragged_reference.quantize)
     on_cuda = functools.partial(run, functools.partial(_ragged_cuda.quantize, options=options))
-    is_partitioned = _compat.is_partitioned(context)
-    return lower_by_platform(context, values, elsewhere if is_partitioned else on_cuda, elsewhere)
+    if not _compat.is_partitioned(context):
+        return lower_by_platform(context, values, on_cuda, elsewhere)
+    if partitioning_obstacle(context):
+        return lower_by_platform(context, values, elsewhere, elsewhere)
+
+    # Only where the mesh was not known while tracing. Every device then quantizes all the tokens.
+    def per_device(shard: Shard, *arrays: jax.Array) -> list[Any]:
+        return (on_cuda if shard.on_cuda else elsewhere)(*arrays)
+
+    operands, results = (
+        tuple((Axis(),) * x.ndim for x in _compat.shapes_of(avals))
+        for avals in (context.avals_in, context.avals_out)
+    )
+    key = tree, straight, transposed, sealed, options, options.target()
+    return lower_partitioned(context, values, Partitioned(Rule(operands, results), per_device, key))
 
 
 def _jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:

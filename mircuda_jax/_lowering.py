@@ -72,7 +72,7 @@ def partitioning_obstacle(context: mlir.LoweringRuleContext) -> str | None:
     return obstacle([*context.avals_in, *context.avals_out], _compat.is_exported(context))
 
 
-def choose_or_report(context: mlir.LoweringRuleContext, request: Request) -> Choice | None:
+def choose_or_report(context: mlir.LoweringRuleContext, request: Request) -> Any:
     """The kernel for the whole product, or `None` if the product goes to XLA on every platform."""
     is_for_cuda = "cuda" in _compat.lowering_platforms(context)
     if request.is_empty or not (is_for_cuda or _compat.is_partitioned(context)):

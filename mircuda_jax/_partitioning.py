@@ -195,8 +195,9 @@ def _lower_with_callback(
     call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
     shapes = [x.shape for x in _compat.shapes_of(context.avals_in) + results]
     text = _for_shardy(declared, shapes)
+    summed = tuple(f for f in factor_sizes(declared, shapes) if f in rule.summed)  # in that order
     call.def_partition(
-        partition, decode_shardings=False, sharding_rule=text, reduction_factors=rule.summed
+        partition, decode_shardings=False, sharding_rule=text, reduction_factors=summed
     )
 
     def tagged(*arrays: jax.Array) -> list[jax.Array]:

@@ -100,6 +100,8 @@ def _run(
 ) -> jax.Array:
     keywords, skipped, options = dict(static), None, _options.current()
     if offset is not None:
+        if sharding := _compat.typed_sharding(jax.typeof(sizes)):
+            sizes = jax.reshard(sizes, sharding.update(spec=jax.P()))
         groups = Groups(sizes, None, lhs.shape[0]).of_experts(offset, rhs.shape[0])
         sizes, skipped = groups.sizes, groups.skipped
     inputs = _stand_in(lhs), _stand_in(rhs), sizes
@@ -184,6 +186,10 @@ def replace_ragged_dot(
         pair = dequantized(lhs), dequantized(rhs)
         return _map_outer_axes(multiply, pair, axes, groups, len(outer)).reshape(result.shape)
 
+    if all(len(x.free) == len(x.contracted) == 1 for x in axes) and not batch[0]:
+        groups = Groups(_integers(sizes, "group_sizes"), skipped, pair[0].shape[ragged])
+        return multiply(pair, axes, groups, sharding=_compat.typed_sharding(result))
+    # Other forms are reshaped, which sharding types cannot follow.
     return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair, sizes, skipped)
 
 
@@ -196,16 +202,17 @@ def _multiply(
     precision: Any,
     recipe: Recipe | None,
     options: Options,
+    sharding: jax.NamedSharding | None = None,
 ) -> jax.Array:
     if recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
         a, b = map(flatten, pair, axes)
-        return ragged_product(a, b, groups, dtype, options, precision=precision)
+        return ragged_product(a, b, groups, dtype, options, None, precision, sharding)
     a, b = (x.merged() for x in map(_quantized_dot._flatten, pair, axes))
     quantized = [(x, y) for x, y in zip(pair, (a, b), strict=True) if y.is_quantized]
     recipe = _quantized_dot._agreed_recipe(recipe, quantized[::-1])
     a = a.replace(format=a.format or activation_format(recipe))
     b = b.replace(format=b.format or (weight_format if b.batch else activation_format)(recipe))
-    return ragged_product(a, b, groups, dtype, options, recipe)
+    return ragged_product(a, b, groups, dtype, options, recipe, None, sharding)
 
 
 def _map_outer_axes(

@@ -17,13 +17,16 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from mircuda_jax import _compat, _ragged_cuda, _ragged_reference
+from mircuda_jax import _compat, _ragged_cuda, _ragged_reference, _ragged_shards
 from mircuda_jax._groups import Groups, is_along_rows, ragged_shape
-from mircuda_jax._lowering import Request, _report_fallback, is_transpose, lower_by_platform
+from mircuda_jax._lowering import Request, choose_or_report, lower_by_platform
 from mircuda_jax._operands import Operand
 from mircuda_jax._options import Options
+from mircuda_jax._partitioning import Partitioned, lower_partitioned
 from mircuda_jax._problems import NoKernel
 from mircuda_jax._recipes import Recipe
+from mircuda_jax._scaled_dot import flips_of, quantized_early
+from mircuda_jax._shard import Shard
 
 ragged_dot_p = core.Primitive("mircuda_ragged_dot")
 
@@ -36,10 +39,19 @@ def ragged_product(
     options: Options,
     recipe: Recipe | None = None,
     precision: Any = None,
+    sharding: jax.NamedSharding | None = None,
 ) -> jax.Array:
-    """With a `recipe`, both operands are quantized or pending; without one, neither is."""
+    """With a `recipe`, both operands are quantized or pending; without one, neither is.
+
+    `sharding` is the result's, on a mesh with Explicit axes.
+    """
     leaves, tree = jax.tree.flatten((a, b, groups))
-    parameters = {"options": options, "recipe": recipe, "precision": precision}
+    parameters = {
+        "options": options,
+        "recipe": recipe,
+        "precision": precision,
+        "sharding": sharding,
+    }
     return ragged_dot_p.bind(*leaves, tree=tree, dtype=np.dtype(dtype), **parameters)
 
 
@@ -68,47 +80,73 @@ def request(
     options: Options,
     recipe: Recipe | None,
     precision: Any,
+    **_: Any,
 ) -> RaggedRequest:
     """What an equation of this primitive asks for."""
     a, b, groups = tree.unflatten(avals)
     return RaggedRequest(a, b, dtype, precision, options, groups=groups)
 
 
-def _result_type(*avals: Any, tree: Any, dtype: np.dtype, **_: Any) -> Any:
-    return _compat.reshaped(avals[0], ragged_shape(*tree.unflatten(avals)), dtype)
+def _result_type(*avals: Any, tree: Any, dtype: np.dtype, sharding: Any, **_: Any) -> Any:
+    return _compat.reshaped(avals[0], ragged_shape(*tree.unflatten(avals)), dtype, sharding)
+
+
+def _laid(tree: Any, flips: Sequence[bool], *arrays: jax.Array) -> tuple[Operand, Operand, Groups]:
+    a, b, groups = tree.unflatten(arrays)
+    return a.laid(a.k_major != flips[0]), b.laid(b.k_major != flips[1]), groups
+
+
+def _through_xla(asked: RaggedRequest, on_cuda: bool, *operands: Any) -> jax.Array:
+    widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
+    precision = widened_precision if asked.a.format else asked.precision
+    dense = functools.partial(_ragged_reference.xla_dot, precision=precision)
+    a, b, groups = operands
+    return _ragged_reference.product(a, b, groups, asked.dtype, dense)
+
+
+def _on_kernels(asked: RaggedRequest, a: Operand, b: Operand, groups: Groups) -> jax.Array:
+    choice = dataclasses.replace(asked, a=a, b=b, groups=groups).choose()
+    return _ragged_cuda.product(a, b, groups, asked.dtype, choice, asked.options)
 
 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, tree: Any, **parameters: Any) -> Any:
-    flips = [is_transpose(operand.values) for operand in tree.unflatten(values)[:2]]
-
-    def to_operands(*arrays: jax.Array) -> tuple[Operand, Operand, Groups]:
-        a, b, groups = tree.unflatten(arrays)
-        return a.laid(a.k_major != flips[0]), b.laid(b.k_major != flips[1]), groups
-
-    shapes = _compat.shapes_of(context.avals_in)
-    avals, laid_tree = jax.tree.flatten(jax.eval_shape(to_operands, *shapes))
+    laid = functools.partial(_laid, tree, flips_of(tree.unflatten(values)[:2]))
+    avals, laid_tree = jax.tree.flatten(jax.eval_shape(laid, *_compat.shapes_of(context.avals_in)))
     asked = request(avals, tree=laid_tree, **parameters)
+    has_kernel = choose_or_report(context, asked) is not None
+    if has_kernel and _compat.is_partitioned(context):
+        return _lower_partitioned(context, values, tree, asked)
 
-    def through_xla(widened_precision: lax.Precision, *arrays: jax.Array) -> jax.Array:
-        precision = widened_precision if asked.a.format else asked.precision
+    def on_cuda(*arrays: jax.Array) -> jax.Array:
+        if has_kernel:
+            return _on_kernels(asked, *laid(*arrays))
+        return _through_xla(asked, True, *laid(*arrays))
 
-        dense = functools.partial(_ragged_reference.xla_dot, precision=precision)
-        return _ragged_reference.product(*to_operands(*arrays), asked.dtype, dense)
+    def elsewhere(*arrays: jax.Array) -> jax.Array:
+        return _through_xla(asked, False, *laid(*arrays))
 
-    def on_kernels(choice: Any, *arrays: jax.Array) -> jax.Array:
-        return _ragged_cuda.product(*to_operands(*arrays), asked.dtype, choice, asked.options)
-
-    on_cuda = functools.partial(through_xla, lax.Precision.DEFAULT)
-    if "cuda" in _compat.lowering_platforms(context) and not asked.is_empty:
-        try:
-            on_cuda = functools.partial(
-                on_kernels,
-                asked.choose("it is partitioned" if _compat.is_partitioned(context) else None),
-            )
-        except NoKernel as reason:
-            _report_fallback(asked, reason)
-    elsewhere = functools.partial(through_xla, lax.Precision.HIGHEST)
     return lower_by_platform(context, values, on_cuda, elsewhere)
+
+
+def _lower_partitioned(
+    context: mlir.LoweringRuleContext, values: Sequence[Any], tree: Any, asked: RaggedRequest
+) -> Any:
+    def early(*arrays: jax.Array) -> tuple[Operand, Operand, Groups]:
+        a, b, groups = tree.unflatten(arrays)
+        return a, quantized_early(b, asked.options) if is_along_rows(b) else b, groups
+
+    context, values, operands = _compat.lower_first(context, values, early)
+    structure: Any = jax.tree.structure(operands)
+    flips = flips_of(structure.unflatten(values)[:2])
+
+    def per_device(shard: Shard, *arrays: jax.Array) -> jax.Array:
+        own = _ragged_shards.on_device(shard, *_laid(structure, flips, *arrays), asked.options)
+        y = _on_kernels(asked, *own) if shard.on_cuda else _through_xla(asked, False, *own)
+        return shard.sum(y)
+
+    key = structure, asked.precision, asked.options, asked.options.target()
+    operation = Partitioned(_ragged_shards.rule(*operands), per_device, key)
+    return lower_partitioned(context, values, operation)
 
 
 def plain_jvp(leaves: Any, tangents: Any, **parameters: Any) -> Any:
@@ -138,7 +176,9 @@ def plain_transpose(
     is_flipped = not linear.k_major
     if not pair[1].batch and (pair[0].batch or is_flipped):
         pair, is_flipped = pair[::-1], not is_flipped  # a stack comes second; see `is_along_rows`
-    gradient = ragged_product(*pair, groups, linear.values.aval.dtype, **parameters)
+    like = linear.values.aval.to_ct_aval()
+    parameters["sharding"] = _compat.typed_sharding(like, is_flipped)
+    gradient = ragged_product(*pair, groups, like.dtype, **parameters)
     gradients[is_of_b] = gradient.mT if is_flipped else gradient
     return gradients
 
@@ -155,7 +195,22 @@ def one_at_a_time(bind: Callable[..., Any], leaves: Sequence[Any], axes: Sequenc
     return lax.map(run, [None if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs])
 
 
-def _batch(leaves: Any, axes: Any, *, tree: Any, **parameters: Any) -> Any:
+def _batch(leaves: Any, axes: Any, *, sharding: Any, **parameters: Any) -> Any:
+    if sharding is None:
+        return _batch_untyped(leaves, axes, sharding=None, **parameters)
+
+    def in_front(*leaves: jax.Array) -> jax.Array:
+        y, axis = _batch_untyped(leaves, axes, sharding=None, **parameters)
+        return jnp.moveaxis(y, axis, 0)
+
+    mapped, axis = next(
+        (jax.typeof(x), i) for x, i in zip(leaves, axes, strict=True) if i is not None
+    )
+    spec = _compat.with_axis(sharding, 0, _compat.spec_entries(mapped)[axis]).spec
+    return _compat.with_auto_axes(in_front, mapped, spec)(*leaves), 0
+
+
+def _batch_untyped(leaves: Any, axes: Any, *, tree: Any, **parameters: Any) -> Any:
     a, b, groups = tree.unflatten(leaves)
     count = len(jax.tree.leaves(a))
     only_tokens = None not in axes[:count] and all(axis is None for axis in axes[count:])

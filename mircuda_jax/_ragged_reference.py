@@ -29,10 +29,10 @@ def straight_format(format: Format) -> Format:
 
 def padded_format(format: Format) -> Format:
     """How transposed tokens are stored: a longer block repeats its scale in each tile."""
-    return dataclasses.replace(format, depth=_unit(format.depth))
+    return dataclasses.replace(format, depth=unit_of(format.depth))
 
 
-def _unit(tokens: int | None) -> int:
+def unit_of(tokens: int | None) -> int:
     return math.gcd(tokens or PADDING, PADDING)
 
 
@@ -40,8 +40,13 @@ def unit_maxima(
     x: jax.Array, groups: Groups, tokens: int | None, channels: int | None
 ) -> jax.Array:
     """For each unit of padded rows, the maxima of the `tokens` by `channels` blocks around it."""
-    unit = _unit(tokens)
-    maxima = _reference.block_maxima(groups.pad(x), (unit, channels))
+    maxima = _reference.block_maxima(groups.pad(x), (unit_of(tokens), channels))
+    return across_units(maxima, groups, tokens)
+
+
+def across_units(maxima: jax.Array, groups: Groups, tokens: int | None) -> jax.Array:
+    """From each unit's own maxima, those of the block of `tokens` rows that it lies in."""
+    unit = unit_of(tokens)
     if tokens == unit:
         return maxima
     tiles = groups.tiles()
@@ -58,7 +63,7 @@ def row_maxima(x: jax.Array, groups: Groups, format: Format) -> jax.Array:
     """For each row, the maxima of the blocks that it lies in."""
     if format.rows == 1:
         return _reference.block_maxima(x, (1, format.depth))
-    return groups.unpad(unit_maxima(x, groups, format.rows, format.depth), _unit(format.rows))
+    return groups.unpad(unit_maxima(x, groups, format.rows, format.depth), unit_of(format.rows))
 
 
 def copy_types(
@@ -92,7 +97,7 @@ def quantize(
         straight = straight.replace(values=values, scales=scales.T)
     if backward:
         maxima = unit_maxima(x, groups, backward.depth, backward.rows)
-        block = _unit(backward.depth), backward.rows
+        block = unit_of(backward.depth), backward.rows
         values, scales = _reference.quantize_blocks(
             groups.pad(x), block, backward.storage, backward.power_of_two, maxima
         )

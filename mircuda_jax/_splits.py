@@ -38,14 +38,16 @@ class Rule:
     Attributes:
         summed: the factors that each device has only part of the sum over, if they are split.
         late: the operands that are used only after that sum, and so are split as its result is.
-        loose: factors that may be gathered even if every array is split along them alike.
+        pinned: factors whose mesh axes stay in use, by one of them, even if gathering costs less.
+        uncut: blocks that each device needs whole.
     """
 
     operands: tuple[tuple[Axis, ...], ...]
     results: tuple[tuple[Axis, ...], ...]
     summed: Names = ()
     late: tuple[int, ...] = ()
-    loose: Names = ()
+    pinned: Names = ()
+    uncut: tuple[Axis, ...] = ()
 
     @property
     def arrays(self) -> tuple[tuple[Axis, ...], ...]:
@@ -126,7 +128,13 @@ def choose_split(
 ) -> Split:
     """The split that should take the least time. `arrays` are the operands, then the results."""
     whole = Split(mesh, factor_sizes(rule, [x.shape for x in arrays]), {}, {}, unreduced)
-    return min(_candidates(rule, arrays, whole), key=lambda split: _cost(rule, arrays, split))
+    pinned = {n for f in rule.pinned for names in _choices(rule, arrays, whole, f) for n in names}
+
+    def rank(split: Split) -> tuple[bool, int, float]:
+        idle = split.devices(list(pinned - set(split.over(rule.pinned))))
+        return any(map(split.cuts, rule.uncut)), idle, _cost(rule, arrays, split)
+
+    return min(_candidates(rule, arrays, whole), key=rank)
 
 
 def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
@@ -158,7 +166,8 @@ def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) ->
     ]
     if factor not in rule.summed:
         found = [tuple(name for name in names if name not in whole.unreduced) for names in found]
-    shared = _common_start(found) if len(found) > 1 and factor not in rule.loose else ()
+    is_free = factor in (*rule.pinned, *(axis.factor for axis in rule.uncut))
+    shared = () if is_free or len(found) < 2 else _common_start(found)
     starts = [names[:n] for names in found for n in range(len(names), len(shared) - 1, -1)]
     return list(dict.fromkeys([*starts, shared]))
 

@@ -54,7 +54,9 @@ def _scaled(
 ) -> jax.Array:
     if groups is None:
         return scaled_dot(a, b, dtype, context)
-    return ragged_product(a, b, groups, dtype, context.options, context.recipe)
+    return ragged_product(
+        a, b, groups, dtype, context.options, context.recipe, None, context.sharding
+    )
 
 
 def _quantize_tokens(
@@ -63,6 +65,12 @@ def _quantize_tokens(
     forward, backward = formats
     if groups is None:
         return quantize(tokens, forward, backward, context.options)
+    like = jax.typeof(tokens.values)
+    if _compat.spans_devices([like]) or context.sharding:
+        # A copy with padded groups cannot be split as its tokens are, so the products make theirs.
+        return forward and tokens.replace(format=forward), backward and tokens.T.replace(
+            format=backward
+        )
     return quantize_groups(tokens, groups, forward, backward, context.options)
 
 
@@ -81,7 +89,7 @@ def _unquantized_dot(
 ) -> jax.Array:
     a, b = (_widened(x, dtype, context, groups) for x in (a, b))
     if groups is not None:
-        return ragged_product(a, b, groups, dtype, context.options)
+        return ragged_product(a, b, groups, dtype, context.options, sharding=context.sharding)
     a, b = _reference.with_common_batch(a, b)
     numbers = _reference.dimension_numbers(a, b)
     dot = functools.partial(
@@ -137,7 +145,17 @@ def _through_quantized(
             is_leaf=lambda x: isinstance(x, Operand),
         )
     )
-    live = [i for i, t in enumerate(tangents) if is_quantized[i] and type(t) is not ad.Zero]
+    return _through(function, leaves, tangents, is_quantized)
+
+
+def _through(
+    function: Callable[..., jax.Array],
+    leaves: Sequence[Any],
+    tangents: Sequence[Any],
+    wanted: Sequence[bool],
+) -> list[jax.Array]:
+    """What the tangents of the `wanted` leaves add to a derivative."""
+    live = [i for i, t in enumerate(tangents) if wanted[i] and type(t) is not ad.Zero]
     if not live:
         return []
 
@@ -181,7 +199,7 @@ def _product_jvp(
 def _ragged_dot_jvp(leaves: Any, tangents: Any, **parameters: Any) -> Any:
     if parameters["recipe"] is None:
         return _ragged_dot.plain_jvp(leaves, tangents, **parameters)
-    context = Context(parameters["recipe"], parameters["options"])
+    context = Context(parameters["recipe"], parameters["options"], parameters["sharding"])
     tree, dtype = parameters["tree"], parameters["dtype"]
     return _product_jvp(leaves, tangents, tree=tree, dtype=dtype, context=context)
 
@@ -219,8 +237,10 @@ def _tangent_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, **parameters: Any
     def evaluate(*leaves: Any) -> jax.Array:
         return _evaluate(*leaves, tree=tree, **parameters)
 
-    parts = _through_quantized(evaluate, leaves, tangents, tree)
     (given, groups), (changes, _) = tree.unflatten(leaves), tree.unflatten(tangents)
+    numbered, _ = tree.unflatten(range(len(leaves)))
+    residuals = jax.tree.leaves([term.transposed_other for term in numbered if term])
+    parts = _through(evaluate, leaves, tangents, [i in residuals for i in range(len(leaves))])
     terms = tuple(
         Term(change.tangent, term.transposed_other)
         if term and type(change.tangent.values) is not ad.Zero
@@ -270,10 +290,9 @@ def _gradient(g: Operand, term: Term, context: Context, groups: Groups | None) -
     like, other = term.tangent.values.aval.to_ct_aval(), term.transposed_other
     sharding = _compat.typed_sharding(like)
     if groups and other.batch:  # the experts must come second
-        if term.tangent.k_major:
-            return _scaled(g, other, like.dtype, context.giving(sharding), groups)
-        flipped = sharding and _compat.with_entries(sharding, _compat.spec_entries(like)[::-1])
-        return _scaled(g, other, like.dtype, context.giving(flipped), groups).T
+        sharding = _compat.typed_sharding(like, not term.tangent.k_major)
+        gradient = _scaled(g, other, like.dtype, context.giving(sharding), groups)
+        return gradient if term.tangent.k_major else gradient.T
     pair = (g, other) if term.tangent.k_major else (other, g)
     if groups or len(result_shape(*pair)) == like.ndim:
         return _scaled(*pair, like.dtype, context.giving(sharding), groups)
