@@ -17,8 +17,9 @@ import numpy as np
 from mircuda_jax import _cuda, _reference
 from mircuda_jax._operands import Format, Operand, block_counts, covers, first_blocked_axis
 from mircuda_jax._options import Options
+from mircuda_jax._resharding import Names
 from mircuda_jax._shard import Shard
-from mircuda_jax._splits import Axis, Names, plain_axes
+from mircuda_jax._splits import Axis, plain_axes
 
 
 @dataclasses.dataclass(frozen=True)

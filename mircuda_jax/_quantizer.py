@@ -112,7 +112,8 @@ def _rule(source: Operand, copies: tuple[Any, Any]) -> Rule:
     factors = Factors.of(source)
     pairs = zip((factors, factors.T), copies, strict=True)
     results = tuple(axes for names, copy in pairs if copy for axes in names.axes(copy))
-    return Rule(tuple(factors.axes(source)), results)
+    # Reading and writing a value takes about as long as this many multiplications.
+    return Rule(tuple(factors.axes(source)), results, work=400)
 
 
 def _quantize_types(x: Any, *, sealed: bool, options: Options, **layout: Any) -> Any:

@@ -4,6 +4,8 @@ A block of tokens starts with its group, wherever that lies, so shards cut throu
 in `_cut_blocks.py`, their scales are still those of the whole blocks.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +19,6 @@ from mircuda_jax._options import Options
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Axis, Rule, plain_axes
 
-# Neither is gathered unless both are split over the same mesh axis.
-_PINNED = ("token", "expert")
-
 
 def _factors(b: Operand) -> tuple[Factors, Factors]:
     if is_along_rows(b):
@@ -32,15 +31,17 @@ def rule(a: Operand, b: Operand, groups: Groups) -> Rule:
     of_a, of_b = _factors(b)
     sizes = [(Axis(),) * x.ndim for x in jax.tree.leaves(groups)]
     operands = (*of_a.axes(a), *of_b.axes(b), *sizes)
+    # Tokens and experts are not gathered, unless both are split over the same mesh axis.
+    ragged = functools.partial(Rule, pinned=("token", "expert"), work=1 / groups.count)
     if is_along_rows(b):
-        uncut = _channel_blocks(a.T, "k")
-        return Rule(operands, (plain_axes("token", "n"),), ("expert", "k"), (), _PINNED, uncut)
+        result = plain_axes("token", "n")
+        return ragged(operands, (result,), ("expert", "k"), uncut=_channel_blocks(a.T, "k"))
     result = plain_axes("expert", "m", "n")
     if a.is_quantized or b.is_quantized:  # a copy with padded groups does not follow the shards
         operands = tuple(tuple(Axis() if x.factor == "token" else x for x in xs) for xs in operands)
         result = plain_axes(None, "m", "n")
     uncut = _channel_blocks(a, "m") + _channel_blocks(b, "n")
-    return Rule(operands, (result,), ("token",), (), _PINNED, uncut)
+    return ragged(operands, (result,), ("token",), uncut=uncut)
 
 
 def _channel_blocks(x: Operand, factor: str) -> tuple[Axis, ...]:

@@ -6,9 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
-# The mesh axes that an array's axis is split over, from major to minor.
-Names = tuple[str, ...]
-Spec = tuple[Names, ...]
+from mircuda_jax._resharding import Names, Spec, received
 
 # Roughly the multiplications that an H100 does while NVLink brings it one byte.
 _PRODUCTS_PER_BYTE = 1000
@@ -40,6 +38,7 @@ class Rule:
         late: the operands that are used only after that sum, and so are split as its result is.
         pinned: factors whose mesh axes stay in use, by one of them, even if gathering costs less.
         uncut: blocks that each device needs whole.
+        work: the time for each combination of the factors' indices, in multiplications.
     """
 
     operands: tuple[tuple[Axis, ...], ...]
@@ -48,6 +47,7 @@ class Rule:
     late: tuple[int, ...] = ()
     pinned: Names = ()
     uncut: tuple[Axis, ...] = ()
+    work: float = 1
 
     @property
     def arrays(self) -> tuple[tuple[Axis, ...], ...]:
@@ -156,7 +156,7 @@ def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[
 
 
 def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) -> list[Names]:
-    """Every start of how some array is split along a factor, keeping what all of them share."""
+    """Every start of how some array is split along a factor, unless all are split alike."""
     found = [
         names
         for i, (axes, x) in enumerate(zip(rule.arrays, arrays, strict=True))
@@ -167,45 +167,23 @@ def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) ->
     if factor not in rule.summed:
         found = [tuple(name for name in names if name not in whole.unreduced) for names in found]
     is_free = factor in (*rule.pinned, *(axis.factor for axis in rule.uncut))
-    shared = () if is_free or len(found) < 2 else _common_start(found)
-    starts = [names[:n] for names in found for n in range(len(names), len(shared) - 1, -1)]
-    return list(dict.fromkeys([*starts, shared]))
-
-
-def _common_start(lists: Sequence[Names]) -> Names:
-    columns = zip(*lists, strict=False)
-    return tuple(column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+    if not is_free and len(found) > 1 and len(set(found)) == 1:
+        return found[:1]
+    starts = [names[:n] for names in found for n in range(len(names), 0, -1)]
+    return list(dict.fromkeys([*starts, ()]))
 
 
 def _cost(rule: Rule, arrays: Sequence[Placed], split: Split) -> float:
     """The bytes that a device receives, plus its own work in the same unit of time."""
-    cost = math.prod(map(split.length, split.sizes)) / _PRODUCTS_PER_BYTE
+    cost = rule.work * math.prod(map(split.length, split.sizes)) / _PRODUCTS_PER_BYTE
     summed = split.devices([n for n in split.over(rule.summed) if n not in split.unreduced])
     scattered = split.devices(sum(split.scattered.values(), ()))
     for i, (x, spec) in enumerate(zip(arrays, split.specs(rule), strict=True)):
         size = math.prod(x.shape) * x.itemsize
         if i < len(rule.operands):
-            cost += size * _resharding(x.spec, spec, split)
+            cost += size * received(x.spec, spec, x.shape, split.mesh)
         else:
             kept = 1 / split.devices(sum(spec, ()))
             reduction = kept * (scattered - 1 + 2 * (1 - scattered / summed))
-            cost += size * (reduction + _resharding(spec, x.spec, split))
+            cost += size * (reduction + received(spec, x.spec, x.shape, split.mesh))
     return cost
-
-
-def _resharding(source: Spec, target: Spec, split: Split) -> float:
-    """The fraction of an array that a device receives when XLA reshards it."""
-    pairs = list(zip(source, target, strict=True))
-    if all(new[: len(old)] == old for old, new in pairs):
-        return 0
-    counts = [(split.devices(old), split.devices(new)) for old, new in pairs]
-    before, after = (1 / math.prod(column) for column in zip(*counts, strict=True))
-    if all(old[: len(new)] == new for old, new in pairs):  # an all-gather
-        return after - before
-    if all(new % old == 0 for old, new in counts):  # a slice and a permutation
-        return after
-    if all(old % new == 0 for old, new in counts):  # a permutation and an all-gather
-        return after
-    if before == after:  # all-to-alls, and a permutation unless whole axes move
-        return after * (1 + (sorted(source) != sorted(target)))
-    return 1 - before  # XLA finds no better way than to gather everything

@@ -1,0 +1,134 @@
+"""Partitions an operation over Auto mesh axes, whose shardings only XLA knows while it compiles."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType
+
+from mircuda_jax import _compat
+from mircuda_jax._resharding import Mesh, Spec, as_partition_spec
+from mircuda_jax._splits import Axis, Placed, Rule, factor_sizes
+from mircuda_jax._tilings import find_mesh
+
+# From the operands and results as the program has them, and their mesh: the specs that XLA is to
+# give the operands and expect of the results, and one device's function.
+Program = Callable[[Sequence[Placed], Mesh], tuple[list[Spec], Callable[..., list[jax.Array]]]]
+
+
+def lower_with_callback(
+    context: mlir.LoweringRuleContext, values: Sequence[Any], rule: Rule, program: Program, key: Any
+) -> Sequence[Any]:
+    results = _compat.shapes_of(context.avals_out)
+    outer, count = _compat.partly_manual_mesh(context), len(values)
+    devices = _compat.device_count(context)
+    if outer is not None:
+        probe, aval = _probe(context, outer)
+        values, context = [*values, probe], context.replace(avals_in=[*context.avals_in, aval])
+        rule = dataclasses.replace(rule, operands=(*rule.operands, (Axis(),) * aval.ndim))
+        devices = aval.size
+
+    def partition(_: Any, operands: Any, results: Any) -> Any:
+        probes, arrays = operands[count:], [*operands[:count], *results]
+        mesh, specs = find_mesh([_compat.tiling(x, devices) for x in (*probes, *arrays)], devices)
+        everyone = mesh if outer is None else _whole_mesh(outer, mesh, specs.pop(0))
+        placed = [Placed(x.shape, x.dtype.itemsize, s) for x, s in zip(arrays, specs, strict=True)]
+        specs, per_device = program(placed, everyone)
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            with _compat.without_mesh():
+                return per_device(*arrays[:count])
+
+        shardings = [jax.NamedSharding(_abstract(mesh), as_partition_spec(s)) for s in specs]
+        wanted = (*shardings[:count], *(probe.sharding for probe in probes))
+        return _abstract(everyone), run, shardings[count:], wanted
+
+    # JAX only takes the results' types from this function, when there are several devices.
+    call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
+    shapes = [x.shape for x in _compat.shapes_of(context.avals_in) + results]
+    summed = tuple(f for f in factor_sizes(rule, shapes) if f in rule.summed)  # in Shardy's order
+    text = _for_shardy(rule, shapes)
+    call.def_partition(
+        partition, decode_shardings=False, sharding_rule=text, reduction_factors=summed
+    )
+
+    def tagged(*arrays: jax.Array) -> list[jax.Array]:
+        # With the callback's address taken out of the cache key, this alone tells products apart.
+        tag = hashlib.sha256(repr((_source_digest(), rule, key)).encode()).hexdigest()
+        with set_xla_metadata(mircuda=tag[:32]):
+            return call(*arrays)
+
+    return _compat.lower_retyped(_compat.with_device_assignment(context), values, tagged)
+
+
+def _probe(context: mlir.LoweringRuleContext, mesh: AbstractMesh) -> tuple[Any, _compat.Aval]:
+    """An array with an axis for each mesh axis that is not manual, and split over it.
+
+    Inside a partly manual `shard_map`, XLA numbers the devices of one manual position afresh for
+    each operation, but collectives need their true numbers. This array's tiling relates the two.
+    """
+    names = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    mesh = mesh.update_axis_types(dict.fromkeys(names, AxisType.Auto))
+
+    def make() -> list[jax.Array]:
+        x = jnp.zeros([mesh.shape[name] for name in names], np.int32)
+        return [lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*names)))]
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        _, (value,), (aval,) = _compat.lower_first(context.replace(avals_in=[]), [], make)
+    return value, aval
+
+
+def _whole_mesh(outer: AbstractMesh, inner: dict[str, int], probe: Spec) -> dict[str, int]:
+    """The user's mesh, with the axes of `inner` in place of those that are not manual."""
+    mesh: dict[str, int] = {}
+    parts = iter(probe)
+    for i, (name, size) in enumerate(outer.shape.items()):
+        axes = {f"manual{i}": size}
+        if name not in outer.manual_axes:
+            axes = {part: inner[part] for part in next(parts)}
+        if math.prod(axes.values()) != size:
+            raise RuntimeError(f"mircuda_jax cannot tell how XLA has laid out mesh axis {name!r}")
+        mesh |= axes
+    return mesh
+
+
+def _abstract(mesh: dict[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(mesh.values()), tuple(mesh), (AxisType.Auto,) * len(mesh))
+
+
+def _for_shardy(rule: Rule, shapes: Sequence[Sequence[int]]) -> str:
+    """The rule in Shardy's notation. It only guides propagation: any sharding may still arrive."""
+    sizes = factor_sizes(rule, shapes)
+
+    def name(array: int, position: int, axis: Axis) -> str:
+        size = shapes[array][position]
+        follows = axis.factor and size * axis.block == sizes[axis.factor]
+        if axis.factor and (axis.is_plain or (follows and size > 1)):
+            return axis.factor
+        return f"own{array}_{position}"
+
+    texts = [
+        " ".join(name(i, position, axis) for position, axis in enumerate(axes))
+        for i, axes in enumerate(rule.arrays)
+    ]
+    count = len(rule.operands)
+    return f"{', '.join(texts[:count])} -> {', '.join(texts[count:])}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Another release may give a device other work for the same operation."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

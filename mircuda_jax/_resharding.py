@@ -1,0 +1,144 @@
+"""Routes from one sharding of an array to another.
+
+XLA is left the routes that only slice or only gather, which it can share between operations. On
+others it often gathers the whole array. These slice first and gather last, so that data moves
+while a device has least of it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+# The mesh axes that an array's axis is split over, from major to minor.
+Names = tuple[str, ...]
+Spec = tuple[Names, ...]
+Mesh = Mapping[str, int]
+
+
+def as_partition_spec(spec: Spec, unreduced: Sequence[str] = ()) -> jax.P:
+    return jax.P(*(names or None for names in spec), unreduced=frozenset(unreduced))
+
+
+def _count(names: Sequence[str], mesh: Mesh) -> int:
+    return math.prod(mesh[name] for name in names)
+
+
+def _extends(longer: Spec, shorter: Spec) -> bool:
+    return all(x[: len(y)] == y for x, y in zip(longer, shorter, strict=True))
+
+
+def _same_tiles(first: Spec, second: Spec, mesh: Mesh) -> bool:
+    return all(_count(x, mesh) == _count(y, mesh) for x, y in zip(first, second, strict=True))
+
+
+def route(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> list[Spec] | None:
+    """The specs on the way, with both ends and one step apart; `None` to leave it to XLA."""
+    if _extends(source, target) or _extends(target, source):
+        return None
+    routes = [_route(source, target, mesh, slices_first) for slices_first in (True, False)]
+    routes += [[source, target]] * _same_tiles(source, target, mesh)
+
+    def divides(spec: Spec) -> bool:
+        return all(size % _count(names, mesh) == 0 for size, names in zip(shape, spec, strict=True))
+
+    even = [specs for specs in routes if all(map(divides, specs))]
+    return min(even, key=lambda specs: (_received(specs, mesh), len(specs)), default=None)
+
+
+def received(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> float:
+    """The fraction of an array that a device receives on the way."""
+    if _extends(source, target) or _extends(target, source):
+        return _received([source, target], mesh)
+    return _received(route(source, target, shape, mesh) or [source, ((),) * len(shape)], mesh)
+
+
+def _received(specs: Sequence[Spec], mesh: Mesh) -> float:
+    total = 0.0
+    for old, new in itertools.pairwise(specs):
+        before, after = (1 / _count(sum(spec, ()), mesh) for spec in (old, new))
+        if _extends(old, new):
+            total += after - before
+        elif _same_tiles(old, new, mesh):
+            total += after
+        elif not _extends(new, old):
+            total += after * (1 - 1 / _count(_exchange(old, new)[0], mesh))
+    return total
+
+
+def _route(source: Spec, target: Spec, mesh: Mesh, slices_first: bool) -> list[Spec]:
+    home = {name: axis for axis, names in enumerate(target) for name in names}
+    specs = [source]
+
+    def leaving(axis: int) -> Names:
+        return tuple(name for name in specs[-1][axis] if home.get(name, axis) != axis)
+
+    def slice_axes(axes: Sequence[int]) -> None:
+        present = sum(specs[-1], ())
+        new = [tuple(n for n in names if n not in present) for names in target]
+        specs.append(tuple(x + new[i] * (i in axes) for i, x in enumerate(specs[-1])))
+
+    axes = range(len(source))
+    gathered = [tuple(name for name in names if name not in home) for names in source]
+    last = tuple(x + y for x, y in zip(target, gathered, strict=True))
+    while any(map(leaving, axes)):
+        if slices_first:
+            slice_axes([axis for axis in axes if not leaving(axis)])
+        spec = specs[-1]
+        if _same_tiles(spec, last, mesh):
+            break
+        ready = [axis for axis in axes if leaving(axis) and spec[axis][-1] in leaving(axis)]
+        if not ready:  # only a minor mesh axis can leave
+            staying = [tuple(n for n in spec[axis] if n not in leaving(axis)) for axis in axes]
+            specs.append(tuple(staying[axis] + leaving(axis) for axis in axes))
+            continue
+        start = min(ready, key=lambda axis: len(leaving(home[spec[axis][-1]])))
+        end = home[spec[start][-1]]
+        kept = max((i + 1 for i, n in enumerate(spec[start]) if home.get(n) != end), default=0)
+        changes = {start: spec[start][:kept], end: spec[end] + spec[start][kept:]}
+        specs.append(tuple(changes.get(axis, spec[axis]) for axis in axes))
+    slice_axes(axes)
+    return [spec for spec, _ in itertools.groupby([*specs, last, target])]
+
+
+def _exchange(old: Spec, new: Spec) -> tuple[Names, int, int]:
+    """The mesh axes that an all-to-all moves, and the array's axes that they leave and join."""
+    growth = [len(y) - len(x) for x, y in zip(old, new, strict=True)]
+    start, end = int(np.argmin(growth)), int(np.argmax(growth))
+    return old[start][len(new[start]) :], start, end
+
+
+def follow(x: jax.Array, specs: Sequence[Spec] | None, mesh: Mesh) -> jax.Array:
+    """Takes one device's part of an array along a route."""
+    for old, new in itertools.pairwise(specs or ()):
+        if _extends(new, old) or _extends(old, new):
+            for axis, (before, after) in enumerate(zip(old, new, strict=True)):
+                if added := after[len(before) :]:
+                    size = x.shape[axis] // _count(added, mesh)
+                    x = lax.dynamic_slice_in_dim(x, lax.axis_index(added) * size, size, axis)
+                elif dropped := before[len(after) :]:
+                    x = lax.all_gather(x, dropped, axis=axis, tiled=True)
+        elif _same_tiles(old, new, mesh):
+            x = _permute(x, old, new, mesh)
+        else:
+            names, start, end = _exchange(old, new)
+            x = lax.all_to_all(x, names, split_axis=end, concat_axis=start, tiled=True)
+    return x
+
+
+def _permute(x: jax.Array, old: Spec, new: Spec, mesh: Mesh) -> jax.Array:
+    names = tuple(name for name in mesh if name in sum(old + new, ()))
+    positions = np.indices([mesh[name] for name in names]).reshape(len(names), -1)
+
+    def by_tile(spec: Spec) -> list[int]:
+        def count_on(tile: np.ndarray, name: str) -> np.ndarray:
+            return tile * mesh[name] + positions[names.index(name)]
+
+        tiles = functools.reduce(count_on, sum(spec, ()), 0 * positions[0])
+        return np.argsort(tiles, kind="stable").tolist()
+
+    return lax.ppermute(x, names, list(zip(by_tile(old), by_tile(new), strict=True)))
