@@ -66,6 +66,11 @@ def typed_sharding(aval: Aval, transposed: bool = False) -> jax.NamedSharding | 
     return with_entries(aval.sharding, entries[:-2] + entries[-2:][:: -1 if transposed else 1])
 
 
+def cotangent_type(undefined: Any) -> Aval:
+    """Of a transposed operand. Releases differ in whether its own type has been converted already."""
+    return undefined.aval if undefined.aval.sharding.spec.unreduced else undefined.aval.to_ct_aval()
+
+
 def spec_entries(aval: Aval) -> tuple[Any, ...]:
     """Iterating over a spec fails if it has reduced or unreduced axes."""
     entries = tuple(aval.sharding.spec.partitions)

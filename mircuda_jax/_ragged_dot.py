@@ -176,7 +176,7 @@ def plain_transpose(
     is_flipped = not linear.k_major
     if not pair[1].batch and (pair[0].batch or is_flipped):
         pair, is_flipped = pair[::-1], not is_flipped  # a stack comes second; see `is_along_rows`
-    like = linear.values.aval.to_ct_aval()
+    like = _compat.cotangent_type(linear.values)
     parameters["sharding"] = _compat.typed_sharding(like, is_flipped)
     gradient = ragged_product(*pair, groups, like.dtype, **parameters)
     gradients[is_of_b] = gradient.mT if is_flipped else gradient

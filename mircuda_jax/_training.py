@@ -287,7 +287,7 @@ def _as_operand(cotangent: jax.Array, terms: Terms) -> Operand:
 
 def _gradient(g: Operand, term: Term, context: Context, groups: Groups | None) -> jax.Array:
     """Orders the operands so that the result lies as the tangent does, with no transpose."""
-    like, other = term.tangent.values.aval.to_ct_aval(), term.transposed_other
+    like, other = _compat.cotangent_type(term.tangent.values), term.transposed_other
     sharding = _compat.typed_sharding(like)
     if groups and other.batch:  # the experts must come second
         sharding = _compat.typed_sharding(like, not term.tangent.k_major)
