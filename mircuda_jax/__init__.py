@@ -20,7 +20,7 @@ from mircuda_jax._explain import Explanation, Product, explain
 from mircuda_jax._layers import gated_linear, linear
 from mircuda_jax._lowering import FallbackError, FallbackWarning
 from mircuda_jax._options import options
-from mircuda_jax._placement import device_put
+from mircuda_jax._placement import device_put, shard_map
 from mircuda_jax._products import dot, dot_general, einsum, matmul
 from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
@@ -52,6 +52,7 @@ __all__ = [
     "quantize",
     "quantize_weight",
     "ragged_dot",
+    "shard_map",
 ]
 
 

@@ -67,7 +67,7 @@ def typed_sharding(aval: Aval, transposed: bool = False) -> jax.NamedSharding | 
 
 
 def cotangent_type(undefined: Any) -> Aval:
-    """Of a transposed operand. Releases differ in whether its own type has been converted already."""
+    """Of a transposed operand. Releases differ in whether its type is already converted."""
     return undefined.aval if undefined.aval.sharding.spec.unreduced else undefined.aval.to_ct_aval()
 
 

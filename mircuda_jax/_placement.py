@@ -1,10 +1,12 @@
-"""Putting trees that hold quantized arrays on devices."""
+"""Splitting trees that hold quantized arrays over devices."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from mircuda_jax._quantized_array import QuantizedArray
 
@@ -26,12 +28,66 @@ def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
     """
 
     def for_subtree(target: Any, subtree: Any) -> Any:
-        return jax.tree.map(lambda x: _for_leaves(target, x), subtree, is_leaf=_is_quantized)
+        return _map_arrays(lambda x: _for_leaves(target, x), subtree)
 
     targets = jax.tree.map(
         for_subtree, sharding, tree, is_leaf=lambda x: x is None or _is_quantized(x)
     )
     return jax.device_put(tree, targets, **keywords)
+
+
+def shard_map(
+    f: Callable[..., Any] | None = None, /, *, in_specs: Any, out_specs: Any, **keywords: Any
+) -> Callable[..., Any]:
+    """`jax.shard_map`, with each `QuantizedArray` argument split as the array that it stands for.
+
+    Its spec speaks of its logical axes, however it is stored. A scale that covers a whole axis goes
+    to every device. Other blocks must not be cut, which only a sharded `jit` can follow.
+
+    Example:
+        >>> columns = jax.P(None, "model")
+        >>> layer = mx.shard_map(mx.dot, in_specs=(jax.P(), columns), out_specs=columns)
+        >>> y = layer(x, mx.quantize_weight(w))
+    """
+    if f is None:
+        return functools.partial(shard_map, in_specs=in_specs, out_specs=out_specs, **keywords)
+
+    @functools.wraps(f)
+    def mapped(*args: Any) -> Any:
+        def for_subtree(spec: Any, subtree: Any) -> Any:
+            return _map_arrays(lambda x: _specs_as_stored(spec, x), subtree)
+
+        def body(*shards: Any) -> Any:
+            return f(*_map_arrays(_as_given, args, shards))
+
+        prefix = tuple(in_specs) if isinstance(in_specs, list) else in_specs
+        specs = jax.tree.map(for_subtree, prefix, args, is_leaf=lambda spec: spec is None)
+        stored = _map_arrays(_as_stored, args)
+        return jax.shard_map(body, in_specs=specs, out_specs=out_specs, **keywords)(*stored)
+
+    return mapped
+
+
+def _map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=_is_quantized)
+
+
+def _as_stored(x: Any) -> Any:
+    return x.transpose(np.argsort(x.stored_axes).tolist()) if _is_quantized(x) else x
+
+
+def _as_given(x: Any, shard: Any) -> Any:
+    return shard.transpose(x.stored_axes) if _is_quantized(x) else shard
+
+
+def _specs_as_stored(spec: Any, x: Any) -> Any:
+    if spec is None or not _is_quantized(x):
+        return spec
+    spec = _in_stored_order(spec, x)
+    stored = _as_stored(x)
+    pairs = zip(_entries(spec), stored.full_block, strict=False)
+    for_scales = jax.P(*(None if extent is None else entry for entry, extent in pairs))
+    return jax.tree.unflatten(jax.tree.structure(stored), [spec, for_scales])
 
 
 def replicate_uneven_axes(target: Any, shape: Sequence[int]) -> Any:

@@ -93,7 +93,7 @@ class QuantizedArray:
             raise ValueError(
                 "this QuantizedArray is stored transposed, and vmap or shard_map has split one of"
                 " its transposed axes, which they see in stored order. Pass its .mT instead, with"
-                " axes or specs to match, and take .mT again inside."
+                " axes or specs to match, and take .mT again inside; or use mircuda_jax.shard_map."
             )
         return (*range(self.ndim - len(order)), *(self.ndim + axis for axis in order))
 

@@ -7,13 +7,30 @@ from typing import NamedTuple
 
 import jax
 import pytest
+from jax import P
 from jax.sharding import AxisType
+from support import assert_rows_close
 
 import mircuda_jax as mx
 from mircuda_jax import _compat, _ffi, _runtime
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+
+# On axes "data" and "model": the specs of tokens [B, S, K], of a weight, and of their product.
+PARALLELISMS = {
+    "data": (P(("data", "model")), P(), P(("data", "model"))),
+    "column": (P("data"), P(None, "model"), P("data", None, "model")),
+    "row": (P("data", None, "model"), P("model"), P("data")),
+    "sequence": (P("data", "model"), P(), P("data", "model")),
+    "sequence and column": (P("data", "model"), P(None, "model"), P("data", None, "model")),
+    "row and sequence": (P("data", None, "model"), P("model"), P("data", "model")),
+    "fsdp": (P(("data", "model")), P(("data", "model")), P(("data", "model"))),
+    "fsdp and column": (P("data"), P("data", "model"), P("data", None, "model")),
+}
+
+# Most of a test's time would go to optimizing CPU code that runs once.
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 _COLLECTIVES = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
 
@@ -88,3 +105,50 @@ def kernel_calls(text):
     """The family and the result shapes of each of our custom calls in compiled HLO."""
     calls = re.findall(r'= (.*) custom-call\(.*custom_call_target="mircuda_(\w+)"', text)
     return [(family, re.findall(r"\w+\[[\d,]*\]", types)) for types, family in calls]
+
+
+def with_gradients(product):
+    """A function of the operands and then a cotangent, which gives the result and the gradients."""
+
+    def step(*arrays):
+        y, pull_back = jax.vjp(product, *arrays[:-1])
+        return y, *pull_back(arrays[-1])
+
+    return step
+
+
+def compile_on(mesh, function, arrays, specs, out_specs=None):
+    """The compiled function, and its arguments. With no `out_specs`, XLA chooses them."""
+    arguments = place(mesh, arrays, specs)
+    with jax.set_mesh(mesh):
+        keywords = {} if out_specs is None else {"out_shardings": out_specs}
+        return jax.jit(function, **keywords).lower(*arguments).compile(QUICKLY), arguments
+
+
+def run_on(mesh, function, arrays, specs, out_specs=None):
+    """The results, and the compiled function."""
+    compiled, arguments = compile_on(mesh, function, arrays, specs, out_specs)
+    return compiled(*arguments), compiled
+
+
+def kernels_on(mesh, function, arrays, specs, out_specs=None):
+    """What each GPU would call, with `kernel_calls`. No product may be left to XLA."""
+    with lowering_for_cuda():
+        text = compile_on(mesh, lambda *xs: function(*xs), arrays, specs, out_specs)[0].as_text()
+    assert " dot(" not in text
+    return kernel_calls(text)
+
+
+def products(calls):
+    """The first result's type of each call that is not a quantizer, in sorted order."""
+    return sorted(types[0] for family, types in calls if not family.startswith("quantize"))
+
+
+def giving(mesh, spec):
+    """The keywords that give a product's result this spec on Explicit axes."""
+    return {"out_sharding": spec} if mesh.explicit_axes else {}
+
+
+def assert_all_close(actual, expected, tolerance=1e-5):
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_rows_close(x, y, tolerance)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from meshes import AUTO, EXPLICIT, cpu_mesh, place, traffic
+from meshes import AUTO, EXPLICIT, QUICKLY, cpu_mesh, place, traffic
 from support import F32, uneven
 
 import mircuda_jax as mx
@@ -30,7 +30,7 @@ class Case(NamedTuple):
         sharding = jax.NamedSharding(self.mesh, self.result)
         keywords = {"out_sharding": sharding} if self.mesh.explicit_axes else {}
         function = functools.partial(einsum, self.subscripts, **keywords)
-        return jax.jit(function, out_shardings=sharding).lower(*self.operands).compile()
+        return jax.jit(function, out_shardings=sharding).lower(*self.operands).compile(QUICKLY)
 
 
 def random_spec(rng, mesh, rank):

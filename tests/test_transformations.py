@@ -230,7 +230,7 @@ def test_sharded_jit_gives_the_right_answer_and_type(rng, recipe, axis_type):
     mesh = mesh_of(axis_type)
     x = jax.device_put(normal(rng, 4, 32, 256, dtype=F32), NamedSharding(mesh, jax.P("x")))
     w = jax.device_put(normal(rng, 256, 72, dtype=F32), NamedSharding(mesh, jax.P()))
-    with jax.set_mesh(mesh), mx.options(fallback="allow"):
+    with jax.set_mesh(mesh):
         assert jax.typeof(mx.dot(x, w, recipe=recipe)) == jax.typeof(jnp.dot(x, w))
         assert_like_jax(lambda dot: jax.jit(jax.grad(squares(dot), (0, 1))), recipe, x, w)
         q = mx.quantize(x)
