@@ -125,7 +125,8 @@ def device_count(context: mlir.LoweringRuleContext) -> int:
 
 
 def is_exported(context: mlir.LoweringRuleContext) -> bool:
-    return context.module_context.lowering_parameters.for_export
+    module = context.module_context
+    return module.lowering_parameters.for_export or len(module.platforms) > 1
 
 
 def uses_shardy() -> bool:

@@ -149,6 +149,8 @@ def _verdict(equation: core.JaxprEqn, request: Request) -> dict[str, Any]:
         return {"reason": str(reason)}
     if is_split:
         choice += " if whole; each device plans for its own shard"
+        if isinstance(request, _fused_lowering.FusedRequest):
+            choice += ", and XLA applies the tail after a sum over a split K"
     if request.options.device is None and cuda_device() is None:
         return {"reason": f"there is no CUDA device (an H100 would run {choice})"}
     return {"kernel": choice}

@@ -13,11 +13,15 @@ from jax.interpreters import mlir
 
 from mircuda_jax import _compat, _fused_cuda, _lowering, _plain_dot, _scaled_dot, _steps
 from mircuda_jax._bare_products import Parameters, as_equation, product_type
-from mircuda_jax._fused_dot import Layer, Tail, fused_dot_p, unfused
+from mircuda_jax._cut_blocks import with_whole_blocks
+from mircuda_jax._fused_dot import Layer, Tail, finish, fused_dot_p, unfused
 from mircuda_jax._lowering import Request
 from mircuda_jax._operands import Operand
+from mircuda_jax._partitioning import Partitioned, lower_partitioned
 from mircuda_jax._plans import Fusion
 from mircuda_jax._problems import TYPES, Choice, NoKernel, choose_fused
+from mircuda_jax._shard import Shard
+from mircuda_jax._splits import Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,13 +77,65 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -
     layer = parameters["tree"].unflatten(values)
     flips = _scaled_dot.flips_of([layer.tokens, *layer.weights])
     asked, choice = request(context.avals_in, flips, **parameters), None
-    is_for_cuda = "cuda" in _compat.lowering_platforms(context)
-    if is_for_cuda and not asked.is_empty and not _compat.is_partitioned(context):
+    is_partitioned = _compat.is_partitioned(context)
+    if not asked.is_empty and (is_partitioned or "cuda" in _compat.lowering_platforms(context)):
         with contextlib.suppress(NoKernel):  # the products report it themselves
-            choice = asked.choose()
+            choice = asked.choose(_lowering.partitioning_obstacle(context))
     if choice is None or choice.problem.fusion is None:
         return mlir.lower_fun(functools.partial(unfused, **parameters))(context, *values)
+    if is_partitioned:
+        return _lower_partitioned(context, values, asked, parameters["tree"], parameters["tail"])
     return _lower_on_one_device(context, values, flips, asked, choice, parameters)
+
+
+def _lower_partitioned(
+    context: mlir.LoweringRuleContext,
+    values: Sequence[Any],
+    asked: FusedRequest,
+    tree: Any,
+    tail: Tail,
+) -> Any:
+    """A device that has only part of K runs bare products, and the tail comes after their sum."""
+    options, devices = asked.options, _compat.device_count(context)
+
+    def early(*arrays: jax.Array) -> Layer:
+        layer = tree.unflatten(arrays)
+        weights = tuple(_scaled_dot.quantized_early(w, options) for w in layer.weights)
+        tokens = _scaled_dot.quantized_early(layer.tokens, options, devices)
+        return layer._replace(tokens=tokens, weights=weights)
+
+    context, values, types = _compat.lower_first(context, values, early)
+    structure: Any = jax.tree.structure(types)
+    whole = structure.unflatten(values)
+    flips = _scaled_dot.flips_of([whole.tokens, *whole.weights])
+    factors = _scaled_dot.factors_of([types.tokens, *types.weights])
+
+    def per_device(shard: Shard, *arrays: jax.Array) -> list[jax.Array]:
+        layer, shape = structure.unflatten(arrays), shard.result_shape()
+        tokens, *weights = merged_operands(layer, flips)
+        if tokens.format is not None:
+            tokens, *weights = with_whole_blocks(shard, [tokens, *weights], factors, options)
+        choice = dataclasses.replace(asked, a=tokens, b=weights[0]).choose()
+        if shard.on_cuda and choice.problem.fusion and not shard.is_partial:
+            ys = _fused_cuda.layer(tokens, weights, layer.bias, layer.residual, choice, options)
+            pairs = zip(ys, _compat.shapes_of(context.avals_out), strict=True)
+            return [y.reshape(shape).astype(like.dtype) for y, like in pairs]
+        terms = [_lowering.device_product(asked, tokens, w, shard.on_cuda) for w in weights]
+        products = [shard.sum(y.reshape(shape)) for y in terms]
+        return [finish(products, layer, tail), *products * asked.fusion.keeps_products]
+
+    key = structure, asked.fusion, asked.dtype, asked.precision, options, options.target()
+    rule = _rule(types, len(context.avals_out))
+    return lower_partitioned(context, values, Partitioned(rule, per_device, key))
+
+
+def _rule(layer: Layer, results: int) -> Rule:
+    bare = _scaled_dot.rule([layer.tokens, *layer.weights])
+    (result,) = bare.results
+    addends = (result[-1:],) * (layer.bias is not None) + (result,) * (layer.residual is not None)
+    operands = bare.operands + addends
+    late = tuple(range(len(bare.operands), len(operands)))
+    return Rule(operands, (result,) * results, bare.summed, late, work=len(layer.weights))
 
 
 def _lower_on_one_device(

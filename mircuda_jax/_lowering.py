@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.interpreters import mlir
 
-from mircuda_jax import _compat, _cuda
+from mircuda_jax import _compat, _cuda, _reference
 from mircuda_jax._operands import Operand, result_shape
 from mircuda_jax._options import Options
 from mircuda_jax._partitioning import by_platform, obstacle
@@ -85,10 +86,15 @@ def choose_or_report(context: mlir.LoweringRuleContext, request: Request) -> Any
         return None
 
 
-def device_product(request: Request, a: Operand, b: Operand) -> jax.Array:
+def device_product(request: Request, a: Operand, b: Operand, on_cuda: bool) -> jax.Array:
     """One device's part of a product that has a kernel, with a plan for its own sizes."""
-    choice = dataclasses.replace(request, a=a, b=b).choose()
-    return _cuda.product(a, b, request.dtype, choice, request.options)
+    if on_cuda:
+        choice = choose(a, b, request.dtype, request.precision, request.options)
+        return _cuda.product(a, b, request.dtype, choice, request.options)
+    if a.format is not None:
+        return _reference.product(a, b, request.dtype, lax.Precision.HIGHEST)
+    numbers = _reference.dimension_numbers(a, b)
+    return lax.dot_general(a.values, b.values, numbers, request.precision, request.dtype)
 
 
 def lower_on_one_device(

@@ -97,21 +97,20 @@ def lower_partitioned(
     operands = tuple(tuple(axes[i] for i in order) for axes, order in pairs)
     rule = dataclasses.replace(operation.rule, operands=operands)
 
-    def per_device(split: Split, *arrays: jax.Array) -> list[jax.Array]:
-        def run(on_cuda: bool, *arrays: jax.Array) -> list[jax.Array]:
-            shard = Shard(operation.rule, split, on_cuda)
-            arrived = map(on_arrival, arrays, orders, dtypes)
-            operands = [shard.without_padding(x, i) for i, x in enumerate(arrived)]
-            return jax.tree.leaves(operation.per_device(shard, *operands))
+    def per_device(on_cuda: bool, split: Split, *arrays: jax.Array) -> list[jax.Array]:
+        shard = Shard(operation.rule, split, on_cuda)
+        arrived = map(on_arrival, arrays, orders, dtypes)
+        operands = [shard.without_padding(x, i) for i, x in enumerate(arrived)]
+        return jax.tree.leaves(operation.per_device(shard, *operands))
 
-        branches = (functools.partial(run, on_cuda) for on_cuda in (True, False))
-        return by_platform(platforms, *branches)(*arrays)
+    def program(on_cuda: bool) -> Any:
+        return functools.partial(_program, rule, functools.partial(per_device, on_cuda))
 
-    program = functools.partial(_program, rule, per_device)
     if _has_typed_shardings([*avals, *context.avals_out]):
         results = _lower_mapped(context, values, program)
     else:
-        results = lower_with_callback(context, values, rule, program, (operation.key, orders))
+        key = operation.key, orders
+        results = lower_with_callback(context, values, rule, program("cuda" in platforms), key)
     return _compat.constrained_to_types(context, results)
 
 
@@ -155,15 +154,18 @@ def _lower_mapped(
         return Placed(x.shape, x.dtype.itemsize, spec)
 
     unreduced = tuple(name for name in mesh.axis_names if name in avals[-1].sharding.spec.unreduced)
-    specs, per_device = program(list(map(placed, avals)), mesh.shape, unreduced)
+    arrays = list(map(placed, avals)), mesh.shape, unreduced
+    (specs, on_cuda), (_, elsewhere) = (program(on_cuda)(*arrays) for on_cuda in (True, False))
     in_specs = tuple(map(as_partition_spec, specs[: len(values)]))
-    mapped = jax.shard_map(
-        per_device,
+    mapped = functools.partial(
+        jax.shard_map,
         mesh=mesh,
         in_specs=in_specs,
         out_specs=[as_partition_spec(spec, unreduced) for spec in specs[len(values) :]],
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )
+    # Inside the shard_map, an exported module would keep every platform's branch.
+    function = by_platform(_compat.lowering_platforms(context), mapped(on_cuda), mapped(elsewhere))
     shardings = [jax.NamedSharding(mesh, spec) for spec in in_specs]
-    return _compat.lower_retyped(context, values, mapped, mesh, shardings)
+    return _compat.lower_retyped(context, values, function, mesh, shardings)

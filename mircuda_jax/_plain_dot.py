@@ -73,7 +73,7 @@ def request(
     return Request(a, b, result.dtype, parameters["precision"], options, obstacle, is_reshape)
 
 
-def rule(avals: Sequence[_compat.Aval], *, dimension_numbers: Any, **_: Any) -> Rule:
+def _rule(avals: Sequence[_compat.Aval], *, dimension_numbers: Any, **_: Any) -> Rule:
     """The factors of an equation's axes."""
     operands, free = [], []
     for side, axes in zip(
@@ -98,16 +98,17 @@ def _lower(
 
     parameters["out_sharding"] = None
     to_operands = functools.partial(_operands, parameters["dimension_numbers"], orders)
-    through_xla = functools.partial(dot_general_p.bind, **parameters)
     if not _compat.is_partitioned(context):
+        through_xla = functools.partial(dot_general_p.bind, **parameters)
         return lower_on_one_device(context, values, asked, choice, to_operands, through_xla)
 
     def per_device(shard: Shard, *pair: jax.Array) -> jax.Array:
-        y = device_product(asked, *to_operands(*pair)) if shard.on_cuda else through_xla(*pair)
+        a, b = to_operands(*pair)
+        y = device_product(asked, a, b, shard.on_cuda)
         return shard.sum(y.reshape(shard.result_shape()))
 
     key = parameters, options, options.target()
-    factors = rule(context.avals_in, **parameters)
+    factors = _rule(context.avals_in, **parameters)
     return lower_partitioned(context, values, Partitioned(factors, per_device, key))
 
 

@@ -76,12 +76,16 @@ def request(
     return Request(a, b, dtype, None, context.options)
 
 
-def rule(avals: Sequence[_compat.Aval], *, tree: Any, **_: Any) -> Rule:
-    """The factors of an equation's axes."""
-    a, b = tree.unflatten(avals)
-    of_a, of_b = Factors.of(a, "m"), Factors.of(b, "n")
+def factors_of(operands: Sequence[Operand]) -> list[Factors]:
+    """For the operand `a`, and then any number of `b`s."""
+    return [Factors.of(x, "n" if i else "m") for i, x in enumerate(operands)]
+
+
+def rule(operands: Sequence[Operand]) -> Rule:
+    factors = of_a, of_b, *_ = factors_of(operands)
+    arrays = [axes for names, x in zip(factors, operands, strict=True) for axes in names.axes(x)]
     result = plain_axes(*(of_a.batch or of_b.batch), *of_a.rows, *of_b.rows)
-    return Rule((*of_a.axes(a), *of_b.axes(b)), (result,), of_a.depth)
+    return Rule(tuple(arrays), (result,), of_a.depth)
 
 
 def quantized_early(operand: Operand, options: Options, devices: int = 0) -> Operand:
@@ -130,19 +134,15 @@ def _lower_partitioned(
     lowering, values, operands = _compat.lower_first(lowering, values, early)
     structure: Any = jax.tree.structure(operands)
     flips = flips_of(structure.unflatten(values))
-    factors = list(map(Factors.of, operands, "mn"))
+    factors = factors_of(operands)
 
     def per_device(shard: Shard, *arrays: jax.Array) -> jax.Array:
         a, b = with_whole_blocks(shard, to_operands(structure, flips, *arrays), factors, options)
-        if shard.on_cuda:
-            y = _lowering.device_product(asked, a, b)
-        else:
-            y = _reference.product(a, b, asked.dtype, lax.Precision.HIGHEST)
+        y = _lowering.device_product(asked, a, b, shard.on_cuda)
         return shard.sum(y.reshape(shard.result_shape()))
 
     key = structure, options, options.target()
-    operation = Partitioned(rule(lowering.avals_in, tree=structure), per_device, key)
-    return lower_partitioned(lowering, values, operation)
+    return lower_partitioned(lowering, values, Partitioned(rule(operands), per_device, key))
 
 
 def _batch(leaves: Any, axes: Any, *, tree: Any, dtype: np.dtype, context: Context) -> Any:

@@ -139,6 +139,7 @@ def test_the_example_trains():
 def test_the_example_compiles_for_eight_gpus(tmp_path):
     """The other seven are mocked, so nothing may wait for them, as shared autotuning would."""
     code = f"""
+    jax.config.update("jax_mock_gpu_topology", "8x1x1")
     import mircuda_jax as mx
     example = runpy.run_path({str(EXAMPLE)!r})
     assert [device.platform for device in jax.devices()] == ["gpu"] * 8, jax.devices()
@@ -149,7 +150,7 @@ def test_the_example_compiles_for_eight_gpus(tmp_path):
     pathlib.Path({str(tmp_path / "step.hlo")!r}).write_text(compiled.as_text())
     """
     flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
-    output_of(start_python(PRELUDE + code, JAX_MOCK_GPU_TOPOLOGY="8x1x1", XLA_FLAGS=flags))
+    output_of(start_python(PRELUDE + code, XLA_FLAGS=flags))
     text = (tmp_path / "step.hlo").read_text()
     assert_every_product_is_ours(text, 8192, 4096, 3584)
     assert any("all-gather" in line and "f8e4m3fn[" in line for line in text.splitlines())
