@@ -68,9 +68,13 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
     def is_node(x: Any) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)
 
-    def snapshot(nodes: list[Any]) -> tuple[list[Any], Any]:
+    def snapshot(nodes: list[Any]) -> tuple[Any, dict[Any, Any], dict[Any, list[Any]]]:
+        """The structure, and for each path in the state its entry and that entry's arrays."""
         with nnx.split_context() as context:
-            return jax.tree.flatten(context.split(nodes))
+            graph, state = context.split(nodes)
+        entries = dict(nnx.to_flat_state(state))
+        arrays = {path: jax.tree.leaves(entry) for path, entry in entries.items()}
+        return (graph, jax.tree.structure(state)), entries, arrays
 
     nodes, rebuild_call = split_leaves(call, is_node)
     variables = [x for _, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)]
@@ -82,28 +86,29 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
     def on_copies() -> Any:
         with nnx.merge_context(tag, True) as context:
             copies = context.merge(*given)
-        before, structure = snapshot(copies)
+        structure, _, before = snapshot(copies)
         result = rebuild_call(copies)()
-        after, new_structure = snapshot(copies)
+        new_structure, entries, after = snapshot(copies)
         returned, rebuild = split_leaves(result, is_node)
-        # A model that is only read may belong to an outer trace, as in `jit(accelerate(model))`.
-        is_unchanged = structure == new_structure and all(map(operator.is_, before, after))
-        if is_unchanged and all(isinstance(x, nnx.Variable) for x in returned):
-            return result, None
+        if structure == new_structure and all(isinstance(x, nnx.Variable) for x in returned):
+            # Only what changed goes back: a model that is only read may belong to an outer trace.
+            changed = [p for p in after if any(map(operator.is_not, before[p], after[p]))]
+            return result, {path: entries[path] for path in changed}, None
         with nnx.split_context(tag) as context:
-            return rebuild([_Returned()] * len(returned)), context.split((copies, returned))
+            return rebuild([_Returned()] * len(returned)), None, context.split((copies, returned))
 
     with nnx.update_context(tag):
         with nnx.split_context(tag) as context:
             given = context.split(nodes)
-        result, updates = transform(on_copies)
-        if updates is None:
+        result, changes, everything = transform(on_copies)
+        if everything is None:
+            nnx.update(nodes, nnx.from_flat_state(changes))
             return result
         # If the objects may not change here, fail now: merging would first empty them.
         for variable in variables:
             variable.set_raw_value(variable.get_raw_value())
         with nnx.merge_context(tag, False) as context:
-            _, returned = context.merge(*updates)
+            _, returned = context.merge(*everything)
     return split_leaves(result, lambda x: isinstance(x, _Returned))[1](returned)
 
 

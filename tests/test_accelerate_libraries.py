@@ -106,6 +106,20 @@ def test_a_model_from_an_outer_trace_may_be_read_but_not_changed(rng):
     assert model.calls[...] == 0
 
 
+def test_one_model_may_change_beside_a_frozen_one_from_an_outer_trace():
+    student, teacher = Block(), Block().linear
+    student.total = jnp.zeros(())  # state that is not a variable
+
+    @mx.accelerate
+    def distil(student, teacher):
+        student.calls[...] += 1
+        student.total += 2
+        return teacher(jnp.ones(128))
+
+    nnx.jit(lambda student: distil(student, teacher))(student)
+    assert (student.calls[...], student.total) == (1, 2)
+
+
 def test_explain_changes_nothing_and_names_the_line_that_calls_the_layer():
     line = Block.__call__.__code__.co_firstlineno + 2
     for model in Block(), nnx.eval_shape(Block):
