@@ -1,7 +1,8 @@
 """Trains a small Flax NNX transformer on the bytes of a book, in bf16 and then in FP8.
 
-The two runs differ in `mx.accelerate`'s recipe alone. This writes both curves, as JSON and as SVG,
-and exits with 1 if the final losses on held-out text differ by over 1%.
+Each seed gives a pair of runs that differ in `mx.accelerate`'s recipe alone. So small a model ends
+a percent or two apart after any disturbance, so the curves are means over the seeds. This writes
+them, as JSON and as SVG, and exits with 1 if the final losses on held-out text differ by over 1%.
 """
 
 import argparse
@@ -30,7 +31,9 @@ class Settings:
     context: int = 256
     batch: int = 16
     steps: int = 800
-    evaluations: int = 20
+    rate: float = 1e-3
+    evaluations: int = 10
+    seeds: int = 4
     recipes: tuple[str | None, ...] = (None, "fp8")
 
 
@@ -101,15 +104,19 @@ def batches(text: bytes, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
 
 
 def compare(text: bytes, settings: Settings) -> dict[str, dict[str, list[Any]]]:
-    """For each precision: every step's training loss, and (step, held-out loss) now and then."""
+    """For each precision: every step's training loss, (step, held-out loss) now and then, and
+    each seed's final held-out loss.
+    """
     training, held_out = batches(text, settings)
-    rate = optax.warmup_cosine_decay_schedule(0, 2e-3, settings.steps // 10, settings.steps)
+    rate = optax.warmup_cosine_decay_schedule(
+        0, settings.rate, settings.steps // 10, settings.steps
+    )
     adamw = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.95, weight_decay=0.1))
 
     @nnx.jit
-    def start() -> tuple[Transformer, nnx.Optimizer]:
+    def start(seed: int) -> tuple[Transformer, nnx.Optimizer]:
         # This generator compiles several times faster than the default.
-        model = Transformer(settings, nnx.Rngs(jax.random.key(0, impl="unsafe_rbg")))
+        model = Transformer(settings, nnx.Rngs(jax.random.key(seed, impl="unsafe_rbg")))
         return model, nnx.Optimizer(model, adamw, wrt=nnx.Param)
 
     def train(recipe: str | None) -> dict[str, list[Any]]:
@@ -123,12 +130,23 @@ def compare(text: bytes, settings: Settings) -> dict[str, dict[str, list[Any]]]:
             optimizer.update(model, gradients)
             return value
 
-        (model, optimizer), losses, scores = start(), [], []
-        for part in np.array_split(training, settings.evaluations):
-            losses += [step(model, optimizer, text) for text in part]
-            score = np.mean([evaluate(model, text) for text in held_out])
-            scores.append([len(losses), round(float(score), 5)])
-        return {"training": [round(float(x), 4) for x in losses], "held_out": scores}
+        parts = np.array_split(training, settings.evaluations)
+
+        def run(seed: int) -> tuple[list[jax.Array], list[list[jax.Array]]]:
+            (model, optimizer), losses, scores = start(seed), [], []
+            cached_step = nnx.cached_partial(step, model, optimizer)
+            for part in parts:
+                losses += map(cached_step, part)
+                scores.append([evaluate(model, text) for text in held_out])
+            return jax.device_get((losses, scores))
+
+        losses, scores = map(np.float64, zip(*map(run, range(settings.seeds)), strict=True))
+        steps = np.cumsum([len(part) for part in parts]).tolist()
+        return {
+            "training": losses.mean(0).round(4).tolist(),
+            "held_out": list(zip(steps, scores.mean((0, 2)).round(5).tolist(), strict=True)),
+            "finals": scores[:, -1].mean(1).round(5).tolist(),
+        }
 
     return {recipe or "bf16": train(recipe) for recipe in settings.recipes}
 
@@ -147,6 +165,8 @@ def main() -> None:
     arguments.output.with_suffix(".svg").write_text(plot(curves))
     bf16, fp8 = (curve["held_out"][-1][1] for curve in curves.values())
     print(f"{jax.devices()[0].device_kind}, {time.perf_counter() - began:.0f} s")
+    for name, curve in curves.items():
+        print(f"{name}, each seed:", *(f"{final:.4f}" for final in curve["finals"]))
     print(f"Held-out loss: bf16 {bf16:.4f}, fp8 {fp8:.4f} ({fp8 / bf16 - 1:+.2%})")
     sys.exit(not abs(fp8 / bf16 - 1) <= 0.01)
 

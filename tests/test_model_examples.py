@@ -37,7 +37,15 @@ def test_gpt2_with_random_weights(rng, example, monkeypatch):
 def test_the_transformer_learns_in_fp8(example):
     training = example("train_transformer")
     settings = training.Settings(
-        layers=1, width=128, context=32, batch=4, steps=10, evaluations=2, recipes=("fp8",)
+        layers=1,
+        width=128,
+        context=32,
+        batch=4,
+        steps=10,
+        rate=2e-3,
+        evaluations=2,
+        seeds=1,
+        recipes=("fp8",),
     )
     curves = training.compare((EXAMPLES / "opticks.txt").read_bytes()[:41000], settings)
     assert curves["fp8"]["held_out"][-1][1] < 0.8 * curves["fp8"]["training"][0]
