@@ -129,6 +129,8 @@ def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) ->
         return program.apply("select", *operands)
     if name == "convert_element_type":
         if source in (result, np.bool_) and not jnp.issubdtype(result, jnp.complexfloating):
+            if source == np.bool_:
+                program.masks.add(operands[0])
             return operands[0]
         if result == np.bool_:
             return program.apply("ne", operands[0], program.constant(0))
@@ -152,6 +154,10 @@ def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) ->
 def _arithmetic(
     name: str, parameters: dict[str, Any], program: Program, operands: list[int]
 ) -> int | None:
+    if name == "mul" and program.masks.intersection(operands):
+        # XLA selects too, so that `x * (x > 0)` is zero, and not NaN, at minus infinity.
+        mask, x = operands if operands[0] in program.masks else operands[::-1]
+        return program.apply("select", mask, program.constant(0), x)
     if name in _steps.ARITHMETIC:
         return program.apply(name, *operands)
     if name in ("square", "integer_pow"):

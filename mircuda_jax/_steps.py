@@ -70,6 +70,7 @@ class Program:
 
     def __init__(self) -> None:
         self._values: dict[Step, int] = {}
+        self.masks: set[int] = set()  # truth values that are used as numbers
 
     def apply(self, name: str, *operands: int) -> int:
         return self._values.setdefault(Step(name, operands), len(INPUTS) + len(self._values))
