@@ -39,10 +39,8 @@ struct StoreEpilogue {
   // Into an array that is shaped like the result.
   __forceinline__ void store_chunk(const float* values, Corner at, const Tile& tile,
                                    const TensorMap& map, void* array) {
-    Byte* buffer = storage.buffers[next_buffer];
+    Byte* buffer = free_buffer();
     next_buffer = next_buffer + 1 == Buffers ? 0 : next_buffer + 1;
-    if (Aligned && elect_one()) wait_for_tma_stores<Buffers - 1>();
-    __syncwarp();
     write_chunk(buffer, values);
     if constexpr (Aligned) publish_shared_stores();
     __syncwarp();
@@ -56,13 +54,27 @@ struct StoreEpilogue {
     }
   }
 
+  // The buffer that the next chunk will take, once nothing reads it any more.
+  __forceinline__ Byte* free_buffer() {
+    if (Aligned && elect_one()) wait_for_tma_stores<Buffers - 1>();
+    __syncwarp();
+    return storage.buffers[next_buffer];
+  }
+
   // Shared memory must outlive the stores that read it.
   __forceinline__ void finish() {
     if (Aligned && elect_one()) wait_for_tma_stores<0>();
   }
 
-  static __forceinline__ void write_chunk(Byte* buffer, const float* sum) {
+  // Where a lane's i-th piece of a chunk lies: a row of four matrices, or two wide elements.
+  static __forceinline__ int place(int i) {
     int lane = lane_index();
+    return kElementBytes == 2
+               ? swizzled<kChunkBytes>(lane % 16, i * 32 + lane / 16 * 16)
+               : swizzled<kChunkBytes>(lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
+  }
+
+  static __forceinline__ void write_chunk(Byte* buffer, const float* sum) {
     if constexpr (kElementBytes == 2) {
 #pragma unroll
       for (int i = 0; i < kChunkColumns / 16; ++i) {
@@ -70,13 +82,12 @@ struct StoreEpilogue {
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           words[j] = pack<Result>(sum[i * 8 + j * 2], sum[i * 8 + j * 2 + 1]);
-        store_matrices(buffer + swizzled<kChunkBytes>(lane % 16, i * 32 + lane / 16 * 16), words);
+        store_matrices(buffer + place(i), words);
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kChunkColumns / 4; ++i) {
-        int at = swizzled<kChunkBytes>(lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
-        *reinterpret_cast<float2*>(buffer + at) = {sum[i * 2], sum[i * 2 + 1]};
+        *reinterpret_cast<float2*>(buffer + place(i)) = {sum[i * 2], sum[i * 2 + 1]};
       }
     }
   }

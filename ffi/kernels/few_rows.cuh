@@ -11,7 +11,7 @@
 // A gated layer has a warpgroup for each weight. The second hands its sums to the first.
 #pragma once
 
-#include "fused_epilogue.cuh"
+#include "few_rows_epilogue.cuh"
 #include "gating.cuh"
 #include "mainloop.cuh"
 #include "token_quantizer.cuh"

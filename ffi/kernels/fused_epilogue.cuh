@@ -2,41 +2,11 @@
 // each element. With `keeps_products` the bare products are stored too, for the backward pass.
 #pragma once
 
+#include "addends.cuh"
 #include "epilogue.cuh"
 #include "scaling.cuh"
 
 namespace mircuda {
-
-// The bits of `Count` elements from `index` on, which together fit a word; or zero. The load is
-// volatile so that it stays well ahead of its use. Behind an `if`, each would work out its address
-// afresh.
-template <Type T, int Count = 1>
-__forceinline__ Word load_bits(const void* array, long long index, bool is_inside = true) {
-  const Bits<T>* source = static_cast<const Bits<T>*>(array) + index;
-  Word word = 0;
-  if constexpr (size_of(T) * Count == 4) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
-                 : "+r"(word)
-                 : "l"(source), "r"(int(is_inside))
-                 : "memory");
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
-                 : "+r"(word)
-                 : "l"(source), "r"(int(is_inside))
-                 : "memory");
-  }
-  return word;
-}
-
-// An element of the bias or the residual, which a layer may lack.
-template <Type T>
-__forceinline__ float addend(const Word* words, int index = 0) {
-  if constexpr (T == none) {
-    return 0;
-  } else {
-    return unpack<T>(words, index);
-  }
-}
 
 // For the Hopper kernel. A gated tile has `Columns` of each product, the gate's first.
 template <class Config, int Columns>
@@ -52,7 +22,21 @@ struct FusedEpilogue
   static constexpr int kChunks = Columns / kChunkColumns;
   using Residuals = Word[kChunkValues * size_of(kResidual) / 4];
 
+  // A residual that lies as the result does is read in whole lines, and put in the accumulators'
+  // order through the store buffers. Reading it in that order takes eight times the cache accesses.
+  static constexpr bool kReadsLines =
+      kResidual != none && Config::aligned_result && size_of(kResidual) == Store::kElementBytes;
+  static constexpr int kAcross = Store::kChunkBytes / 16;
+  // How many chunks of it the registers hold, and whether they can while the products run.
+  static constexpr int kRoom = !kReadsLines || Config::tile_m > 128 || kResidual == f32
+                                   ? 1
+                                   : 2 + (kBias == none) - Config::keeps_products;
+  static constexpr int kAhead = kChunks < kRoom ? kChunks : kRoom;
+  static constexpr bool kReadsEarly =
+      kReadsLines && Config::scaling == unscaled && !is_fp8(Config::a);
+
   const FusedArguments& layer;
+  Residuals residuals[kChunks];
   // A lane holds every 32nd column's bias, and shuffles hand them round. That takes few registers
   // while the products run, and no bounds check for each element.
   Word biases[Columns / 32];
@@ -60,12 +44,12 @@ struct FusedEpilogue
   __forceinline__ FusedEpilogue(const FusedArguments& layer, typename Store::WarpStorage& storage)
       : Store{layer, storage}, layer(layer) {}
 
-  // Comes before the tile's products, which hide the wait for memory. With a residual there are no
-  // registers to spare, and the biases come later with its first chunk.
+  // Comes before the tile's products, which hide the wait for memory. Where there are no
+  // registers to spare, the residual only comes as far as L2, and the biases wait.
   __forceinline__ void start(const Tile& tile) {
-    if constexpr (kResidual == none) {
-      load_biases(tile);
-    } else {
+    if constexpr (kResidual == none) load_biases(tile);
+    if constexpr (kReadsEarly) load_first_residuals(tile);
+    if constexpr (kResidual != none && !(kReadsEarly && kAhead == kChunks)) {
       int m = layer.a.rows, n = layer.b.rows;
       constexpr int kLine = 128 / size_of(kResidual);
       int row = min(tile.a_row + threadIdx.x / 2, m - 1);
@@ -78,14 +62,18 @@ struct FusedEpilogue
     }
   }
 
+  __forceinline__ void load_first_residuals(const Tile& tile) {
+#pragma unroll
+    for (int chunk = 0; chunk < kAhead; ++chunk) load_residuals(tile, chunk);
+  }
+
   __forceinline__ void store(const float (&sum)[Config::tile_n / 2], const Tile& tile) {
-    Residuals residuals[kChunks];
     if constexpr (kResidual != none) load_biases(tile);
-    load_residuals(residuals[0], tile, 0);
+    if constexpr (!kReadsEarly) load_first_residuals(tile);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       int column = chunk * kChunkColumns;
-      if (chunk + 1 < kChunks) load_residuals(residuals[chunk + 1], tile, column + kChunkColumns);
+      if (!kReadsLines && chunk + 1 < kChunks) load_residuals(tile, chunk + 1);
       const float* product = sum + column / 2;
       const float* up = product + Config::gated * Columns / 2;
       Corner at{tile.b_row + column, tile.a_row + warp_index() * 16, 0};
@@ -95,6 +83,7 @@ struct FusedEpilogue
           this->store_chunk(i ? up : product, at, tile, layer.product_maps[i], layer.products[i]);
         }
       }
+      if constexpr (kReadsLines) reorder(residuals[chunk]);
       float values[kChunkValues];
 #pragma unroll
       for (int i = 0; i < kChunkValues; i += 4) {
@@ -105,6 +94,7 @@ struct FusedEpilogue
               Config::tail(product[j], up[j], bias[j % 2], addend<kResidual>(residuals[chunk], j));
         }
       }
+      if (kReadsLines && chunk + kAhead < kChunks) load_residuals(tile, chunk + kAhead);
       this->store_chunk(values, at, tile, layer.result_map, layer.result);
     }
   }
@@ -127,10 +117,44 @@ struct FusedEpilogue
                        tile.b_row + first % 32 + lane_index() % 4 * 2 + which);
   }
 
-  // In the order of the accumulators, for the chunk at `column`. Rows past the edge read the last.
-  __forceinline__ void load_residuals(Residuals& words, const Tile& tile, int column) const {
-    if constexpr (kResidual != none) {
-      int m = layer.a.rows, n = layer.b.rows, first = tile.b_row + lane_index() % 4 * 2;
+  // From the order of lines into that of the accumulators.
+  __forceinline__ void reorder(Residuals& words) {
+    Byte* buffer = this->free_buffer();
+#pragma unroll
+    for (int i = 0; i < kAcross / 2; ++i) {
+      int piece = i * 32 + lane_index();
+      int at = swizzled<Store::kChunkBytes>(piece / kAcross, piece % kAcross * 16);
+      *reinterpret_cast<uint4*>(buffer + at) = {words[i * 4], words[i * 4 + 1], words[i * 4 + 2],
+                                                words[i * 4 + 3]};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kChunkValues / (kResidual == f32 ? 2 : 8); ++i) {
+      if constexpr (kResidual == f32) {
+        uint2 pair = *reinterpret_cast<const uint2*>(buffer + Store::place(i));
+        words[i * 2] = pair.x;
+        words[i * 2 + 1] = pair.y;
+      } else {
+        load_matrices(buffer + Store::place(i), words + i * 4);
+      }
+    }
+  }
+
+  // Rows past the edge read the last.
+  __forceinline__ void load_residuals(const Tile& tile, int chunk) {
+    Residuals& words = residuals[chunk];
+    int m = layer.a.rows, n = layer.b.rows, column = chunk * kChunkColumns;
+    if constexpr (kReadsLines) {
+      int first = tile.b_row + lane_index() % kAcross * 16 / size_of(kResidual);
+#pragma unroll
+      for (int i = 0; i < kAcross / 2; ++i) {
+        int row = min(tile.a_row + warp_index() * 16 + (i * 32 + lane_index()) / kAcross, m - 1);
+        const auto* start =
+            static_cast<const Bits<kResidual>*>(layer.residual) + (1ll * row * n + first);
+        load_vector(start + column, words + i * 4, column < n - first);
+      }
+    } else if constexpr (kResidual != none) {
+      int first = tile.b_row + lane_index() % 4 * 2;
 #pragma unroll
       for (int pair = 0; pair < kChunkValues / 2; ++pair) {
         int row = min(tile.a_row + accumulator_row() + pair % 2 * 8, m - 1);
@@ -147,76 +171,6 @@ struct FusedEpilogue
           words[pair] = element(offset) | element(offset + 1) << 16;
         }
       }
-    }
-  }
-};
-
-// For the few-rows kernel, in which a thread has two columns of the result for each of its tokens.
-// It finishes them a piece at a time: two tokens of each eight.
-template <class Config>
-struct FewRowsEpilogue {
-  static constexpr int kPieces = Config::tile_m / 8;
-  // Residuals are fetched so many pieces at a time, before the products if that is all of them.
-  static constexpr int kGroup = kPieces < 4 ? kPieces : 4;
-  static constexpr bool kFetchesEarly = kPieces <= 2;
-
-  const ArgumentsFor<Config>& arguments;
-  const Tile& tile;
-  Word biases[2];
-  Word residuals[kGroup][4];
-
-  // Of element `i` of a piece.
-  __forceinline__ int token(int piece, int i) const {
-    return tile.b_row + piece * 8 + lane_index() % 4 * 2 + i % 2;
-  }
-
-  __forceinline__ int column(int i) const { return tile.a_row + accumulator_row() + i / 2 * 8; }
-
-  __forceinline__ void start() {
-    if constexpr (Config::bias != none) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        biases[i] =
-            load_bits<Config::bias>(arguments.bias, min(column(i * 2), arguments.b.rows - 1));
-      }
-    }
-    if constexpr (kFetchesEarly) fetch_residuals(0);
-  }
-
-  // Comes before each piece, whether or not this block stores it.
-  __forceinline__ void prepare(int piece) {
-    if (!kFetchesEarly && piece % kGroup == 0) fetch_residuals(piece);
-  }
-
-  __forceinline__ void fetch_residuals(int first) {
-    if constexpr (Config::residual != none) {
-      int m = arguments.a.rows, n = arguments.b.rows;
-#pragma unroll
-      for (int i = 0; i < kGroup * 4; ++i) {
-        long long at =
-            1ll * min(token(first + i / 4, i % 4), m - 1) * n + min(column(i % 4), n - 1);
-        residuals[i / 4][i % 4] = load_bits<Config::residual>(arguments.residual, at);
-      }
-    }
-  }
-
-  __forceinline__ void store(int piece, int i, float product, float up) const {
-    if constexpr (Config::keeps_products) {
-      put(arguments.products[0], piece, i, product);
-      if constexpr (Config::gated) put(arguments.products[1], piece, i, up);
-    }
-    if constexpr (Config::fused) {
-      product = Config::tail(product, up, addend<Config::bias>(&biases[i / 2]),
-                             addend<Config::residual>(&residuals[piece % kGroup][i]));
-    }
-    put(arguments.result, piece, i, product);
-  }
-
-  __forceinline__ void put(void* array, int piece, int i, float value) const {
-    int m = arguments.a.rows, n = arguments.b.rows;
-    if (token(piece, i) < m && column(i) < n) {
-      long long at = (static_cast<long long>(tile.batch) * m + token(piece, i)) * n + column(i);
-      static_cast<Bits<Config::result>*>(array)[at] = narrow<Config::result>(value);
     }
   }
 };

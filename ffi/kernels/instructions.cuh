@@ -186,6 +186,13 @@ __forceinline__ void store_matrices(void* row, const Word (&words)[4]) {
       : "memory");
 }
 
+__forceinline__ void load_matrices(const void* row, Word* words) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 // Where TMA's swizzle puts a byte of a tile whose rows are `RowBytes` long. Permuting the 16-byte
 // pieces of each row spreads a column over all banks.
 template <int RowBytes>
