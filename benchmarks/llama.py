@@ -55,13 +55,13 @@ def _rotate(x: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def loss(blocks: list[Weights], x: jax.Array) -> jax.Array:
+def loss(blocks: list[Weights], x: jax.Array, attention: Any = "cudnn") -> jax.Array:
     """A stand-in for the loss of `x`, which is [sequences, tokens, width]."""
     for w in blocks:
         h = _norm(x, w["attention_norm"])
         q, k, v = (jnp.einsum("btd,dhk->bthk", h, w[name]) for name in "qkv")
         h = jax.nn.dot_product_attention(
-            _rotate(q), _rotate(k), v, is_causal=True, implementation="cudnn"
+            _rotate(q), _rotate(k), v, is_causal=True, implementation=attention
         )
         x += jnp.einsum("bthk,hkd->btd", h, w["out"])
         h = _norm(x, w["mlp_norm"])

@@ -25,12 +25,14 @@ from benchmarks.clock import Thunk
 from benchmarks.suites import Race, jitted, normal
 
 
-def training(blocks: int, sequences: int, tokens: int) -> Race:
+def training(blocks: int, sequences: int, tokens: int, attention: str = "cudnn") -> Race:
     """The loss and every gradient, the input's too. There is no optimizer."""
     arrays = llama.random_blocks(llama.TRAINING, blocks), normal(sequences, tokens, llama.WIDTH)
 
     def step(loss: Callable[..., jax.Array]) -> Thunk:
-        return jitted(jax.value_and_grad(loss, (0, 1)), *arrays)
+        return jitted(
+            jax.value_and_grad(functools.partial(loss, attention=attention), (0, 1)), *arrays
+        )
 
     ours = {name or "bf16": step(mx.accelerate(llama.loss, recipe=name)) for name in (None, "fp8")}
     return Race(ours, {"plain JAX": step(llama.loss)})
@@ -63,6 +65,7 @@ def decoding(blocks: int, tokens: int) -> Race:
 
 SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {
     "model-train": (training, [(2, 2, 4096)]),
+    "model-train-xla-attention": (functools.partial(training, attention="xla"), [(1, 4, 2048)]),
     "model-decode": (decoding, [(8, 16)]),
 }
 

@@ -39,13 +39,17 @@ def choose_plan(
     """For a problem whose M or K, by `axis`, counts the tokens of all its groups."""
     if max_sms is not None:
         device = Device(device.capability, min(device.multiprocessors, max_sms))
-    plans = candidates(problem, axis, device)
+    plans = candidates(problem, groups, axis, device)
     return min(plans, key=lambda plan: microseconds(problem, groups, plan, device))
 
 
-def candidates(problem: Problem, axis: Axis, device: Device) -> Iterator[RaggedPlan]:
+def candidates(problem: Problem, groups: int, axis: Axis, device: Device) -> Iterator[RaggedPlan]:
     for dense in _planner.hopper_plans(problem, device):
         plan = RaggedPlan(**{**vars(dense), "head_start": 0}, ragged=axis)
+        is_short = axis == "along_depth" and problem.k_blocks <= 8 * groups
+        if is_short and problem.is_fp8 and plan.store_buffers == 1:
+            # So short a sum gains more from room for its stores than from another stage.
+            plan = dataclasses.replace(plan, store_buffers=4)
         yield _planner.deepest(plan, problem)
 
 
