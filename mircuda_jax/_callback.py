@@ -58,7 +58,7 @@ def lower_with_callback(
     call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
     shapes = [x.shape for x in _compat.shapes_of(context.avals_in) + results]
     summed = tuple(f for f in factor_sizes(rule, shapes) if f in rule.summed)  # in Shardy's order
-    text = _for_shardy(rule, shapes)
+    text, sizes = _for_shardy(rule, shapes)
     call.def_partition(
         partition, decode_shardings=False, sharding_rule=text, reduction_factors=summed
     )
@@ -69,7 +69,9 @@ def lower_with_callback(
         with set_xla_metadata(mircuda=tag[:32]):
             return call(*arrays)
 
-    return _compat.lower_retyped(_compat.with_device_assignment(context), values, tagged)
+    values = _compat.lower_retyped(_compat.with_device_assignment(context), values, tagged)
+    _compat.set_factor_sizes(values[0], sizes)
+    return values
 
 
 def _probe(context: mlir.LoweringRuleContext, mesh: AbstractMesh) -> tuple[Any, _compat.Aval]:
@@ -108,8 +110,8 @@ def _abstract(mesh: dict[str, int]) -> AbstractMesh:
     return AbstractMesh(tuple(mesh.values()), tuple(mesh), (AxisType.Auto,) * len(mesh))
 
 
-def _for_shardy(rule: Rule, shapes: Sequence[Sequence[int]]) -> str:
-    """The rule in Shardy's notation. It only guides propagation: any sharding may still arrive."""
+def _for_shardy(rule: Rule, shapes: Sequence[Sequence[int]]) -> tuple[str, list[int]]:
+    """The rule in Shardy's notation, and its factors' sizes. It only guides propagation."""
     sizes = factor_sizes(rule, shapes)
 
     def name(array: int, position: int, axis: Axis) -> str:
@@ -119,12 +121,14 @@ def _for_shardy(rule: Rule, shapes: Sequence[Sequence[int]]) -> str:
             return axis.factor
         return f"own{array}_{position}"
 
-    texts = [
-        " ".join(name(i, position, axis) for position, axis in enumerate(axes))
-        for i, axes in enumerate(rule.arrays)
-    ]
+    texts = []
+    named: dict[str, int] = {}
+    for i, (axes, shape) in enumerate(zip(rule.arrays, shapes, strict=True)):
+        names = [name(i, position, axis) for position, axis in enumerate(axes)]
+        named |= {name: sizes.get(name, size) for name, size in zip(names, shape, strict=True)}
+        texts.append(" ".join(names))
     count = len(rule.operands)
-    return f"{', '.join(texts[:count])} -> {', '.join(texts[count:])}"
+    return f"{', '.join(texts[:count])} -> {', '.join(texts[count:])}", list(named.values())
 
 
 @functools.cache

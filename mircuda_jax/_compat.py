@@ -5,6 +5,7 @@ import importlib
 import math
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -169,6 +170,28 @@ def lower_first(
     # On a copy, because a context takes only one lowering.
     values = list(mlir.lower_fun(recorded)(context.replace(), *values))
     return context.replace(avals_in=jax.tree.leaves(types)), values, types[0]
+
+
+def lowered_once(
+    context: mlir.LoweringRuleContext, values: Sequence[Any], key: Any, lower: Callable[[], Any]
+) -> Any:
+    """`lower()`, or what it gave for this key and these values earlier in the same block."""
+    cache = context.module_context.cached_primitive_lowerings
+    key = "mircuda", key, mlir.ir.InsertionPoint.current.block, *values
+    if key not in cache:
+        cache[key] = lower()
+    return cache[key]
+
+
+def set_factor_sizes(result: Any, sizes: Sequence[int]) -> None:
+    """For the `custom_partitioning` call that made `result`, in the order that its rule names them.
+
+    JAX gives a factor the least of its sizes, which is that of the scales. But Shardy settles a
+    conflict in favour of the larger array, and works that out from the factors.
+    """
+    attributes, remaining = result.owner.attributes, iter(sizes)
+    text = re.sub(r"=\d+", lambda _: f"={next(remaining)}", str(attributes["sdy.sharding_rule"]))
+    attributes["sdy.sharding_rule"] = mlir.ir.Attribute.parse(text)
 
 
 def lower_retyped(

@@ -131,6 +131,8 @@ def _fuse(
         raise Unfusable("the two weights differ in shape, type or quantization")
     if any(len(w.shape) != 2 for w in weights):
         raise Unfusable("the weight is not a matrix")
+    if bare.sharding.spec.unreduced:
+        raise Unfusable("the product is unreduced")
     if bias is not None and (
         jnp.ndim(bias) > bare.ndim or any(n != 1 for n in jnp.shape(bias)[:-1])
     ):

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from mircuda_jax import _compat, _cuda, _reference
 from mircuda_jax._operands import Operand, result_shape
 from mircuda_jax._options import Options
-from mircuda_jax._partitioning import by_platform, obstacle
+from mircuda_jax._partitioning import by_platform, is_unreduced, lower_as_unreduced, obstacle
 from mircuda_jax._problems import Choice, NoKernel, choose
 
 
@@ -63,7 +63,10 @@ def lower_by_platform(
 
     if not _compat.mesh_of([*context.avals_in, *context.avals_out]).explicit_axes:
         return mlir.lower_fun(flat)(context, *values)
-    return _compat.constrained_to_types(context, _compat.lower_retyped(context, values, flat))
+    results = _compat.lower_retyped(context, values, flat)
+    if is_unreduced(context.avals_out):
+        return lower_as_unreduced(context, *results)
+    return _compat.constrained_to_types(context, results)
 
 
 def partitioning_obstacle(context: mlir.LoweringRuleContext) -> str | None:

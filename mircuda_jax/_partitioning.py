@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
-from mircuda_jax import _compat
+from mircuda_jax import _compat, _unreduced
 from mircuda_jax._callback import lower_with_callback
 from mircuda_jax._resharding import Mesh, Names, Spec, as_partition_spec, follow, route
 from mircuda_jax._shard import Shard
-from mircuda_jax._splits import Placed, Rule, Split, choose_split
+from mircuda_jax._splits import Placed, Rule, Split, choose_split, plain_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +47,13 @@ def obstacle(avals: Sequence[_compat.Aval], is_exported: bool = False) -> str | 
         return None
     if is_exported:
         return "an exported program cannot call back to partition it over Auto mesh axes"
-    if any(aval.sharding.spec.unreduced for aval in avals):
+    if is_unreduced(avals):
         return "it has an unreduced result on a mesh with Auto axes"
     return None
+
+
+def is_unreduced(avals: Sequence[_compat.Aval]) -> bool:
+    return any(aval.sharding.spec.unreduced for aval in avals)
 
 
 def _has_typed_shardings(avals: Sequence[_compat.Aval]) -> bool:
@@ -77,22 +81,42 @@ def lower_partitioned(
     context: mlir.LoweringRuleContext, values: Sequence[Any], operation: Partitioned
 ) -> Sequence[Any]:
     """Lowers an operation for which there is no `obstacle`."""
-    # Operands are resharded as they lie in memory, so that a transpose made just before cancels.
-    orders = list(map(_compat.memory_order, values))
-    platforms = _compat.lowering_platforms(context)
-    dtypes = [x.dtype for x in _compat.shapes_of(context.avals_in)]
+    if is_unreduced(context.avals_in):
+        raise ValueError("mircuda_jax cannot take an unreduced operand: reshard it first")
+    # XLA merges equal operations only after it has given each its own collectives, so the layers
+    # that share an input would each gather their own quantized copy of it.
+    key = repr((operation.rule, operation.key, context.avals_out))
+    return _compat.lowered_once(context, values, key, lambda: _lower(context, values, operation))
 
-    def to_travel(x: jax.Array, order: Sequence[int]) -> jax.Array:
-        # On a CPU, XLA would widen FP8 to gather it.
-        is_widened = "cuda" not in platforms and x.dtype.itemsize == 1
-        return (lax.bitcast_convert_type(x, np.uint8) if is_widened else x).transpose(order)
+
+def _for_travel(context: mlir.LoweringRuleContext, value: Any, aval: _compat.Aval) -> Any:
+    """An operand and its type, as it lies in memory, so that an earlier transpose cancels."""
+    # On a CPU, XLA would widen FP8 to gather it.
+    is_widened = "cuda" not in _compat.lowering_platforms(context) and aval.dtype.itemsize == 1
+
+    def convert(x: jax.Array) -> jax.Array:
+        x = lax.bitcast_convert_type(x, np.uint8) if is_widened else x
+        return x.transpose(_compat.memory_order(value))
+
+    def lower() -> Any:
+        _, (result,), type = _compat.lower_first(context.replace(avals_in=[aval]), [value], convert)
+        return result, type
+
+    return _compat.lowered_once(context, [value], ("for travel", aval), lower)
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, values: Sequence[Any], operation: Partitioned
+) -> Sequence[Any]:
+    orders = list(map(_compat.memory_order, values))
+    dtypes = [x.dtype for x in _compat.shapes_of(context.avals_in)]
+    travelling = map(functools.partial(_for_travel, context), values, context.avals_in)
+    values, avals = zip(*travelling, strict=True)
+    context = context.replace(avals_in=avals)
 
     def on_arrival(x: jax.Array, order: Sequence[int], dtype: Any) -> jax.Array:
         return x.view(dtype).transpose(np.argsort(order).tolist())
 
-    context, values, avals = _compat.lower_first(
-        context, values, lambda *arrays: list(map(to_travel, arrays, orders))
-    )
     pairs = zip(operation.rule.operands, orders, strict=True)
     operands = tuple(tuple(axes[i] for i in order) for axes, order in pairs)
     rule = dataclasses.replace(operation.rule, operands=operands)
@@ -106,12 +130,24 @@ def lower_partitioned(
     def program(on_cuda: bool) -> Any:
         return functools.partial(_program, rule, functools.partial(per_device, on_cuda))
 
-    if _has_typed_shardings([*avals, *context.avals_out]):
+    if _has_typed_shardings([*avals, *context.avals_out]) or is_unreduced(context.avals_out):
         results = _lower_mapped(context, values, program)
     else:
-        key = operation.key, orders
-        results = lower_with_callback(context, values, rule, program("cuda" in platforms), key)
-    return _compat.constrained_to_types(context, results)
+        on_cuda, key = "cuda" in _compat.lowering_platforms(context), (operation.key, orders)
+        results = lower_with_callback(context, values, rule, program(on_cuda), key)
+    stacked = list(map(_unreduced.stacked_type, context.avals_out))
+    return _compat.constrained_to_types(context.replace(avals_out=stacked), results)
+
+
+def lower_as_unreduced(context: mlir.LoweringRuleContext, total: Any) -> Sequence[Any]:
+    """Makes an unreduced result of one that is already summed: the other terms are zero."""
+    result: _compat.Aval = context.avals_out[0]
+    summed = result.sharding.update(spec=jax.P(*_compat.spec_entries(result)))
+    axes = plain_axes(*(f"axis{i}" for i in range(result.ndim)))
+    operation = Partitioned(Rule((axes,), (axes,)), Shard.sum, "unreduced")
+    return lower_partitioned(
+        context.replace(avals_in=[result.update(sharding=summed)]), [total], operation
+    )
 
 
 def by_platform(
@@ -157,14 +193,23 @@ def _lower_mapped(
     arrays = list(map(placed, avals)), mesh.shape, unreduced
     (specs, on_cuda), (_, elsewhere) = (program(on_cuda)(*arrays) for on_cuda in (True, False))
     in_specs = tuple(map(as_partition_spec, specs[: len(values)]))
-    mapped = functools.partial(
-        jax.shard_map,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=[as_partition_spec(spec, unreduced) for spec in specs[len(values) :]],
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
-        check_vma=False,
-    )
+    # The axes that an unreduced result's terms are stacked along, in the releases that stack them.
+    terms = unreduced[: _unreduced.stacked_type(avals[-1]).ndim - avals[-1].ndim]
+    out_specs = [
+        as_partition_spec((*zip(terms), *spec), unreduced[len(terms) :])
+        for spec in specs[len(values) :]
+    ]
+
+    def mapped(per_device: Any) -> Any:
+        return jax.shard_map(
+            lambda *xs: [lax.expand_dims(y, range(len(terms))) for y in per_device(*xs)],
+            mesh=mesh,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+            check_vma=False,
+        )
+
     # Inside the shard_map, an exported module would keep every platform's branch.
     function = by_platform(_compat.lowering_platforms(context), mapped(on_cuda), mapped(elsewhere))
     shardings = [jax.NamedSharding(mesh, spec) for spec in in_specs]

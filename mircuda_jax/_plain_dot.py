@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.extend.core.primitives import dot_general_p
 from jax.interpreters import ad, batching, mlir
 
-from mircuda_jax import _compat
+from mircuda_jax import _compat, _unreduced
 from mircuda_jax._lowering import Request, choose_or_report, device_product, lower_on_one_device
 from mircuda_jax._operands import Operand, flatten, split_axes
 from mircuda_jax._options import Options
@@ -114,6 +114,7 @@ def _lower(
 
 plain_dot_p.def_effectful_abstract_eval(_abstract_eval)
 _compat.run_eagerly_through_jit(plain_dot_p)
+_unreduced.allow(plain_dot_p, lambda parameters: parameters["out_sharding"], _lower)
 _compat.treat_as_dot_in_remat(
     plain_dot_p,
     lambda equation: {name: value for name, value in equation.params.items() if name != "options"},

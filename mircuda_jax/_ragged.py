@@ -123,7 +123,7 @@ def _inferred_sharding(lhs: Any, rhs: Any) -> jax.NamedSharding | None:
     mesh = right.mesh if left.mesh.empty else left.mesh
     if not mesh.explicit_axes or (lhs.ndim, rhs.ndim) != (2, 3):
         return None
-    rows, columns = left.spec[0], right.spec[2]
+    rows, columns = left.spec.partitions[0], right.spec.partitions[2]
     is_taken = set(jax.tree.leaves(rows)) & set(jax.tree.leaves(columns))
     return jax.NamedSharding(mesh, jax.P(rows, None if is_taken else columns))
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from mircuda_jax import _compat, _lowering, _reference
+from mircuda_jax import _compat, _lowering, _reference, _unreduced
 from mircuda_jax._cut_blocks import Factors, with_whole_blocks
 from mircuda_jax._lowering import Request
 from mircuda_jax._operands import Operand, covers, result_shape
@@ -210,6 +210,7 @@ def _as_dot_general(equation: core.JaxprEqn) -> dict[str, Any]:
 
 scaled_dot_p.def_abstract_eval(_result_type)
 _compat.run_eagerly_through_jit(scaled_dot_p)
+_unreduced.allow(scaled_dot_p, lambda parameters: parameters["context"].sharding, _lower)
 _compat.treat_as_dot_in_remat(scaled_dot_p, _as_dot_general)
 batching.primitive_batchers[scaled_dot_p] = _batch
 mlir.register_lowering(scaled_dot_p, _lower, cacheable=False)

@@ -22,7 +22,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from mircuda_jax import _compat, _ragged_dot, _reference
+from mircuda_jax import _compat, _ragged_dot, _reference, _unreduced
 from mircuda_jax._group_quantizer import quantize_groups
 from mircuda_jax._groups import Groups, is_along_rows
 from mircuda_jax._operands import Format, Operand, result_shape
@@ -109,7 +109,12 @@ def _evaluate(*leaves: Any, tree: Any, dtype: np.dtype, context: Context) -> jax
 
 def expand(equation: core.JaxprEqn) -> core.Jaxpr:
     """The products that a `tangent_dot_p` equation is lowered to."""
-    shapes = _compat.shapes_of(_compat.types_of(equation.invars))
+    shapes = [
+        jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=x.sharding if _compat.spans_devices([x]) else None
+        )
+        for x in _compat.types_of(equation.invars)
+    ]
     return jax.make_jaxpr(lambda *leaves: _evaluate(*leaves, **equation.params))(*shapes).jaxpr
 
 
@@ -312,6 +317,8 @@ def _tangent_dot_batch(leaves: Any, axes: Any, **parameters: Any) -> Any:
     return jax.vmap(lambda *leaves: _evaluate(*leaves, **parameters), tuple(axes))(*leaves), 0
 
 
+_lower_tangent_dot = mlir.lower_fun(_evaluate, multiple_results=False)
+
 ad.primitive_jvps[scaled_dot_p] = _product_jvp
 ad.primitive_transposes[scaled_dot_p] = functools.partial(_product_transpose, scaled_dot_p)
 ad.primitive_jvps[ragged_dot_p] = _ragged_dot_jvp
@@ -319,7 +326,10 @@ ad.primitive_transposes[ragged_dot_p] = _ragged_dot_transpose
 
 tangent_dot_p.def_abstract_eval(_tangent_dot_type)
 tangent_dot_p.def_impl(_evaluate)
+_unreduced.allow(
+    tangent_dot_p, lambda parameters: parameters["context"].sharding, _lower_tangent_dot
+)
 ad.primitive_jvps[tangent_dot_p] = _tangent_dot_jvp
 ad.primitive_transposes[tangent_dot_p] = _tangent_dot_transpose
 batching.primitive_batchers[tangent_dot_p] = _tangent_dot_batch
-mlir.register_lowering(tangent_dot_p, mlir.lower_fun(_evaluate, multiple_results=False))
+mlir.register_lowering(tangent_dot_p, _lower_tangent_dot)

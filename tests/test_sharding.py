@@ -27,11 +27,11 @@ from meshes import (
     with_gradients,
 )
 from sharding_sweep import random_case, random_spec, traffic_ratio
-from support import F32, f64, lower_for_cuda, spec, uneven
+from support import F32, f64, lower_for_cuda, recipe_product, spec, uneven
 
 import mircuda_jax as mx
 from mircuda_jax import _options, _resharding
-from mircuda_jax._device import H100
+from mircuda_jax._device import H100, Device
 from mircuda_jax._tilings import find_mesh
 
 
@@ -197,6 +197,20 @@ def test_unreduced_results_are_not_summed(layer):
     assert_all_close(y, (f64(layer[0]) + f64(layer[0]) ** 2) @ f64(layer[1]))
     assert kinds(compiled) == ["all-reduce"]
     assert products(kernels_on(mesh, two_products, layer[:2], specs)) == ["f32[64,96]"] * 2
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8"])
+def test_an_unreduced_result_from_xla_counts_each_term_once(layer, recipe):
+    mesh, specs = cpu_mesh(EXPLICIT, data=2, model=4), PARALLELISMS["row"][:2]
+
+    def product(x, w):
+        y = mx.dot(x, w, recipe=recipe, out_sharding=P("data", unreduced={"model"}))
+        return jax.reshard(y, P("data"))
+
+    with _options.override(device=Device(100, 148)):
+        y, _ = run_on(mesh, product, layer[:2], specs)
+    x, w, _ = layer
+    assert_all_close(y, recipe_product(x, w, recipe) if recipe else f64(x) @ f64(w))
 
 
 @both_kinds

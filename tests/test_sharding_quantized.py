@@ -89,6 +89,21 @@ def test_fsdp_gathers_8_bits(kind):
     assert sorted(c[:2] for c in collectives(compiled)) == [("all-gather", n) for n in (32, 2**17)]
 
 
+@both_kinds
+def test_layers_that_share_a_split_sequence_gather_it_once(kind):
+    """On Auto axes nothing says how the results are split. As for `jnp.dot`, the larger wins."""
+    mesh, specs = cpu_mesh(kind, data=2, model=2), PARALLELISMS["sequence and column"]
+    x, w = np.ones((2, 256, 128), "bfloat16"), np.ones((128, 1024), "bfloat16")
+
+    def layers(x, w):
+        return [mx.dot(x, w * i, recipe="fp8", **giving(mesh, specs[2])) for i in (2, 3)]
+
+    compiled, _ = compile_on(mesh, layers, (x, w), specs[:2])
+    assert sorted(c[:2] for c in collectives(compiled)) == [
+        ("all-gather", n) for n in (1024, 2**15)
+    ]
+
+
 @pytest.mark.parametrize(("shape", "devices"), [((384, 384), 2), ((576, 576), 4)])
 @pytest.mark.parametrize("spec", [P("model"), P(None, "model")], ids=["k", "n"])
 def test_a_checkpoints_weight_cut_through_its_blocks(rng, shape, devices, spec):
