@@ -15,6 +15,7 @@ import mircuda_jax as mx
 
 
 def pytest_addoption(parser):
+    parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
     parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
 
 
