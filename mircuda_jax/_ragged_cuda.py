@@ -129,7 +129,7 @@ def product(
 
 def _along_depth(x: Operand, side: Side, problem: Problem, groups: Groups) -> Operand:
     if problem.scaling != "unscaled":
-        return x
+        return x.laid(True)
     x = _ragged_reference.widened(x, groups, DTYPES[side.type]).laid(False)
     return Operand(groups.pad(x.values).T, is_padded=True) if side.k_major else x
 

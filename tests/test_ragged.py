@@ -53,6 +53,7 @@ ROUTINGS = [
 CUSTOM = {
     "e5m2": mx.Recipe(gradient_storage=E5M2, power_of_two_scales=True),
     "squares": mx.Recipe(activation_block=(128, 128)),
+    "short blocks": mx.Recipe(activation_block=(64, 128)),
     "odd blocks": mx.Recipe(activation_block=(3, 96), weight_block=(64, 32)),
 }
 
