@@ -142,8 +142,11 @@ def _report_fallback(request: Request, reason: NoKernel) -> None:
 
 def is_transpose(matrices: Any, ranks: tuple[int, int] = (1, 1)) -> bool:
     """Whether a value's last two groups of axes, of so many each, lie swapped in memory."""
-    order = _compat.memory_order(matrices)
-    return all(ranks) and 0 <= order[-1] - (len(order) - sum(ranks)) < ranks[0]
+    shape = matrices.type.shape
+    spread = [axis for axis in _compat.memory_order(matrices) if shape[axis] != 1]
+    first, second = len(shape) - sum(ranks), len(shape) - ranks[1]
+    is_matrix = any(axis >= second for axis in spread)
+    return is_matrix and first <= spread[-1] < second
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,8 +40,24 @@ def route(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> list[
     """The specs on the way, with both ends and one step apart; `None` to leave it to XLA."""
     if _extends(source, target) or _extends(target, source):
         return None
+    # XLA swaps two mesh axes with one all-to-all over part of the larger, which JAX cannot name.
+    changed = [(old, new) for old, new in zip(source, target, strict=True) if old != new]
+    is_swap = len(changed) == 2 and changed[0] == changed[1][::-1] and all(changed[0])
+    if is_swap and _count(sum(source, ()), mesh) == math.prod(mesh.values()):
+        return None
+    return _shortest(source, target, shape, mesh)
+
+
+def _shortest(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> list[Spec] | None:
     routes = [_route(source, target, mesh, slices_first) for slices_first in (True, False)]
-    routes += [[source, target]] * _same_tiles(source, target, mesh)
+    gathered = [name for name in sum(source, ()) if name not in sum(target, ())]
+    for axes in itertools.product(range(len(shape)), repeat=len(gathered)):
+        places = list(zip(gathered, axes, strict=True))
+        last = tuple(x + tuple(n for n, axis in places if axis == i) for i, x in enumerate(target))
+        if _same_tiles(source, last, mesh):
+            routes.append([source, last, target])
+    if _same_tiles(source, target, mesh):
+        routes.append([source, target])
 
     def divides(spec: Spec) -> bool:
         return all(size % _count(names, mesh) == 0 for size, names in zip(shape, spec, strict=True))
@@ -54,7 +70,7 @@ def received(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> fl
     """The fraction of an array that a device receives on the way."""
     if _extends(source, target) or _extends(target, source):
         return _received([source, target], mesh)
-    return _received(route(source, target, shape, mesh) or [source, ((),) * len(shape)], mesh)
+    return _received(_shortest(source, target, shape, mesh) or [source, ((),) * len(shape)], mesh)
 
 
 def _received(specs: Sequence[Spec], mesh: Mesh) -> float:

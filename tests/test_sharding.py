@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -75,8 +76,8 @@ def test_a_data_parallel_weight_gradient_is_one_all_reduce(rng):
     assert kinds(compile_on(cpu_mesh(b=4), gradient, arrays, (P("b"), P()))[0]) == ["all-reduce"]
 
 
-# The first seeds are cases in which XLA's own resharding once moved two to four times as much.
-@pytest.mark.parametrize("seed", [113, 139, 154, 210, 218, *range(8)])
+# The first seeds need a well-chosen split or route: simpler ones moved up to four times as much.
+@pytest.mark.parametrize("seed", [113, 139, 154, 210, 218, 554, 792, *range(6)])
 def test_random_shardings(seed):
     case = random_case(seed)
     ours = case.compile(mx.einsum)
@@ -242,6 +243,14 @@ def test_vmap_over_any_sharded_operands(rng):
     results, _ = run_on(cpu_mesh(data=2, model=4), functools.partial(mapped, mx.dot), (x, w), specs)
     theirs = jax.jit(functools.partial(mapped, functools.partial(jnp.dot, precision="highest")))
     assert_all_close(results, theirs(x, w))
+
+
+def test_on_one_device_unmerged_axes_cost_no_copy():
+    step = jax.jit(with_gradients(functools.partial(mx.dot, recipe="fp8")))
+    with lowering_for_cuda(), jax.default_device(jax.devices("cpu")[0]):
+        lowered = step.lower(spec(4, 256, 512), spec(512, 256), spec(4, 256, 256))
+    operations = set(re.findall(r"[})] ([a-z-]+)\(", lowered.compile().as_text()))
+    assert operations - {"parameter", "tuple", "get-tuple-element", "bitcast"} == {"custom-call"}
 
 
 def sharded_specs(kind, dtype="bfloat16"):

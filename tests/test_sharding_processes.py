@@ -1,15 +1,19 @@
 """Sharded programs across processes: the persistent cache, export, `jax.distributed`, and a
 training step compiled for eight GPUs."""
 
+import functools
 import json
 import runpy
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import pytest
-from meshes import QUICKLY, kernel_calls, kinds, lowering_for_cuda
-from support import output_of, start_python
+from meshes import QUICKLY, kernel_calls, kinds, lowering_for_cuda, place
+from support import assert_rows_close, output_of, recipe_product, start_python, uneven
+
+import mircuda_jax as mx
 
 TESTS = Path(__file__).parent
 EXAMPLE = TESTS.parent / "examples" / "sharded_training.py"
@@ -107,12 +111,29 @@ def test_two_distributed_processes():
             process.kill()
 
 
+def test_each_device_and_thread_gets_the_same_answer(rng):
+    """On several GPUs if there are any, where each loads the kernels for itself."""
+    devices = (jax.devices() if jax.device_count() > 1 else jax.devices("cpu"))[:2]
+    x, w = jax.device_get((uneven(rng, 256, 128), uneven(rng, 128, 128)))
+    mesh, rows = jax.sharding.Mesh(devices, "rows"), jax.P("rows")
+    product = jax.jit(functools.partial(mx.dot, recipe="fp8"))
+    mapped = jax.jit(jax.shard_map(product, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows))
+    calls = [(product, jax.device_put((x, w), device)) for device in devices]
+    calls += [(f, place(mesh, (x, w), (rows, jax.P()))) for f in (product, mapped)]
+    with ThreadPoolExecutor(len(calls)) as threads:
+        for y in threads.map(lambda call: call[0](*call[1]), calls):
+            assert_rows_close(y, recipe_product(x, w, "fp8"))
+
+
 def assert_every_product_is_ours(text, tokens, width, hidden):
-    """For the example on 2 x 4 devices, given one device's sizes. The layers share one loop."""
+    """For the example on 2 x 4 devices, given one device's sizes.
+
+    A layer has nine products. The layers share a loop, from which XLA may peel an iteration.
+    """
     calls = kernel_calls(text)
-    found = sorted(types[0] for family, types in calls if family != "quantize")
-    shapes = [(tokens, hidden)] * 3 + [(tokens, width)] * 3 + [(width, hidden)] * 2
-    assert found == sorted(f"bf16[{m},{n}]" for m, n in [*shapes, (hidden, width)])
+    found = [types[0] for family, types in calls if family != "quantize"]
+    shapes = (tokens, hidden), (tokens, width), (width, hidden), (hidden, width)
+    assert len(found) >= 9 and set(found) == {f"bf16[{m},{n}]" for m, n in shapes}
     assert all(types[0].startswith("f8e4m3fn") for family, types in calls if family == "quantize")
     assert len(calls) > len(found) and text.count("a=e4m3") >= len(found)
     assert " dot(" not in text and "__cublas" not in text and "CustomSPMDPartitioning" not in text
