@@ -1,6 +1,7 @@
 // The arguments of the families of products.
 #include <bit>
 #include <climits>
+#include <numeric>
 
 #include "families.h"
 
@@ -58,7 +59,9 @@ TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band) {
           divisor(height * columns),
           divisor(height),
           divisor(rows % height ? rows % height : height),
-          int(rows / height)};
+          int(rows / height),
+          INT_MAX,
+          INT_MAX};
 }
 
 ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
@@ -203,6 +206,12 @@ GemmArguments hopper_arguments(const Description& description, const Product& pr
                      operand_box(product.b, tile_n, cluster_m), Access::load, true, operands);
   arguments.order = tile_order(product.result, tile_m * cluster_m, tile_n * cluster_n,
                                description.number("band"));
+  // A tile starts on a whole vector of rows, and on a whole panel, run of scales or warp of
+  // columns.
+  bool has_runs = description.word("scaling") == "block_scaled";
+  int step = !product.b.k_major ? 64 : has_runs ? std::gcd(tile_n, 128) : 32;
+  arguments.order.last_row = ceil_div(std::max(product.a.rows - tile_m, 0), 8) * 8;
+  arguments.order.last_column = ceil_div(std::max(product.b.rows - tile_n, 0), step) * step;
   if (description.number("aligned_result")) {
     arguments.result_map = store_map(description, product.result);
   }

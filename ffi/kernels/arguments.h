@@ -45,6 +45,8 @@ struct TileOrder {
   Divisor band_height;
   Divisor last_band_height;
   int full_bands;
+  int last_row;  // the furthest that a tile starts
+  int last_column;
 };
 
 struct ByteRange {

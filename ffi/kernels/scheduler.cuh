@@ -26,8 +26,9 @@ enum class Readers { warp, thread };
 // that those in flight form a near-square patch of the result and find their operands in L2. Odd
 // bands run backwards, to start on the columns that the last band left there.
 //
-// Every warp of a block runs a scheduler of its own, and they agree without talking. A block whose
-// tile lies past the edge still takes part: it loads its share for its neighbours.
+// Every warp of a block runs a scheduler of its own, and they agree without talking. TMA is slow to
+// fill rows past an edge with zeros, so a tile that would overhang moves back. It then overlaps its
+// neighbour, and both store the same bits.
 template <int TileM, int TileN, int ClusterM, int ClusterN>
 struct DenseScheduler {
   static constexpr int kBlocks = ClusterM * ClusterN;
@@ -61,8 +62,8 @@ struct DenseScheduler {
     tile = {batch,
             matrix_of(arguments.a, batch),
             matrix_of(arguments.b, batch),
-            (row * ClusterM + cluster_row()) * TileM,
-            (column * ClusterN + cluster_column()) * TileN,
+            min((row * ClusterM + cluster_row()) * TileM, order.last_row),
+            min((column * ClusterN + cluster_column()) * TileN, order.last_column),
             0,
             arguments.k_blocks,
             arguments.a.rows,
