@@ -11,6 +11,7 @@ from typing import Any
 
 from mircuda_jax._device import Device
 from mircuda_jax._plans import (
+    ALIGNMENT,
     BLOCK_BYTES,
     BYTES,
     FewRowsPlan,
@@ -32,6 +33,7 @@ class Rates:
     dram_per_mb: float = 0.36
     l2_per_mb: float = 0.0028  # reads from L2 draw power, which the clock then lacks
     load_per_mb: float = 7.5  # into one multiprocessor
+    straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
     tile_block: float = 0.565  # the tensor cores' time for one block of a full tile
     shared_per_row: float = 0.00044  # to move a row of a block through shared memory
     block_latency: float = 0.12  # the least that a warpgroup spends on a block
@@ -114,10 +116,13 @@ def hopper_tiles(
     # With registers for one set of partial sums, only a second warpgroup can hide the adding.
     is_exposed = groups == 1 and plan.tile_n > 128
     stage_rows = plan.tile_m + plan.tile_n
+    fetched = plan.tile_m / plan.cluster_n, plan.tile_n / (plan.cluster_m if shares else 1)
+    pairs = zip(fetched, problem.pitches, strict=True)
+    straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
     block = _bound(
         area * (rates.tile_block + promotion * (1 + rates.unhidden * is_exposed)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
-        stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb,
+        stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
         rates.block_latency + rates.multicast_block * (cluster > 1),
         rates.load_latency / plan.stages,
     )
@@ -130,8 +135,7 @@ def hopper_tiles(
     tail = problem.fusion.instructions * rates.tail_instruction if problem.fusion else 0
     ending = area / problem.weights * (store * problem.results + tail)
     tile = blocks * block + rates.tile_latency + ending
-    loaded_rows = plan.tile_m / plan.cluster_n + plan.tile_n / (plan.cluster_m if shares else 1)
-    l2 = tiles * blocks * loaded_rows * BLOCK_BYTES / _MB * rates.l2_per_mb
+    l2 = tiles * blocks * sum(fetched) * BLOCK_BYTES / _MB * rates.l2_per_mb
     dram = dram_bytes / _MB * rates.dram_per_mb
     return rates.cluster * (cluster > 1) + _bound(waves * tile, dram) + l2
 

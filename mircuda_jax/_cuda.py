@@ -16,6 +16,7 @@ from mircuda_jax._operands import Format, Operand, covers
 from mircuda_jax._options import Options
 from mircuda_jax._plans import (
     ALIGNMENT,
+    BLOCK_BYTES,
     QUANTIZE_SHARED_BYTES,
     FewRowsPlan,
     Fields,
@@ -110,10 +111,14 @@ def conform(operand: Operand, side: Side, problem: Problem, options: Options) ->
 
 
 def padded(values: jax.Array, axes: list[int], multiple: int | None = None) -> jax.Array:
-    """Zero-pads axes to a multiple of so many elements; by default, of the alignment in bytes."""
-    padding = [(0, 0)] * values.ndim
+    """Zero-pads axes to a multiple of so many elements.
+
+    By default only those that TMA cannot address are padded, to the whole lines that it reads best.
+    """
+    padding, size = [(0, 0)] * values.ndim, values.dtype.itemsize
     for axis in axes:
-        padding[axis] = (0, -values.shape[axis] % (multiple or ALIGNMENT // values.dtype.itemsize))
+        if multiple or values.shape[axis] * size % ALIGNMENT:
+            padding[axis] = (0, -values.shape[axis] % (multiple or BLOCK_BYTES // size))
     return jnp.pad(values, padding) if any(after for _, after in padding) else values
 
 

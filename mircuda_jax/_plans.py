@@ -109,8 +109,13 @@ class Problem:
     @property
     def unaligned_operands(self) -> int:
         """How many of the two must be padded before TMA or a vector load can read them."""
+        return sum(pitch % ALIGNMENT > 0 for pitch in self.pitches)
+
+    @property
+    def pitches(self) -> list[int]:
+        """The bytes from one line of each operand to the next, before any padding."""
         sides = (self.a, self.m), (self.b, self.n)
-        return sum((self.k if x.k_major else rows) * x.bytes % ALIGNMENT > 0 for x, rows in sides)
+        return [(self.k if x.k_major else rows) * x.bytes for x, rows in sides]
 
     def constants(self) -> Fields:
         return {
