@@ -7,11 +7,12 @@ our contenders is than the fastest rival.
 import argparse
 import statistics
 from collections.abc import Iterable
+from pathlib import Path
 
 import jax
 
 import mircuda_jax as mx
-from benchmarks import fused, models, ragged, suites
+from benchmarks import chart, fused, models, ragged, suites
 from benchmarks.clock import race
 
 SUITES = {**suites.SUITES, **ragged.SUITES, **fused.SUITES, **models.SUITES}
@@ -21,7 +22,8 @@ def print_row(cells: Iterable[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def run_suite(name: str) -> None:
+def run_suite(name: str) -> dict[tuple[str, str], float]:
+    """Prints the table, and returns the mean speed-up of each of our contenders."""
     build, shapes = SUITES[name]
     print(f"\n### {name}\n")
     speedups: dict[str, list[float]] = {}
@@ -38,23 +40,27 @@ def run_suite(name: str) -> None:
             speedups.setdefault(label, []).append(best / times[label])
         ratios = [f"{values[-1]:.2f}" for values in speedups.values()]
         print_row(["x".join(map(str, shape)), *(f"{time:.1f}" for time in times.values()), *ratios])
-    if speedups and len(shapes) > 1:
-        means = [f"**{statistics.geometric_mean(values):.3f}**" for values in speedups.values()]
-        print_row(["Geometric mean", *[""] * len(times), *means])
+    means = {(name, label): statistics.geometric_mean(each) for label, each in speedups.items()}
+    if means and len(shapes) > 1:
+        print_row(["Geometric mean", *[""] * len(times), *(f"**{x:.3f}**" for x in means.values())])
+    return means
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
-    names = parser.parse_args().suites or list(SUITES)
+    parser.add_argument("--chart", type=Path, help="an SVG file for the headline speed-ups")
+    arguments = parser.parse_args()
+    names = arguments.suites or list(SUITES)
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(SUITES)}")
     if jax.default_backend() != "gpu":
         parser.exit(1, "The benchmarks need a CUDA GPU, and JAX sees none.\n")
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, mircuda_jax {mx.__version__}")
     with mx.options(fallback="error"):
-        for name in names:
-            run_suite(name)
+        speedups = {key: mean for name in names for key, mean in run_suite(name).items()}
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw(speedups, jax.devices()[0].device_kind))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Trains a small Flax NNX transformer on the bytes of a book, in bf16 and then in FP8.
 
 Each seed gives a pair of runs that differ in `mx.accelerate`'s recipe alone. One pair is a noisy
-measure of so small a model, so the curves are means over the seeds. This writes
-them, as JSON and as SVG, and exits with 1 if the final losses on held-out text differ by over 1%.
+measure of so small a model, so the curves are means over the seeds. This writes them, as JSON and
+as SVG, and exits with 1 if the final losses on held-out text differ by over 1%.
 """
 
 import argparse

@@ -42,7 +42,7 @@ class Rates:
     block_scales: float = 0.018  # to fetch a block's row scales
     run_scale: float = 0.0027  # to fetch the scale of one more run of a tile's columns
     unhidden: float = 1.3  # how much of a block's promotion shows if no other warpgroup hides it
-    multicast_block: float = 0.00066  # blocks that share loads wait for one another
+    multicast_block: float = 0.04  # blocks that share loads wait for one another
     tile_latency: float = 0.0046
     tile_store: float = 1.6  # of a full tile
     tail_instruction: float = 0.12  # one of a fused layer's, for each element of a full tile
