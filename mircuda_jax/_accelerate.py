@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -18,8 +19,8 @@ from mircuda_jax._quantized_dot import any_dot
 from mircuda_jax._ragged import replace_ragged_dot
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 from mircuda_jax._rewriting import Replacement, Rewriter
-from mircuda_jax._stateful import Call, Wrapper, keeping_updates
-from mircuda_jax._tracing import Dot, Traced
+from mircuda_jax._stateful import Call, Wrapper, is_node, keeping_updates
+from mircuda_jax._tracing import Dot, Traced, split_leaves
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -61,9 +62,22 @@ def accelerate(
 
     def run(call: Call) -> Any:
         rewritten = functools.partial(rewriter(chosen, _options.current()).call, site=Site())
-        return keeping_updates(rewritten, call)
+        return keeping_updates(rewritten, _with_jax_arrays(call))
 
     return Wrapper(fn, run)
+
+
+def _with_jax_arrays(call: Call) -> Call:
+    """NumPy would multiply two of its own arrays by itself, and no trace would see the product."""
+
+    def is_factor(x: Any) -> bool:
+        return isinstance(x, np.ndarray) and x.ndim > 0 and jnp.issubdtype(x.dtype, jnp.floating)
+
+    parts, rebuild = split_leaves(call, lambda x: is_node(x) or is_factor(x))
+    if all(map(is_node, parts)):
+        return call
+    with jax.ensure_compile_time_eval():
+        return rebuild([x if is_node(x) else jnp.asarray(x) for x in parts])
 
 
 def _rewriter_for(where: Where | None) -> Callable[[Recipe | None, Options], Rewriter]:

@@ -39,13 +39,31 @@ class Unfusable(Exception):
 
 def trace(activation: Activation, like: _compat.Aval) -> core.ClosedJaxpr:
     """The activation of an f32 array; traced in bf16, its constants would be rounded."""
-    aval = like.update(dtype=np.dtype(np.float32), weak_type=False)
+    wide = _trace(activation, like.update(dtype=np.dtype(np.float32)))
+    if like.dtype in _ROUNDINGS and (
+        _ingredients(wide, like.dtype) != _ingredients(_trace(activation, like), like.dtype)
+    ):
+        raise Unfusable("the activation depends on its operand's type")  # by `finfo`, say
+    return wide
+
+
+def _ingredients(traced: core.ClosedJaxpr, dtype: np.dtype) -> set[str | bytes]:
+    """An activation's operations other than roundings, and its constants as `dtype` holds them."""
+    steps = _by_itself(traced)
+    bits = np.array([step.operands[0] for step in steps if step.name == "constant"], np.uint32)
+    with np.errstate(over="ignore"):
+        constants = {x.tobytes() for x in bits.view(np.float32).astype(dtype)}
+    return {*constants, *(step.name for step in steps)} - {"copy", *_ROUNDINGS.values()}
+
+
+def _trace(activation: Activation, like: _compat.Aval) -> core.ClosedJaxpr:
+    aval = like.update(weak_type=False)
     try:
         # A new function each time, or JAX would reuse a trace whose closure has since changed.
         traced, result = jax.make_jaxpr(lambda x: activation(x), return_shape=True)(aval)
     except Exception as error:  # if the fault is not the tracing's, the unfused call repeats it
         name = type(error).__name__
-        raise Unfusable(f"tracing the activation in float32 raised {name}") from None
+        raise Unfusable(f"tracing the activation in {like.dtype} raised {name}") from None
     if getattr(result, "shape", None) != like.shape:
         raise Unfusable("the activation does not keep its operand's shape")
     return traced

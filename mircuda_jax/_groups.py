@@ -93,7 +93,7 @@ class Groups:
     def pad(self, x: jax.Array) -> jax.Array:
         """[rows, ...] to [padded_rows, ...], with zeros wherever no group has a row."""
         tiles = self.tiles()
-        source = tiles.begin[:, None] + jnp.arange(PADDING)
+        source = tiles.begin[:, None] + jnp.arange(PADDING)[None]
         source = jnp.where(source < tiles.end[:, None], source, self.rows).reshape(-1)
         return jnp.take(x, source, axis=0, mode="fill", fill_value=0)
 

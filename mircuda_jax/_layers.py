@@ -138,7 +138,10 @@ def _fuse(
     ):
         raise Unfusable("the bias differs from row to row")
 
-    steps, traced = _program(activation, bare, len(weights), bias is not None, residual is not None)
+    biased = bare if bias is None else bare.update(dtype=jnp.result_type(bare.dtype, bias))
+    steps, traced = _program(
+        activation, biased, len(weights), bias is not None, residual is not None
+    )
     (result,) = jax.make_jaxpr(expression)([bare] * len(weights), bias, residual).out_avals
     for dtype in bare.dtype, result.dtype:
         if dtype not in _FLOATS:

@@ -143,6 +143,14 @@ class QuantizedArray:
         return self._static.dtype
 
     @property
+    def sharding(self) -> Any:
+        """The leaves' shardings, in a tree like this one, as `jax.device_put` takes them.
+
+        Under a mesh, `nnx.eval_shape` turns a value that has none into one plain abstract array.
+        """
+        return jax.tree.map(lambda leaf: leaf.sharding, self)
+
+    @property
     def T(self) -> Self:
         return self.transpose()
 

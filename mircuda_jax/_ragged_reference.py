@@ -50,7 +50,8 @@ def across_units(maxima: jax.Array, groups: Groups, tokens: int | None) -> jax.A
     if tokens == unit:
         return maxima
     tiles = groups.tiles()
-    offsets = (tiles.begin - groups.edges()[tiles.group])[:, None] + jnp.arange(0, PADDING, unit)
+    firsts = tiles.begin - groups.edges()[tiles.group]
+    offsets = firsts[:, None] + jnp.arange(0, PADDING, unit)[None]
     starts_block = (offsets % tokens if tokens else offsets) == 0
     block = jnp.cumsum(starts_block.reshape(-1)) - 1
     # As integers, magnitudes keep their order and their NaN.
@@ -140,6 +141,8 @@ def xla_dot(a: Operand, b: Operand, dtype: np.dtype, precision: Any) -> jax.Arra
     """A `Dense`. Narrow floats are widened, because XLA's CPU backend may sum them as they are."""
     pair = [x.values.astype(accumulator_type(x.values.dtype)) for x in (a, b)]
     numbers, total = _reference.dimension_numbers(a, b), accumulator_type(dtype)
+    # It also fails to compile a product of sliced 4-bit integers.
+    pair = [x.astype(total) if jax.dtypes.itemsize_bits(x.dtype) < 8 else x for x in pair]
     return lax.dot_general(pair[0], pair[1], numbers, precision, total).astype(dtype)
 
 

@@ -59,14 +59,17 @@ class Call:
         return cls(function, args, dict(zip(names, values, strict=True)))
 
 
+def is_node(x: Any) -> bool:
+    """Whether this is an NNX object, which must not be flattened: its copy would take updates."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+
 def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -> Any:
     """`transform(call)`, for a transform that traces a function of no arguments and runs it."""
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return transform(call)
-
-    def is_node(x: Any) -> bool:
-        return isinstance(x, nnx.Pytree | nnx.Variable)
 
     def snapshot(nodes: list[Any]) -> tuple[Any, dict[Any, Any], dict[Any, list[Any]]]:
         """The structure, and for each path in the state its entry and that entry's arrays."""

@@ -87,12 +87,15 @@ class Dense(linen.Dense):
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
         promote = KeepQuantized(lambda arrays, dtype: self.promote_dtype(*arrays, dtype=dtype))
-        return linear(
+        # `linear` traces its activation, and a module cannot make its parameters in that trace.
+        is_module = isinstance(self.activation, linen.Module)
+        y = linear(
             *promote((inputs, kernel, bias), dtype=self.dtype),
-            activation=self.activation,
+            activation=None if is_module else self.activation,
             recipe=self.recipe,
             precision=self.precision,
         )
+        return _activated(y, self.activation) if is_module else y
 
 
 def _is_foreign(hook: Any) -> bool:

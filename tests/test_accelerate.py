@@ -390,3 +390,11 @@ def test_bad_arguments():
         mx.accelerate(jnp.dot, where=True)
     with pytest.raises(ValueError, match="unknown recipe"):
         mx.accelerate(jnp.dot, recipe="fp4")
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_product_of_two_numpy_arguments_is_not_left_to_numpy(rng, around):
+    x, w = (np.asarray(uneven(rng, *shape, dtype=F32)) for shape in ((8, 128), (128, 128)))
+    product = mx.accelerate(lambda x, w, rows: (x @ w)[: rows[0, 0]], recipe="fp8")
+    y = around(lambda: product(x, w, np.array([[5]])))()
+    assert_rows_close(y, recipe_product(x, w, "fp8")[:5])

@@ -284,6 +284,7 @@ def test_sharding_metadata_is_kept(rng, kind):
         expected = recipe_product(x, f64(layer.kernel[...]).reshape(128, 256), "fp8")
         abstract = nnx.eval_shape(lambda: quantize_model(build()))
         for model in quantize_model(layer), abstract:
+            assert is_quantized(model)
             assert model.kernel.get_metadata("out_sharding") == (None, "model")
             assert model.kernel.get_metadata("note") == "kept"
         state = nnx.state(layer)
@@ -306,3 +307,12 @@ def test_quantize_model_refuses_what_it_cannot_do():
         quantize_model(model, None)
     with pytest.raises(TypeError, match="NNX module"):
         quantize_model({"kernel": jnp.zeros((128, 128))})
+
+
+def test_a_dense_layers_activation_may_have_parameters(rng):
+    x, layer = normal(rng, 4, 128, dtype=F32), Dense(16, activation=linen.PReLU(), **INIT)
+    variables = layer.init(jax.random.key(0), x)
+    parameters = jax.tree.map(f64, variables["params"])
+    y = f64(x) @ parameters["kernel"] + parameters["bias"]
+    slope = parameters["activation"]["negative_slope"]
+    assert_rows_close(layer.apply(variables, x), np.where(y > 0, y, slope * y), 5e-3)

@@ -385,3 +385,12 @@ def test_other_activations_run_unfused_and_say_why(arrays, activation, reason):
     assert reason in found
     expected = jax.jit(lambda *args: activation(mx.dot(x, w) + bias))(x, w, bias)
     assert_trees_close(jax.jit(layer)(x, w, bias), expected, 2e-2)
+
+
+def test_an_activation_that_reads_its_operands_type_sees_the_real_one():
+    def layer(x, w):
+        return mx.linear(x, w, activation=lambda y: jnp.minimum(y, jnp.finfo(y.dtype).max))
+
+    x, w = np.full((8, 16), 300, np.float16), np.full((16, 16), 300, np.float16)
+    assert reasons(layer, x, w) == {"the activation depends on its operand's type"}
+    np.testing.assert_array_equal(jax.jit(layer)(x, w), np.finfo(np.float16).max)

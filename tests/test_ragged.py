@@ -197,6 +197,7 @@ def test_sizes_of_any_integer_type(rng, sizes):
         (INT8, INT8, {"preferred_element_type": jnp.int32}),
         (F32, F32, {"precision": "highest"}),
         (jnp.int32, jnp.int32, {}),
+        (jnp.int4, jnp.int4, {"preferred_element_type": jnp.int32}),
         (jnp.complex64, jnp.complex64, {}),
     ],
 )
@@ -204,7 +205,7 @@ def test_types_as_in_jax(rng, lhs, rhs, keywords):
     """Small integers, which every type multiplies exactly."""
     x, w = rng.integers(-2, 3, (40, 32)), rng.integers(-2, 3, (3, 32, 16))
     arrays = jnp.asarray(x, lhs), jnp.asarray(w, rhs), np.array([9, 0, 25], np.int32)
-    with mx.options(fallback="allow" if lhs in (jnp.int32, jnp.complex64) else "error"):
+    with mx.options(fallback="allow" if lhs in (jnp.int4, jnp.int32, jnp.complex64) else "error"):
         y = mx.ragged_dot(*arrays, **keywords)
     assert y.dtype == jax.eval_shape(functools.partial(lax.ragged_dot, **keywords), *arrays).dtype
     expected = expected_step(x, w, np.zeros((40, 16)), spans([9, 0, 25], 40))[0]

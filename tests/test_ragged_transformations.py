@@ -200,3 +200,13 @@ def test_export_with_a_symbolic_number_of_rows(rng):
         exported = jax.export.export(jax.jit(mx.ragged_dot))(spec(rows, 16), w, SIZES)
     y = exported.call(x, w, SIZES)
     assert_all_close([y], expected_step(x, w, y, spans(SIZES, 24))[:1])
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensorwise"])
+def test_a_step_needs_no_rank_promotion(recipe):
+    def loss(x, w):
+        return mx.ragged_dot(x, w, SIZES, recipe=recipe).sum()
+
+    with jax.numpy_rank_promotion("raise"):
+        traced = jax.jit(jax.grad(loss, (0, 1))).trace(spec(24, 128), spec(3, 128, 128))
+        assert "f8E4M3" in traced.lower(lowering_platforms=("cpu",)).as_text()
