@@ -13,6 +13,7 @@ from meshes import (
     AUTO,
     EXPLICIT,
     PARALLELISMS,
+    QUICKLY,
     assert_all_close,
     both_kinds,
     compile_on,
@@ -99,7 +100,8 @@ def test_every_route_ends_at_its_target(rng):
         keywords = {"in_specs": source, "out_specs": target, "check_vma": False}
         return route and jax.shard_map(follow, mesh=mesh, **keywords)(x)
 
-    results = jax.tree.leaves(jax.jit(lambda x: [moved(x, *pair) for pair in pairs])(x))
+    lowered = jax.jit(lambda x: [moved(x, *pair) for pair in pairs]).lower(x)
+    results = jax.tree.leaves(lowered.compile(QUICKLY)(x))
     assert len(results) > 10
     for y in results:
         np.testing.assert_array_equal(y, x)

@@ -92,7 +92,7 @@ def test_two_distributed_processes():
     code = """
     for kind, recipe in (AUTO, "fp8"), (EXPLICIT, None):
         mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("k", "n"), (kind, kind))
-        weight = mx.quantize_weight(w) if recipe else w
+        weight = mx.QuantizedArray(*numpy_quantize(w, (128, 128)), (128, 128), F32) if recipe else w
         pair = place(mesh, (x, weight), (P(None, "k"), P("k", "n")))
         everywhere = jax.NamedSharding(mesh, P())
         product = functools.partial(mx.dot, **giving(mesh, everywhere))

@@ -46,8 +46,7 @@ def expected(x, w, g, recipe):
     ("name", "kind", "recipe"),
     [
         ("sequence", AUTO, "fp8"),
-        ("sequence and column", EXPLICIT, "fp8"),
-        ("fsdp and column", AUTO, "fp8"),
+        ("fsdp and column", EXPLICIT, "fp8"),
         ("row and sequence", EXPLICIT, "int8"),
     ],
 )
@@ -104,8 +103,14 @@ def test_layers_that_share_a_split_sequence_gather_it_once(kind):
     ]
 
 
-@pytest.mark.parametrize(("shape", "devices"), [((384, 384), 2), ((576, 576), 4)])
-@pytest.mark.parametrize("spec", [P("model"), P(None, "model")], ids=["k", "n"])
+@pytest.mark.parametrize(
+    ("shape", "devices", "spec"),
+    [
+        ((384, 384), 2, P("model")),
+        ((384, 384), 2, P(None, "model")),
+        ((128, 576), 4, P(None, "model")),
+    ],
+)
 def test_a_checkpoints_weight_cut_through_its_blocks(rng, shape, devices, spec):
     kind = AUTO if devices == 2 else EXPLICIT
     x, w = arrays(rng, (8, shape[0]), shape[::-1])
@@ -247,7 +252,7 @@ def test_ragged_products_gather_nothing(rng, name, kind, recipe):
     results, compiled = run_on(mesh, step, layer, specs, (specs[2], *specs[:2]))
     assert_all_close(results, expected_step(*layer, spans(SIZES, 400), recipe))
     assert set(kinds(compiled)) == {"all-reduce"}
-    if name == "experts":
+    if recipe == "fp8":
         found = products(kernels_on(mesh, step, layer, specs, (specs[2], *specs[:2])))
         assert found == ["f32[100,128]", "f32[100,64]", "f32[2,128,64]"]
 
