@@ -15,7 +15,7 @@ from mircuda_jax import (
     _plain_dot,
     _ragged_dot,
     _scaled_dot,
-    _training,
+    _tangent_dot,
 )
 from mircuda_jax._device import cuda_device
 from mircuda_jax._listing import Product, dense_product, ragged_product
@@ -85,8 +85,8 @@ def _products(jaxpr: core.Jaxpr, site: Site, reason: str) -> Iterator[Product]:
     """`reason` is for the products that are not ours."""
     for equation in jaxpr.eqns:
         primitive, here = equation.primitive, site.of(equation)
-        if primitive is _training.tangent_dot_p:
-            yield from _products(_training.expand(equation), here, reason)
+        if primitive is _tangent_dot.tangent_dot_p:
+            yield from _products(_tangent_dot.expand(equation), here, reason)
         elif ours := _ours(equation, here):
             yield from ours
         elif primitive.name == RAGGED:

@@ -149,7 +149,7 @@ def _lower_on_one_device(
     tree, count = parameters["tree"], len(values)
     _, *shapes = _operand_shapes(context.avals_in, tree, flips)
     stacks = [
-        _lowering._find_stack(
+        _lowering.find_stack(
             context.replace(avals_in=jax.tree.leaves(avals)),
             jax.tree.leaves(weight),
             dataclasses.replace(asked, b=shape),

@@ -11,14 +11,8 @@ from mircuda_jax._bare_products import Parameters, multiply
 from mircuda_jax._operands import Operand
 from mircuda_jax._recipes import activation_format
 from mircuda_jax._scaled_dot import Context
-from mircuda_jax._training import (
-    Term,
-    _copies,
-    _tangent_dot,
-    _through_quantized,
-    _total,
-    _unquantized_dot,
-)
+from mircuda_jax._tangent_dot import Term, added, tangent_dot, unquantized_dot
+from mircuda_jax._training import copies_of, through_quantized
 
 # The tokens, then each weight.
 Operands = Sequence[Operand]
@@ -43,7 +37,7 @@ def differentiate(
         ]
     else:
         operands, parts = _quantized(operands, changes, **dict(product))
-    return operands, [_total(terms) if terms else None for terms in parts]
+    return operands, [added(terms) if terms else None for terms in parts]
 
 
 def _quantized(
@@ -53,15 +47,15 @@ def _quantized(
     a, *bs = operands
     da, *dbs = (None if t.is_quantized or not is_live(t.values) else t for t in changes)
     backward = activation_format(context.recipe) if any(dbs) else None
-    forward_a, transposed_a = _copies(a, backward, context)
+    forward_a, transposed_a = copies_of(a, backward, context)
     forward, parts = [forward_a], []
     for b, db, change in zip(bs, dbs, changes[1:], strict=True):
-        forward_b, transposed_b = _copies(b, b.format if da else None, context)
+        forward_b, transposed_b = copies_of(b, b.format if da else None, context)
         forward.append(forward_b)
         parts.append(_second_order((a, b), (changes[0], change), dtype, context))
         if da or db:
             terms = Term(da, transposed_b) if da else None, Term(db, transposed_a) if db else None
-            parts[-1].append(_tangent_dot(terms, dtype, context))
+            parts[-1].append(tangent_dot(terms, dtype, context))
     return forward, parts
 
 
@@ -72,7 +66,7 @@ def _second_order(
 
     def unquantized(*leaves: Any) -> jax.Array:
         a, b = jax.tree.unflatten(tree, leaves)
-        return _unquantized_dot(a, b, dtype, context)
+        return unquantized_dot(a, b, dtype, context)
 
     tangents = jax.tree.leaves(changes, is_leaf=lambda x: type(x) is ad.Zero)
-    return _through_quantized(unquantized, leaves, tangents, tree)
+    return through_quantized(unquantized, leaves, tangents, tree)

@@ -64,7 +64,7 @@ def _lower(
 ) -> Any:
     def run(quantize: Any, *arrays: jax.Array) -> list[Any]:
         copies = quantize(*tree.unflatten(arrays), straight, transposed)
-        return [(q.values, _quantizer._seal(q.scales) if sealed else q.scales) for q in copies if q]
+        return [(q.values, _quantizer.seal(q.scales) if sealed else q.scales) for q in copies if q]
 
     elsewhere = functools.partial(run, _ragged_reference.quantize)
     on_cuda = functools.partial(run, functools.partial(_ragged_cuda.quantize, options=options))
@@ -118,15 +118,10 @@ def _batch(leaves: Any, axes: Any, **parameters: Any) -> Any:
     return results, [0] * len(results)
 
 
-def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
-    (is_needed,), trimmed = _quantizer._drop_unused_copy(used, equation)
-    return [is_needed] * len(equation.invars), trimmed
-
-
 quantize_groups_p.def_abstract_eval(_types)
 _compat.run_eagerly_through_jit(quantize_groups_p)
 ad.primitive_jvps[quantize_groups_p] = _jvp
 ad.primitive_transposes[quantize_groups_p] = _transpose
 batching.primitive_batchers[quantize_groups_p] = _batch
-_compat.on_dead_results(quantize_groups_p, _drop_unused_copy)
+_compat.on_dead_results(quantize_groups_p, _quantizer.drop_unused_copy)
 mlir.register_lowering(quantize_groups_p, _lower, cacheable=False)

@@ -56,12 +56,15 @@ def lower_by_platform(
     elsewhere: Callable[..., Any],
 ) -> Any:
     """Lowers whichever function suits the platform. Neither has to follow sharding types."""
-    function = by_platform(_compat.lowering_platforms(context), on_cuda, elsewhere)
+    platforms = _compat.lowering_platforms(context)
+    function = by_platform(platforms, on_cuda, elsewhere)
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(function(*arrays))
 
     if not _compat.mesh_of([*context.avals_in, *context.avals_out]).explicit_axes:
+        if len(platforms) > 1:  # in `shard_map`, only XLA's branch would be typed as varying
+            return _compat.lower_retyped(context, values, flat)
         return mlir.lower_fun(flat)(context, *values)
     results = _compat.lower_retyped(context, values, flat)
     if is_unreduced(context.avals_out):
@@ -111,7 +114,7 @@ def lower_on_one_device(
     """Lowers a product whose inputs `to_operands` flattens, `b`'s arrays being the last of them."""
     (result,) = context.avals_out
     count = len(values)
-    stack = _find_stack(context, values, request, choice)
+    stack = find_stack(context, values, request, choice)
     if stack is not None:
         values = [*values, *stack.values]
         context = context.replace(avals_in=[*context.avals_in, *stack.avals])
@@ -159,7 +162,7 @@ class _Stack:
     start: int | None
 
 
-def _find_stack(
+def find_stack(
     context: mlir.LoweringRuleContext, values: Sequence[Any], request: Request, choice: Choice
 ) -> _Stack | None:
     """Finds whether `b` is `stack[i]`, which XLA would copy out before a custom call."""

@@ -142,21 +142,21 @@ def _run_jitted(
 ) -> jax.Array:
     tree, leaves = static
     traced = jax.make_jaxpr(functools.partial(function, **tree.unflatten(leaves)))(
-        *map(_stand_in, operands)
+        *map(stand_in, operands)
     )
     inputs = [Traced(operand, position) for position, operand in enumerate(operands)]
-    (result,) = replay(traced, inputs, any_dot(recipe, _options.current()), _keep_quantized)
+    (result,) = replay(traced, inputs, any_dot(recipe, _options.current()), keep_quantized)
     return dequantized(result.value)
 
 
-def _stand_in(operand: Any) -> Any:
+def stand_in(operand: Any) -> Any:
     """What JAX's function is traced with: for a quantized array, the type that it stands for."""
     if not isinstance(operand, QuantizedArray):
         return operand
     return jax.eval_shape(lambda q: jnp.asarray(q.values).astype(q.dtype), operand)
 
 
-def _keep_quantized(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def keep_quantized(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     """Evaluates an equation, dequantizing only for operations that blocks cannot follow."""
     x, primitive, parameters = next(iter(operands), None), equation.primitive, equation.params
     if isinstance(x, QuantizedArray):

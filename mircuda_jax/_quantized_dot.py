@@ -69,8 +69,8 @@ def _product(
     if weight_is_first:
         pair, dimension_numbers = pair[::-1], [axes[::-1] for axes in dimension_numbers]
     axes = split_axes(dimension_numbers, [x.ndim for x in pair])
-    tokens, weight = (_flatten(x, its_axes) for x, its_axes in zip(pair, axes, strict=True))
-    recipe = _agreed_recipe(
+    tokens, weight = (as_operand(x, its_axes) for x, its_axes in zip(pair, axes, strict=True))
+    recipe = agreed_recipe(
         recipe,
         [(x, y) for x, y in zip(pair, (tokens, weight), strict=True) if y.is_quantized][::-1],
     )
@@ -91,7 +91,7 @@ def _product(
     return swap_trailing(y, tokens.row_axes, weight.row_axes)
 
 
-def _flatten(x: Any, axes: Axes) -> Operand:
+def as_operand(x: Any, axes: Axes) -> Operand:
     if not isinstance(x, QuantizedArray):
         is_wide_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
         return arrange(jnp.asarray(x) if is_wide_float else jnp.asarray(x, np.float32), axes)
@@ -160,7 +160,7 @@ def _is_weight(first: Operand, recipe: Recipe) -> bool:
     return first.format.rows != 1 or _has_format(first, weight_format(recipe))
 
 
-def _agreed_recipe(
+def agreed_recipe(
     recipe: Recipe | None, quantized: Sequence[tuple[QuantizedArray, Operand]]
 ) -> Recipe:
     """The recipe that was asked for if the quantized operands suit it, or else the first one's."""

@@ -72,7 +72,7 @@ def dequantize(operand: Operand, dtype: Any, options: Options) -> Operand:
     return operand.replace(values=values, scales=None, format=None, is_padded=False)
 
 
-def _seal(scales: jax.Array) -> jax.Array:
+def seal(scales: jax.Array) -> jax.Array:
     """Moves a scale's top 23 bits into the mantissa of a number of at least 2^127."""
     bits = lax.bitcast_convert_type(scales, np.uint32) & np.uint32(0x7FFFFFFF)
     return lax.bitcast_convert_type(bits >> 8 | np.uint32(0x7F000000), np.float32)
@@ -133,7 +133,7 @@ def _lower_quantize(
     is_k_major, whole = not is_transpose(value, ranks), _source(context.avals_in[0], ranks)
 
     def arrays(copies: Any, shapes: Sequence[Sequence[int]]) -> list[jax.Array]:
-        pairs = [(q.values, _seal(q.scales) if sealed else q.scales) for q in copies if q]
+        pairs = [(q.values, seal(q.scales) if sealed else q.scales) for q in copies if q]
         return list(map(jnp.reshape, jax.tree.leaves(pairs), shapes))
 
     def on_cuda(x: jax.Array) -> list[jax.Array]:
@@ -186,10 +186,11 @@ def _quantize_batch(operands: Any, axes: Any, **parameters: Any) -> Any:
     return results, [0] * len(results)
 
 
-def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
+def drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
     """Under `jax.checkpoint` each pass needs only one of the two copies."""
+    inputs = len(equation.invars)
     if not any(used):
-        return [False], None
+        return [False] * inputs, None
     names = [name for name in ("straight", "transposed") if equation.params[name]]
     parameters, results = dict(equation.params), []
     for i, name in enumerate(names):
@@ -197,7 +198,7 @@ def _drop_unused_copy(used: list[bool], equation: core.JaxprEqn) -> Any:
             results += equation.outvars[2 * i : 2 * i + 2]
         else:
             parameters[name] = None
-    return [True], equation.replace(params=parameters, outvars=results)
+    return [True] * inputs, equation.replace(params=parameters, outvars=results)
 
 
 def _lower_dequantize(
@@ -243,7 +244,7 @@ _compat.run_eagerly_through_jit(quantize_p)
 ad.primitive_jvps[quantize_p] = _quantize_jvp
 ad.primitive_transposes[quantize_p] = _quantize_transpose
 batching.primitive_batchers[quantize_p] = _quantize_batch
-_compat.on_dead_results(quantize_p, _drop_unused_copy)
+_compat.on_dead_results(quantize_p, drop_unused_copy)
 mlir.register_lowering(quantize_p, _lower_quantize, cacheable=False)
 
 dequantize_p.def_abstract_eval(

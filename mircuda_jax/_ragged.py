@@ -17,7 +17,7 @@ from mircuda_jax._groups import Groups
 from mircuda_jax._operands import Axes, flatten, merge_axes
 from mircuda_jax._options import Options
 from mircuda_jax._plain_dot import plain_dot
-from mircuda_jax._products import Factor, _keep_quantized, _stand_in
+from mircuda_jax._products import Factor, keep_quantized, stand_in
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import dequantized
 from mircuda_jax._ragged_dot import ragged_product
@@ -104,14 +104,14 @@ def _run(
             sizes = jax.reshard(sizes, sharding.update(spec=jax.P()))
         groups = Groups(sizes, None, lhs.shape[0]).of_experts(offset, rhs.shape[0])
         sizes, skipped = groups.sizes, groups.skipped
-    inputs = _stand_in(lhs), _stand_in(rhs), sizes
+    inputs = stand_in(lhs), stand_in(rhs), sizes
     keywords["out_sharding"] = keywords["out_sharding"] or _inferred_sharding(*inputs[:2])
     traced = jax.make_jaxpr(functools.partial(lax.ragged_dot, **keywords))(*inputs)
 
     def other(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if is_jax_ragged_dot(equation):
             return [replace_ragged_dot(equation, operands, recipe, options, skipped)]
-        return _keep_quantized(equation, operands)
+        return keep_quantized(equation, operands)
 
     (result,) = replay(traced, list(map(Traced, (lhs, rhs, sizes))), plain_dot(options), other)
     return result.value
@@ -207,9 +207,9 @@ def _multiply(
     if recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
         a, b = map(flatten, pair, axes)
         return ragged_product(a, b, groups, dtype, options, None, precision, sharding)
-    a, b = (x.merged() for x in map(_quantized_dot._flatten, pair, axes))
+    a, b = (x.merged() for x in map(_quantized_dot.as_operand, pair, axes))
     quantized = [(x, y) for x, y in zip(pair, (a, b), strict=True) if y.is_quantized]
-    recipe = _quantized_dot._agreed_recipe(recipe, quantized[::-1])
+    recipe = _quantized_dot.agreed_recipe(recipe, quantized[::-1])
     a = a.replace(format=a.format or activation_format(recipe))
     b = b.replace(format=b.format or (weight_format if b.batch else activation_format)(recipe))
     return ragged_product(a, b, groups, dtype, options, recipe, None, sharding)

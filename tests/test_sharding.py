@@ -288,3 +288,13 @@ def test_an_export_needs_explicit_axes_to_keep_our_kernels(recipe):
         module(AUTO)
     with mx.options(fallback="warn"), pytest.warns(mx.FallbackWarning, match="Auto mesh axes"):
         assert "stablehlo.dot_general" in module(AUTO)
+
+
+def test_a_shard_map_is_exported_for_two_platforms():
+    mesh, specs = cpu_mesh(data=2), (P("data"), P())
+    arrays = place(mesh, (np.ones((8, 128), np.float32), np.ones((128, 128), np.float32)), specs)
+    product = jax.jit(jax.shard_map(mx.dot, mesh=mesh, in_specs=specs, out_specs=P("data")))
+    how = {"platforms": ("cpu", "cuda"), "disabled_checks": mx.export_checks()}
+    exported = jax.export.export(product, **how)(*arrays)
+    assert "@mircuda_" in exported.mlir_module()
+    np.testing.assert_array_equal(jax.jit(exported.call)(*arrays), 128)
