@@ -16,7 +16,7 @@ from mircuda_jax._fused_dot import Layer, Tail, fused_dot, unfused_scope
 from mircuda_jax._products import Factor, matmul
 from mircuda_jax._recipes import RecipeLike, as_recipe
 
-_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
+_FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 
 
 def linear(
