@@ -37,12 +37,17 @@ class Unfusable(Exception):
     """Says why a layer runs as a product and then XLA's own operations."""
 
 
+def is_jaxs_own(activation: Activation | None) -> bool:
+    """Whether it is a function of `jax.nn`: those hold no state, and mean the same in any type."""
+    return getattr(jax.nn, getattr(activation, "__name__", ""), None) is activation
+
+
 def trace(activation: Activation, like: _compat.Aval) -> core.ClosedJaxpr:
     """The activation of an f32 array; traced in bf16, its constants would be rounded."""
     wide = _trace(activation, like.update(dtype=np.dtype(np.float32)))
-    if like.dtype in _ROUNDINGS and (
-        _ingredients(wide, like.dtype) != _ingredients(_trace(activation, like), like.dtype)
-    ):
+    if like.dtype not in _ROUNDINGS or is_jaxs_own(activation):
+        return wide
+    if _ingredients(wide, like.dtype) != _ingredients(_trace(activation, like), like.dtype):
         raise Unfusable("the activation depends on its operand's type")  # by `finfo`, say
     return wide
 

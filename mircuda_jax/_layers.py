@@ -84,9 +84,8 @@ def _call(
         if not isinstance(value, ArrayLike | jax.core.Tracer | None):
             raise TypeError(f"{name} must be an array or None, not {type(value).__name__}")
     leaves, tree = jax.tree.flatten({**keywords, "recipe": as_recipe(recipe)})
-    # JAX's own functions hold no state. Any other may, so it is traced on every call.
-    is_pure = getattr(jax.nn, getattr(activation, "__name__", ""), None) is activation
-    run = _layer_jitted if is_pure else _layer
+    # Any other activation may hold state, so it is traced on every call.
+    run = _layer_jitted if _activations.is_jaxs_own(activation) else _layer
     return run(x, weights, bias, residual, activation, (tree, tuple(leaves)))
 
 
