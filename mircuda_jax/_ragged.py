@@ -18,6 +18,7 @@ from mircuda_jax._operands import Axes, flatten, merge_axes
 from mircuda_jax._options import Options
 from mircuda_jax._plain_dot import plain_dot
 from mircuda_jax._products import Factor, keep_quantized, stand_in
+from mircuda_jax._programs import RAGGED
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import dequantized
 from mircuda_jax._ragged_dot import ragged_product
@@ -109,7 +110,7 @@ def _run(
     traced = jax.make_jaxpr(functools.partial(lax.ragged_dot, **keywords))(*inputs)
 
     def other(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        if is_jax_ragged_dot(equation):
+        if equation.primitive.name == RAGGED:
             return [replace_ragged_dot(equation, operands, recipe, options, skipped)]
         return keep_quantized(equation, operands)
 
@@ -126,11 +127,6 @@ def _inferred_sharding(lhs: Any, rhs: Any) -> jax.NamedSharding | None:
     rows, columns = left.spec.partitions[0], right.spec.partitions[2]
     is_taken = set(jax.tree.leaves(rows)) & set(jax.tree.leaves(columns))
     return jax.NamedSharding(mesh, jax.P(rows, None if is_taken else columns))
-
-
-def is_jax_ragged_dot(equation: core.JaxprEqn) -> bool:
-    """JAX does not export the primitive."""
-    return equation.primitive.name == "ragged_dot_general"
 
 
 def replace_ragged_dot(
