@@ -207,14 +207,6 @@ def test_explain_lists_every_product():
     assert len(str(table).splitlines()) == 4 and layer.kernel in str(table)
 
 
-def test_explain_takes_a_module_with_state():
-    nnx = pytest.importorskip("flax.nnx")
-    rngs = nnx.Rngs(0)
-    layer = nnx.Linear(16, 8, dot_general=mx.dot_general, rngs=rngs)
-    (product,) = mx.explain(nnx.Sequential(layer, nnx.Dropout(0.5, rngs=rngs)), spec(4, 16))
-    assert (product.m, product.n, product.k) == (4, 8, 16)
-
-
 def test_explain_sees_derivatives():
     reverse = mx.explain(gradients(fp8_dot), spec(512, 256), spec(256, 128))
     assert sorted((p.m, p.n, p.k) for p in reverse) == [

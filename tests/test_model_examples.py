@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax_support import import_nnx
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -34,7 +35,8 @@ def test_gpt2_with_random_weights(rng, example, monkeypatch):
     assert 0 < abs(results["fp8"] / results["f32"] - 1) < 0.06
 
 
-def test_the_transformer_learns_in_fp8(example):
+def test_the_nnx_transformer_learns_in_fp8(example):
+    import_nnx()
     training = example("train_transformer")
     settings = training.Settings(
         layers=1,

@@ -215,7 +215,7 @@ def test_no_module_uses_jaxs_private_package():
             return [alias.name for alias in node.names]
         return [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
 
-    paths = list(Path(mx.__file__).parent.glob("*.py"))
+    paths = list(Path(mx.__file__).parent.rglob("*.py"))
     assert len(paths) > 1
     for path in paths:
         used = [name for node in ast.walk(ast.parse(path.read_text())) for name in names(node)]

@@ -248,16 +248,3 @@ def test_export_round_trip(rng, recipe):
     exported = export(x, w)
     assert "mircuda_" in exported.mlir_module()
     assert_rows_close(exported.call(x, w), f64(product(x, w)))
-
-
-def test_flax_layers_take_our_dot_general(rng):
-    nnx, linen = pytest.importorskip("flax.nnx"), pytest.importorskip("flax.linen")
-    x = normal(rng, 5, 128, dtype=F32)
-    layer = nnx.Linear(128, 64, dot_general=mx.dot_general, precision="highest", rngs=nnx.Rngs(0))
-    assert_rows_close(layer(x), f64(x) @ f64(layer.kernel[...]), 1e-5)
-    assert_rows_close(mx.dot(x, layer.kernel), f64(x) @ f64(layer.kernel[...]))
-    general = linen.DenseGeneral(
-        (4, 32), dot_general=functools.partial(mx.dot_general, recipe="fp8")
-    )
-    y, variables = general.init_with_output(jax.random.key(0), x)
-    assert_rows_close(y, np.tensordot(f64(x), f64(variables["params"]["kernel"]), 1), 0.08)

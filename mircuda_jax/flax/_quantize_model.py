@@ -1,6 +1,5 @@
 """Quantizes the weights of an NNX model's layers, which keep their classes and get two hooks."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +8,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from mircuda_jax._listing import suits_a_recipe
-from mircuda_jax._products import dot_general
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
+from mircuda_jax.flax._hooks import KeepQuantized, QuantizedDot, merged_sharding
 
 Model = TypeVar("Model")
 Path = tuple[Any, ...]
@@ -107,63 +105,10 @@ def _quantized_variable(
     metadata = {**variable.get_metadata(), "ref": False}
     names = metadata.get("out_sharding")
     if names and shape != kernel.shape:
-        metadata["out_sharding"] = _merged(names, (len(inputs), len(outputs)))
+        metadata["out_sharding"] = merged_sharding(names, (len(inputs), len(outputs)))
     return type(variable).from_metadata(value, metadata)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "recipe"))
 def _quantize(kernel: jax.Array, shape: tuple[int, ...], recipe: Recipe) -> QuantizedArray:
     return quantize_weight(kernel.reshape(shape), recipe)
-
-
-def _merged(sharding: Any, runs: Sequence[int], rank: int = 0) -> Any:
-    """A sharding with its last runs of axes merged, each split as its first split axis was."""
-    if isinstance(sharding, jax.NamedSharding):
-        return sharding.update(spec=_merged(sharding.spec, runs, rank))
-    names = [*sharding, *[None] * (max(rank, sum(runs)) - len(sharding))]
-    merged: list[Any] = []
-    for run in reversed(runs):
-        merged.insert(0, next(filter(None, names[-run:]), None))
-        del names[-run:]
-    return jax.P(*names, *merged) if isinstance(sharding, jax.P) else (*names, *merged)
-
-
-@dataclasses.dataclass(frozen=True)
-class QuantizedDot:
-    """A layer's `dot_general`, for a kernel whose input axes and output axes are each merged."""
-
-    outputs: tuple[int, ...]
-
-    def __call__(
-        self,
-        x: jax.Array,
-        kernel: QuantizedArray,
-        dimension_numbers: Any,
-        out_sharding: Any = None,
-        **keywords: Any,
-    ) -> jax.Array:
-        (contracted, _), batch = dimension_numbers
-        last = range(x.ndim - len(contracted), x.ndim)
-        x = lax.collapse(jnp.moveaxis(x, contracted, last), last.start)
-        numbers = ((last.start,), (len(batch[1]),)), batch
-        if out_sharding is not None:
-            rank = last.start + len(self.outputs)
-            keywords["out_sharding"] = _merged(out_sharding, [len(self.outputs)], rank)
-        y = dot_general(x, kernel, numbers, **keywords)
-        return lax.reshape(y, (*y.shape[:-1], *self.outputs), out_sharding=out_sharding)
-
-
-@dataclasses.dataclass(frozen=True)
-class KeepQuantized:
-    """A layer's `promote_dtype`, which would otherwise dequantize the kernel."""
-
-    promote: Callable[..., Any]
-
-    @classmethod
-    def of(cls, promote: Callable[..., Any]) -> "KeepQuantized":
-        return promote if isinstance(promote, cls) else cls(promote)
-
-    def __call__(self, arrays: Sequence[Any], /, **keywords: Any) -> tuple[Any, ...]:
-        stand_ins = (jnp.zeros((), x.dtype) if isinstance(x, QuantizedArray) else x for x in arrays)
-        pairs = zip(arrays, self.promote(tuple(stand_ins), **keywords), strict=True)
-        return tuple(x.astype(y.dtype) if isinstance(x, QuantizedArray) else y for x, y in pairs)

@@ -1,4 +1,4 @@
-"""The Flax layers, `quantize_model`, and our products as the hooks of Flax's own layers."""
+"""`Linear`, `quantize_model`, and our products as the hooks of NNX's own layers."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint
 import pytest
-from flax import linen, nnx
+from flax_support import INIT, assert_only_our_kernels, import_nnx, ramp, zero_product
 from support import (
     BF16,
     F32,
@@ -25,15 +25,10 @@ from support import (
 )
 
 import mircuda_jax as mx
-from mircuda_jax.flax import Dense, Linear, quantize_model
+import mircuda_jax.flax
 
-
-def ramp(key, shape, dtype=F32):
-    """An initializer that compiles nothing."""
-    return uneven(np.random.default_rng(len(shape)), *shape, dtype=dtype) / 16
-
-
-INIT = {"kernel_init": ramp, "bias_init": ramp}
+nnx = import_nnx()
+Linear, quantize_model = mircuda_jax.flax.Linear, mircuda_jax.flax.quantize_model
 
 
 def call(model, *args):
@@ -42,11 +37,6 @@ def call(model, *args):
 
 def is_quantized(layer):
     return isinstance(layer.kernel.get_value(), mx.QuantizedArray)
-
-
-def assert_only_our_kernels(function, *args, count):
-    assert len([f for f in families(function, *args) if f != "quantize"]) == count
-    assert "dot_general" not in lower_for_cuda(function, *args)
 
 
 @pytest.mark.parametrize(
@@ -63,53 +53,25 @@ def test_linear_is_nnxs(rng, keywords):
     assert_only_our_kernels(call, ours, x, count=1)
 
 
-def test_linear_and_dense_with_a_recipe_and_an_activation(rng):
+def test_linear_with_a_recipe_and_an_activation(rng):
     x, keywords = uneven(rng, 128, 256, dtype=F32), {"recipe": "fp8", "activation": jax.nn.relu}
-    layer, dense = Linear(256, 128, rngs=nnx.Rngs(0), **INIT, **keywords), Dense(128, **keywords)
+    layer = Linear(256, 128, rngs=nnx.Rngs(0), **INIT, **keywords)
     w, b = layer.kernel[...], layer.bias[...]
-    variables = {"params": {"kernel": w, "bias": b}}
     expected = np.maximum(recipe_product(x, w, "fp8") + f64(b), 0)
     assert_rows_close(layer(x), expected)
-    assert_rows_close(dense.apply(variables, x), expected)
-    assert_rows_close(
-        dense.apply({"params": {"kernel": mx.quantize_weight(w), "bias": b}}, x), expected
-    )
 
     gradients = nnx.jit(nnx.grad(lambda layer: layer(x).sum()))(layer)
     is_active = f64(layer(x)) > 0
     assert_rows_close(gradients["kernel"][...], rounded(x, (128, 1)).T @ is_active)
 
 
-def test_dense_is_linens(rng):
-    class Model(linen.Module):
-        layer: type
-
-        @linen.compact
-        def __call__(self, x):
-            boxed = linen.with_partitioning(linen.initializers.normal(), (None, "model"))
-            return self.layer(8, dtype=BF16, use_bias=False)(self.layer(16, kernel_init=boxed)(x))
-
-    x, ours, theirs = normal(rng, 4, 32), Model(Dense), Model(linen.Dense)
-    variables = ours.init(jax.random.key(0), x)
-    jax.tree.map(assert_same_bits, variables, theirs.init(jax.random.key(0), x))
-    y = ours.apply(variables, x)
-    assert y.dtype == BF16
-    assert_rows_close(y, f64(theirs.apply(variables, x)), 1e-2)
-
-
 def test_a_hook_of_the_users_own_is_called():
-    def zeros(*args, **keywords):
-        return jax.lax.dot_general(*args, **keywords) * 0
-
-    x, keywords = jnp.ones((2, 8)), {"dot_general": zeros, "activation": jnp.cos}
+    x, keywords = jnp.ones((2, 8)), {"dot_general": zero_product, "activation": jnp.cos}
     assert (Linear(8, 8, rngs=nnx.Rngs(0), **keywords)(x) == 1).all()
-    assert (Dense(8, **keywords).init_with_output(jax.random.key(0), x)[0] == 1).all()
     with pytest.raises(ValueError, match="not both"):
         Linear(8, 8, rngs=nnx.Rngs(0), recipe="fp8", **keywords)
     with pytest.raises(ValueError, match="unknown recipe"):
         Linear(8, 8, rngs=nnx.Rngs(0), recipe="fp4")
-    with pytest.raises(TypeError, match="activation must be"):
-        Dense(8, activation="gelu").init(jax.random.key(0), x)
 
 
 def hooked_nnx(dot, einsum):
@@ -124,24 +86,6 @@ def hooked_nnx(dot, einsum):
     )
 
 
-def hooked_linen(dot, einsum):
-    return linen.Sequential(
-        [
-            linen.Dense(32, dot_general=dot, **INIT),
-            linen.DenseGeneral((2, 16), dot_general=dot, **INIT),
-            linen.DenseGeneral(32, (-2, -1), batch_dims=(0,), dot_general_cls=lambda: dot, **INIT),
-            linen.MultiHeadDotProductAttention(
-                2,
-                qkv_dot_general=dot,
-                out_dot_general=dot,
-                qk_attn_weights_einsum_cls=lambda: einsum,
-                attn_weights_value_einsum_cls=lambda: einsum,
-                **INIT,
-            ),
-        ]
-    )
-
-
 def test_our_products_are_the_hooks_of_nnx_layers(rng):
     x, ours = normal(rng, 2, 8, 32, dtype=F32), hooked_nnx(mx.dot_general, mx.einsum)
     # NNX has no hook for the attention scores.
@@ -149,16 +93,6 @@ def test_our_products_are_the_hooks_of_nnx_layers(rng):
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(call)(hooked_nnx(jax.lax.dot_general, jnp.einsum), x)
         assert_rows_close(jax.jit(call)(ours, x), f64(expected))
-
-
-def test_our_products_are_the_hooks_of_linen_layers(rng):
-    x, ours = normal(rng, 2, 8, 32, dtype=F32), hooked_linen(mx.dot_general, mx.einsum)
-    theirs = hooked_linen(jax.lax.dot_general, jnp.einsum)
-    variables = jax.jit(theirs.init)(jax.random.key(0), x)
-    assert_only_our_kernels(ours.apply, variables, x, count=9)
-    with jax.default_matmul_precision("highest"):
-        expected = jax.jit(theirs.apply)(variables, x)
-        assert_rows_close(jax.jit(ours.apply)(variables, x), f64(expected))
 
 
 class Model(nnx.Module):
@@ -309,10 +243,15 @@ def test_quantize_model_refuses_what_it_cannot_do():
         quantize_model({"kernel": jnp.zeros((128, 128))})
 
 
-def test_a_dense_layers_activation_may_have_parameters(rng):
-    x, layer = normal(rng, 4, 128, dtype=F32), Dense(16, activation=linen.PReLU(), **INIT)
-    variables = layer.init(jax.random.key(0), x)
-    parameters = jax.tree.map(f64, variables["params"])
-    y = f64(x) @ parameters["kernel"] + parameters["bias"]
-    slope = parameters["activation"]["negative_slope"]
-    assert_rows_close(layer.apply(variables, x), np.where(y > 0, y, slope * y), 5e-3)
+def test_explain_takes_a_module_with_state():
+    rngs = nnx.Rngs(0)
+    layer = nnx.Linear(16, 8, dot_general=mx.dot_general, rngs=rngs)
+    (product,) = mx.explain(nnx.Sequential(layer, nnx.Dropout(0.5, rngs=rngs)), spec(4, 16))
+    assert (product.m, product.n, product.k) == (4, 8, 16)
+
+
+def test_precision_and_variables_as_operands(rng):
+    x = normal(rng, 5, 128, dtype=F32)
+    layer = nnx.Linear(128, 64, dot_general=mx.dot_general, precision="highest", rngs=nnx.Rngs(0))
+    assert_rows_close(layer(x), f64(x) @ f64(layer.kernel[...]), 1e-5)
+    assert_rows_close(mx.dot(x, layer.kernel), f64(x) @ f64(layer.kernel[...]))
