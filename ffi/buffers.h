@@ -11,6 +11,12 @@
 
 namespace mircuda {
 
+constexpr long long ceil_div(long long value, long long step) { return (value + step - 1) / step; }
+
+constexpr long long round_up(long long value, long long step) {
+  return ceil_div(value, step) * step;
+}
+
 struct ElementType {
   std::string_view name;  // as descriptions and kernels spell it
   xla::ffi::DataType xla;

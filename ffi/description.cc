@@ -100,7 +100,7 @@ std::string Description::source(std::string_view kernel) const {
   std::ostringstream out;
   out << "#include \"" << family_ << ".cuh\"\n"
       << (tail_.empty() ? "" : "#include \"steps.cuh\"\n") << "using namespace mircuda;\n"
-      << "struct Config : Unfused {\n";
+      << "struct Config : DefaultConfig {\n";
   for (const auto& [key, value] : constants_) {
     out << "  static constexpr auto " << key << " = " << value << ";\n";
   }

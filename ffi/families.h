@@ -13,6 +13,10 @@ namespace mircuda {
 void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
 void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
 
+// As `hopper`, but never fused. A second result is the workspace, with a line for each warp of each
+// piece.
+void launch_split_k(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+
 // Operands: a, b, each one's scales if it has any, the group sizes, then with `skips` the number of
 // rows before the first group. Result: [M, N] along rows, and [groups, M, N] along depth.
 void launch_ragged(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
@@ -32,6 +36,7 @@ void launch_quantize_groups(const Kernel& kernel, CUstream stream, Buffers& oper
 inline const Family& find_family(std::string_view name) {
   static const Family families[] = {
       {"hopper", "Hopper", true, {"cluster_m", "cluster_n"}, launch_hopper},
+      {"split_k", "SplitK", true, {"cluster_m"}, launch_split_k},
       {"few_rows", "FewRows", true, {"split"}, launch_few_rows},
       {"ragged", "Ragged", true, {"cluster_m"}, launch_ragged},
       {"portable", "Portable", false, {}, launch_portable},
@@ -43,7 +48,5 @@ inline const Family& find_family(std::string_view name) {
   }
   fail("this release has no kernel family '", name, "'. Upgrade mircuda_jax.");
 }
-
-constexpr long long ceil_div(long long value, long long step) { return (value + step - 1) / step; }
 
 }  // namespace mircuda

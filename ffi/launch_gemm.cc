@@ -1,217 +1,37 @@
-// The arguments of the families of products.
-#include <bit>
+// Launches the families of products.
+#include <algorithm>
 #include <climits>
 #include <numeric>
 
 #include "families.h"
+#include "product.h"
 
 namespace mircuda {
 namespace {
-
-constexpr int kBlockBytes = 128;
-
-// One side of a product. Its buffer may be padded beyond the `rows` that the result has.
-struct Side {
-  Matrices values;
-  bool k_major;
-  int rows;
-
-  int depth() const { return k_major ? values.length : values.lines; }
-};
-
-// The buffers that every product has.
-struct Product {
-  Matrices result;
-  Side a;
-  Side b;
-
-  int depth() const { return std::min(a.depth(), b.depth()); }
-};
-
-Product take_product(const Description& description, Buffers& operands, Buffers& results,
-                     bool b_is_a_stack = false) {
-  Matrices result = results.next(description.word("result"));
-  auto take_side = [&](const std::string& name, int rows, bool any_count) {
-    Side side{operands.next(description.word(name)), bool(description.number(name + "_k_major")),
-              rows};
-    int count = side.values.count;
-    require((side.k_major ? side.values.lines : side.values.length) >= rows &&
-                (any_count || count == 1 || count == result.count),
-            "operand ", name, " does not fit the result's shape");
-    return side;
-  };
-  return {result, take_side("a", result.lines, false),
-          take_side("b", result.length, b_is_a_stack || description.number("indexed"))};
-}
-
-Divisor divisor(unsigned value) {
-  unsigned shift = std::bit_width(value - 1);
-  return {value, unsigned((((1ull << shift) - value) << 32) / value + 1), shift};
-}
-
-TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band) {
-  long long rows = ceil_div(result.lines, tile_m), columns = ceil_div(result.length, tile_n);
-  require(rows * columns <= (INT_MAX / 2) / result.count, "the product has too many tiles");
-  int height = std::clamp<long long>(band, 1, rows);
-  return {int(rows * columns * result.count),
-          int(columns),
-          divisor(rows * columns),
-          divisor(height * columns),
-          divisor(height),
-          divisor(rows % height ? rows % height : height),
-          int(rows / height),
-          INT_MAX,
-          INT_MAX};
-}
-
-ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
-                      int k_blocks, Buffers& operands) {
-  Matrices scales = operands.next("f32");
-  bool k_major = description.number(name + "_scales_k_major");
-  int shift = description.number(name + "_scale_rows") == 128 ? 7 : 0;
-  int rows = k_major ? scales.lines : scales.length,
-      blocks = k_major ? scales.length : scales.lines;
-  require((rows == 1 || rows == ceil_div(side.rows, 1 << shift)) &&
-              (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
-              1ll * rows * blocks <= INT_MAX / scales.count,
-          "the scales of operand ", name, " do not fit its shape");
-  int row_stride = rows == 1 ? 0 : k_major ? blocks : 1;
-  int k_stride = blocks == 1 ? 0 : k_major ? 1 : rows;
-  bool in_fours = row_stride == 1 && shift == 0 && rows % 4 == 0 &&
-                  reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
-  return {
-      static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
-}
-
-// The box of one of `sharers` blocks that load a tile together; see OperandTile::load.
-Box operand_box(const Side& side, int tile_rows, int sharers) {
-  return {kBlockBytes / side.values.type.bytes, (side.k_major ? tile_rows : 64) / sharers};
-}
-
-HeadStart head_start(const Description& description, const Product& product,
-                     const OperandView& a_view, const OperandView& b_view) {
-  auto if_small = [](const void* data, long long size) {
-    constexpr long long kSmall = 2 << 20;
-    return ByteRange{static_cast<const unsigned char*>(data), size <= kSmall ? unsigned(size) : 0};
-  };
-  auto scales = [&](const OperandView& operand) {
-    return if_small(operand.scales.data, 4ll * operand.scales.batch_stride * operand.matrices);
-  };
-  const Matrices &a = product.a.values, &b = product.b.values;
-  int blocks = std::min(description.number("head_start"), kMostHeadStartBlocks);
-  return {{if_small(a.data, a.pitch() * a.lines * a.count), scales(a_view), scales(b_view)},
-          static_cast<const unsigned char*>(b.data),
-          b.pitch(),
-          b.lines,
-          b_view.matrix ? 0 : blocks};
-}
-
-// Everything but the tile order and the result's map.
-GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
-                             Box b_box, Access access, bool a_has_scales, Buffers& operands) {
-  GemmArguments arguments{};
-  const Matrices& b = product.b.values;
-  arguments.a_map = tensor_map(product.a.values, a_box, access);
-  arguments.b_map = tensor_map(b, b_box, access);
-  arguments.result = product.result.data;
-  arguments.k_blocks = ceil_div(product.depth(), kBlockBytes / b.type.bytes);
-  auto fill = [&](OperandView& view, const char* name, const Side& side, bool scaled) {
-    view.rows = side.rows;
-    view.matrices = side.values.count;
-    if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, operands);
-  };
-  bool scaled = description.word("scaling") != "unscaled";
-  fill(arguments.a, "a", product.a, scaled && a_has_scales);
-  fill(arguments.b, "b", product.b, scaled);
-  if (description.number("indexed")) {
-    arguments.b.matrix = static_cast<const int*>(operands.next("s32").data);
-  }
-  arguments.head_start = head_start(description, product, arguments.a, arguments.b);
-  return arguments;
-}
-
-// How many of the result's columns a tile has.
-int tile_columns(const Description& description) {
-  return description.number("tile_n") / (1 + description.flag("gated"));
-}
-
-// The map through which the Hopper kernel stores an array; see StoreEpilogue.
-TensorMap store_map(const Description& description, const Matrices& array) {
-  int bytes = array.type.bytes;
-  Box chunk{(tile_columns(description) * bytes % 128 == 0 ? 128 : 64) / bytes, 16};
-  return tensor_map(array, chunk, Access::store);
-}
-
-// A gated layer's second weight, which is read as b is.
-void take_up(const Description& description, const Product& product, Box box, Access access,
-             FusedArguments& arguments, Buffers& operands) {
-  const Side& b = product.b;
-  Side up{operands.next(description.word("b")), b.k_major, b.rows};
-  bool indexed = description.number("up_indexed");
-  require(up.values.lines == b.values.lines && up.values.length == b.values.length &&
-              (indexed || up.values.count == 1),
-          "the two weights of a gated layer differ in shape");
-  arguments.up_map = tensor_map(up.values, box, access);
-  OperandView& view = arguments.up;
-  view.rows = up.rows;
-  view.matrices = up.values.count;
-  if (description.word("scaling") != "unscaled") {
-    view.scales = take_scales(description, "b", up, arguments.k_blocks, operands);
-    const ScaleView& like = arguments.b.scales;
-    require(view.scales.batch_stride == like.batch_stride &&
-                view.scales.row_stride == like.row_stride && view.scales.k_stride == like.k_stride,
-            "the scales of a gated layer's two weights differ in shape");
-  }
-  if (indexed) view.matrix = static_cast<const int*>(operands.next("s32").data);
-  arguments.up_head_start =
-      head_start(description, {product.result, product.a, up}, arguments.a, view);
-}
-
-// Adds what a fused layer has. Any other kernel reads only the product's own arguments.
-FusedArguments with_layer(const Description& description, const Product& product,
-                          const GemmArguments& of_product, Box b_box, Access access,
-                          Buffers& operands, Buffers& results) {
-  FusedArguments arguments{};
-  static_cast<GemmArguments&>(arguments) = of_product;
-  if (!description.flag("fused")) return arguments;
-  const Matrices& result = product.result;
-  require(result.count == 1, "a fused layer has no batch");
-  auto take = [&](Buffers& buffers, const char* kind, int lines) {
-    Matrices array = buffers.next(description.word(kind));
-    require(array.count == 1 && array.lines == lines && array.length == result.length,
-            "a fused layer's ", kind, " does not fit its product");
-    return array;
-  };
-  bool gated = description.number("gated");
-  if (gated) take_up(description, product, b_box, access, arguments, operands);
-  if (description.word("bias") != "none") arguments.bias = take(operands, "bias", 1).data;
-  if (description.word("residual") != "none") {
-    arguments.residual = take(operands, "residual", result.lines).data;
-  }
-  for (int i = 0; description.number("keeps_products") && i <= gated; ++i) {
-    Matrices kept = take(results, "result", result.lines);
-    arguments.products[i] = kept.data;
-    if (description.flag("aligned_result"))
-      arguments.product_maps[i] = store_map(description, kept);
-  }
-  return arguments;
-}
 
 GemmArguments hopper_arguments(const Description& description, const Product& product,
                                Buffers& operands) {
   int tile_m = description.number("tile_m"), cluster_m = description.number("cluster_m");
   int tile_n = tile_columns(description), cluster_n = description.number("cluster_n");
+  // TMA is slow to fill rows past the edge with zeros, and their results are never stored.
+  bool loads_whole_rows = product.a.k_major && cluster_n == 1;
+  int loaded_rows = loads_whole_rows ? std::min<int>(tile_m, round_up(product.a.rows, 8)) : tile_m;
   GemmArguments arguments =
-      gemm_arguments(description, product, operand_box(product.a, tile_m, cluster_n),
+      gemm_arguments(description, product, operand_box(product.a, loaded_rows, cluster_n),
                      operand_box(product.b, tile_n, cluster_m), Access::load, true, operands);
+  arguments.a_bytes = loaded_rows * kBlockBytes;
   arguments.order = tile_order(product.result, tile_m * cluster_m, tile_n * cluster_n,
                                description.number("band"));
   // A tile starts on a whole vector of rows, and on a whole panel, run of scales or warp of
   // columns.
   bool has_runs = description.word("scaling") == "block_scaled";
   int step = !product.b.k_major ? 64 : has_runs ? std::gcd(tile_n, 128) : 32;
-  arguments.order.last_row = ceil_div(std::max(product.a.rows - tile_m, 0), 8) * 8;
-  arguments.order.last_column = ceil_div(std::max(product.b.rows - tile_n, 0), step) * step;
+  arguments.order.last_row = round_up(std::max(product.a.rows - tile_m, 0), 8);
+  arguments.order.last_column = round_up(std::max(product.b.rows - tile_n, 0), step);
+  if (description.flag("bulk_scales")) {
+    require(arguments.a.scales.in_fours && (has_runs || arguments.b.scales.in_fours),
+            "this kernel needs a scale for each row, in aligned runs of four");
+  }
   if (description.number("aligned_result")) {
     arguments.result_map = store_map(description, product.result);
   }
@@ -234,6 +54,36 @@ void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buf
       with_layer(description, product, hopper_arguments(description, product, operands), weights,
                  Access::load, operands, results);
   kernel.launch(stream, std::min(arguments.order.tiles, kernel.resident_clusters()), &arguments);
+}
+
+void launch_split_k(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
+  const Description& description = kernel.description();
+  Product product = take_product(description, operands, results);
+  GemmArguments arguments = hopper_arguments(description, product, operands);
+  TileOrder& order = arguments.order;
+  int tile_n = description.number("tile_n");
+  // See SplitEpilogue::store_own_part.
+  order.last_row = round_up(order.last_row, 16);
+  order.last_column = round_up(order.last_column, std::gcd(tile_n, 64));
+
+  int tiles = description.number("split_tiles"), helpers = description.number("helpers");
+  int pieces = description.number("pieces"), blocks = description.number("piece_blocks");
+  require(std::min({tiles, helpers, pieces, blocks}) >= 1 && tiles <= order.tiles &&
+              1ll * pieces * blocks < arguments.k_blocks,
+          "the split does not fit the product's tiles and depth");
+  Matrices sums = results.next("f32");
+  int warps = kernel.cluster_blocks() * description.number("tile_m") / 16;
+  require(sums.lines / warps >= 1ll * tiles * pieces && sums.length == 16 * tile_n + kFlagFloats,
+          "the workspace does not fit the split");
+
+  long long clusters = 1ll * tiles + helpers;
+  if (clusters <= kernel.resident_clusters()) {
+    arguments.split = {divisor(tiles), pieces, blocks, helpers, static_cast<float*>(sums.data)};
+  } else {
+    // This device is smaller than the one that was planned for, so nothing is split.
+    clusters = arguments.split.helpers = std::min(order.tiles, kernel.resident_clusters());
+  }
+  kernel.launch(stream, clusters, &arguments);
 }
 
 void launch_ragged(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {

@@ -1,7 +1,7 @@
 """How long a plan takes on a Hopper GPU, starting from a cold L2.
 
 A kernel is bound by the slowest of a few resources, and `_bound` blends them. The rates were fitted
-to an H100's timings of the candidate plans of about 70 problems. They are effective rates, not the
+to an H100's timings of the candidate plans of 114 problems. They are effective rates, not the
 hardware's own: only the order of the plans matters.
 """
 
@@ -19,6 +19,7 @@ from mircuda_jax._plans import (
     Plan,
     PortablePlan,
     Problem,
+    SplitPlan,
     ceil_div,
 )
 
@@ -28,31 +29,49 @@ class Rates:
     """Microseconds. A block is 128 bytes of K; a full tile is 128 x 256."""
 
     launch: float = 2.5
-    cluster: float = 0.35  # to start a cluster that shares loads
-    split: float = 0.2  # for a cluster that splits K to add its sums
-    dram_per_mb: float = 0.36
-    l2_per_mb: float = 0.0028  # reads from L2 draw power, which the clock then lacks
-    load_per_mb: float = 7.5  # into one multiprocessor
+
+    # Memory.
+    dram_per_mb: float = 0.33
+    l2_per_mb: float = 0.086  # for all multiprocessors together
+    merged_a: float = 0.16  # the share of operand a's requests that costs L2 nothing; see `_served`
+    merged_b: float = 1.0
+    drift: float = 0.001  # how fast those shares fall, for each block after the first wave
+    power_per_mb: float = 0.0034  # reads from L2 draw power, which the clock then lacks
+    load_per_mb: float = 7.9  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
-    tile_block: float = 0.565  # the tensor cores' time for one block of a full tile
-    shared_per_row: float = 0.00044  # to move a row of a block through shared memory
-    block_latency: float = 0.12  # the least that a warpgroup spends on a block
-    promotion: float = 0.15  # for one block of a full tile
-    column_promotion: float = 0.34  # the same with a scale for each column
-    block_scales: float = 0.018  # to fetch a block's row scales
-    run_scale: float = 0.0027  # to fetch the scale of one more run of a tile's columns
-    unhidden: float = 1.3  # how much of a block's promotion shows if no other warpgroup hides it
-    multicast_block: float = 0.04  # blocks that share loads wait for one another
-    tile_latency: float = 0.0046
-    tile_store: float = 1.6  # of a full tile
+
+    # One block of K.
+    tile_block: float = 0.565  # the tensor cores' time, for a full tile
+    shared_per_row: float = 0.00044  # to move one of its rows through shared memory
+    block_latency: float = 0.088  # the least that a warpgroup spends on it
+    promotion: float = 0.099  # for a full tile
+    column_promotion: float = 0.2  # the same with a scale for each column
+    unhidden: float = 2.2  # how much more a promotion costs if no other warpgroup hides it
+    block_scales: float = 0.023  # to fetch its row scales
+    run_scale: float = 0.0034  # to fetch the scale of one more run of a tile's columns
+
+    # The Hopper kernel.
+    cluster: float = 0.35  # to start a cluster that shares loads
+    multicast_block: float = 0.015  # its members wait for one another, in every block
+    load_latency: float = 0.31  # which the stages must cover
+    backlog: float = 0.23  # the share of the stages that is still unread when the last load lands
+    tile_latency: float = 0.0035
+    tile_store: float = 1.4  # of a full tile
+    narrow_store: float = 0.2  # the share that is added if it is stored 64 bytes a row at a time
     tail_instruction: float = 0.12  # one of a fused layer's, for each element of a full tile
-    narrow_store: float = 0.13  # the share that is added if it is stored 64 bytes a row at a time
-    load_latency: float = 0.29  # which the stages must cover
-    stream_latency: float = 0.2  # the same from DRAM, in the few-rows kernel
-    token_sum: float = (
-        0.018  # to send, add and store one token's 64 results, in the few-rows kernel
-    )
-    quantize_latency: float = 0.12  # what quantizing adds to a block's latency
+
+    # Splitting its last wave. These two are estimates, from L2's latency and bandwidth.
+    handover_latency: float = 1.2  # for a flag to reach L2, or for it and then the sums to return
+    tile_handover: float = 2.0  # to write a full tile's sums in f32, or to read them
+
+    # The few-rows kernel.
+    stream_per_mb: float = 0.29  # from DRAM
+    stream_idle: float = 0.088  # the share that is added if no multiprocessor but one has a block
+    stream_latency: float = 0.18  # which the stages must cover
+    stream_backlog: float = 0.3  # as `backlog`
+    split: float = 0.32  # for a cluster that splits K to add its sums
+    token_sum: float = 0.027  # to send, add and store one token's 64 results
+    quantize_latency: float = 0.09  # what quantizing adds to a block's latency
     token_quantize: float = 0.015  # for one token's block
 
 
@@ -89,10 +108,7 @@ def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
 
 
 def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) -> float:
-    cluster = plan.cluster_m * plan.cluster_n
-    rows = ceil_div(problem.m, plan.tile_m * plan.cluster_m)
-    columns = ceil_div(problem.weight_rows, plan.tile_n * plan.cluster_n)
-    tiles = problem.batch * rows * columns * cluster
+    tiles = plan.tiles(problem) * plan.cluster_m * plan.cluster_n
     moved = _dram_bytes(problem)
     return hopper_tiles(problem, plan, device, tiles, problem.k_blocks, moved, rates=rates)
 
@@ -110,34 +126,81 @@ def hopper_tiles(
     """The time for `tiles` tiles of `blocks` blocks each. A cluster usually `shares` its loads."""
     cluster = plan.cluster_m * plan.cluster_n
     waves = ceil_div(tiles, device.multiprocessors // cluster * cluster)
+    block = _block(problem, plan, shares, rates)
+    busy = waves * (blocks * block + _ending(problem, plan, rates))
+    if isinstance(plan, SplitPlan):
+        busy += _last_wave_if_split(problem, plan, block, rates) - blocks * block
+    a_mb, b_mb = (tiles * blocks * rows * BLOCK_BYTES / _MB for rows in _fetched(plan, shares))
+    l2 = _served(plan, a_mb, b_mb, (waves - 1) * blocks, rates) * rates.l2_per_mb
+    dram = dram_bytes / _MB * rates.dram_per_mb
+    ends = rates.cluster * (cluster > 1) + rates.backlog * min(plan.stages, blocks) * block
+    return ends + _bound(busy, l2, dram) + (a_mb + b_mb) * rates.power_per_mb
 
-    area, groups = plan.tile_m * plan.tile_n / _FULL_TILE, plan.tile_m // 64
+
+def _served(plan: HopperPlan, a_mb: float, b_mb: float, later_blocks: float, rates: Rates) -> float:
+    """How much of what is fetched takes L2's time.
+
+    Clusters get what L2's bandwidth allows. Lone multiprocessors get up to twice that, as if their
+    equal requests were merged, until they drift out of step. Small tiles do so soonest.
+    """
+    if plan.cluster_m * plan.cluster_n > 1:
+        return a_mb + b_mb
+    in_step = 1 / (1 + later_blocks * rates.drift / _area(plan) ** 2)
+    return a_mb * (1 - in_step * rates.merged_a) + b_mb * (1 - in_step * rates.merged_b)
+
+
+def _area(plan: HopperPlan | FewRowsPlan) -> float:
+    return plan.tile_m * plan.tile_n / _FULL_TILE
+
+
+def _fetched(plan: HopperPlan, shares: bool) -> tuple[float, float]:
+    """How many rows of each operand a block asks L2 for."""
+    return plan.tile_m / plan.cluster_n, plan.tile_n / (plan.cluster_m if shares else 1)
+
+
+def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> float:
+    """The time for one block of K of a tile."""
+    groups, stage_rows = plan.tile_m // 64, plan.tile_m + plan.tile_n
     promotion = _promotion(problem, problem.scaling == "column_scaled", rates)
     # With registers for one set of partial sums, only a second warpgroup can hide the adding.
     is_exposed = groups == 1 and plan.tile_n > 128
-    stage_rows = plan.tile_m + plan.tile_n
-    fetched = plan.tile_m / plan.cluster_n, plan.tile_n / (plan.cluster_m if shares else 1)
-    pairs = zip(fetched, problem.pitches, strict=True)
+    pairs = zip(_fetched(plan, shares), problem.pitches, strict=True)
     straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
-    block = _bound(
-        area * (rates.tile_block + promotion * (1 + rates.unhidden * is_exposed)),
+    time = _bound(
+        _area(plan) * (rates.tile_block + promotion * (1 + rates.unhidden * is_exposed)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
         stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
-        rates.block_latency + rates.multicast_block * (cluster > 1),
+        rates.block_latency + rates.multicast_block * (plan.cluster_m * plan.cluster_n > 1),
         rates.load_latency / plan.stages,
     )
     if problem.scaling in ("block_scaled", "column_scaled"):
-        block += rates.block_scales
+        time += rates.block_scales
     if problem.scaling == "block_scaled":
-        block += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
+        time += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
+    return time
+
+
+def _ending(problem: Problem, plan: HopperPlan, rates: Rates) -> float:
+    """The time for a tile beside its blocks."""
     has_narrow_stores = plan.tile_n // problem.weights * BYTES[problem.result] % 128 > 0
     store = rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
     tail = problem.fusion.instructions * rates.tail_instruction if problem.fusion else 0
-    ending = area / problem.weights * (store * problem.results + tail)
-    tile = blocks * block + rates.tile_latency + ending
-    l2 = tiles * blocks * sum(fetched) * BLOCK_BYTES / _MB * rates.l2_per_mb
-    dram = dram_bytes / _MB * rates.dram_per_mb
-    return rates.cluster * (cluster > 1) + _bound(waves * tile, dram) + l2
+    return rates.tile_latency + _area(plan) / problem.weights * (store * problem.results + tail)
+
+
+def _handover(plan: HopperPlan, rates: Rates) -> float:
+    return rates.handover_latency + _area(plan) * rates.tile_handover
+
+
+def handover_blocks(problem: Problem, plan: HopperPlan) -> float:
+    """How many blocks of K take as long as handing a tile's sums to another cluster."""
+    return _handover(plan, _H100) / _block(problem, plan, True, _H100)
+
+
+def _last_wave_if_split(problem: Problem, plan: SplitPlan, block: float, rates: Rates) -> float:
+    owner = (problem.k_blocks - plan.pieces * plan.piece_blocks) * block
+    helper = plan.turns * (plan.piece_blocks * block + _handover(plan, rates))
+    return max(owner, helper) + plan.pieces * _handover(plan, rates)
 
 
 def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
@@ -147,7 +210,7 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
     share = ceil_div(blocks, max(1, int(usable)))
     waves = ceil_div(share, plan.resident)
 
-    area = plan.tile_m * plan.tile_n / _FULL_TILE
+    area = _area(plan)
     promotion = _promotion(problem, problem.scaling != "outer_scaled", rates)
     stage_rows = plan.tile_m * (2 if plan.quantizes else 1) + plan.tile_n
     block = _bound(
@@ -159,8 +222,11 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
     )
     sums = share * plan.tile_m * plan.tile_n / 64 * rates.token_sum
     ends = waves * (rates.tile_latency + rates.split * (plan.split > 1)) + sums
-    dram = _dram_bytes(problem) / _MB * rates.dram_per_mb
-    return ends + _bound(ceil_div(problem.k_blocks, plan.split) * block, dram)
+    depth = ceil_div(problem.k_blocks, plan.split)
+    idle = max(0, 1 - blocks / device.multiprocessors)
+    dram = _dram_bytes(problem) / _MB * rates.stream_per_mb * (1 + idle * rates.stream_idle)
+    backlog = rates.stream_backlog * min(plan.stages, depth) * block
+    return ends + backlog + _bound(depth * block, dram)
 
 
 def _simt(problem: Problem, plan: PortablePlan, device: Device, rates: Rates) -> float:

@@ -24,6 +24,7 @@ from mircuda_jax._plans import (
     PortablePlan,
     Problem,
     Side,
+    SplitPlan,
     ceil_div,
     describe,
     product_constants,
@@ -57,11 +58,11 @@ def product(
             ]
             stored_shape = (*shape[:-1], round_up(problem.n, 8))
 
-    (result,) = _runtime.call(
-        describe(plan.family, product_constants(problem, plan), settings),
-        operands,
-        [jax.ShapeDtypeStruct(stored_shape, DTYPES[problem.result])],
-    )
+    results = [jax.ShapeDtypeStruct(stored_shape, DTYPES[problem.result])]
+    if isinstance(plan, SplitPlan):
+        results.append(jax.ShapeDtypeStruct(plan.workspace, np.float32))
+    description = describe(plan.family, product_constants(problem, plan), settings)
+    result, *_ = _runtime.call(description, operands, results)
     return _compat.safe_to_update(result)[..., : problem.n].astype(dtype)
 
 
@@ -72,6 +73,8 @@ def tma_operands(
     problem, plan = choice.problem, choice.plan
     if not (isinstance(plan, FewRowsPlan) and plan.quantizes):
         a = conform(a, problem.a, problem, options)
+    if isinstance(plan, HopperPlan) and plan.bulk_scales:
+        a = a.scales_laid(False)
     b = conform_weight(b, choice, options)
     scales, settings = scale_operands(a, b)
     settings |= {**launch_settings(options), **plan.settings(), "indexed": index is not None}

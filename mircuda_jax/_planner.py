@@ -19,6 +19,7 @@ from mircuda_jax._plans import (
     Plan,
     PortablePlan,
     Problem,
+    SplitPlan,
     ceil_div,
 )
 
@@ -28,6 +29,8 @@ _SHARED_BYTES = 228 * 1024
 _BYTES_IN_FLIGHT = 8 * 2**20
 _FEW_ROWS = (8, 16, 32, 64, 128)
 MOST_ROWS_TO_QUANTIZE = 32
+SPLIT_TILES = ((64, 64), (128, 128), (128, 192), (128, 256))
+_MOST_PIECES = 15
 
 _Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
 
@@ -43,14 +46,17 @@ def choose_plan(
         return _portable_plan(problem)
     if max_sms is not None:
         device = Device(device.capability, min(device.multiprocessors, max_sms))
-    # The Hopper family alone is persistent, and sums in one order whatever the tile.
+    # The Hopper family alone takes any size of grid, and sums in one order whatever the tile.
     plans = hopper_plans if batch_invariant or max_sms is not None else candidates
     return min(plans(problem, device), key=lambda plan: _costs.microseconds(problem, plan, device))
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
     """Every plan that a Hopper device could run the problem with."""
-    yield from hopper_plans(problem, device)
+    for plan in hopper_plans(problem, device):
+        yield plan
+        if split := _best_split(problem, plan, device):
+            yield split
     yield from few_rows_plans(problem, device)
     if problem.a.bytes > 1 and problem.unaligned_operands and not problem.fusion:
         yield SIMT
@@ -69,15 +75,49 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
         is_short = problem.batch * rows * columns <= device.multiprocessors and problem.m <= 1024
         head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
+        in_bulk = _takes_bulk_scales(problem, tile_m, tile_n)
         # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
         for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
             band = 2048 // (tile_m * cluster_m)
-            plan = HopperPlan(tile_m, tile_n, 8, cluster_m, band=band, head_start=head_start)
+            plan = HopperPlan(
+                tile_m, tile_n, 8, cluster_m, band=band, head_start=head_start, bulk_scales=in_bulk
+            )
             # A fourth stage is worth more than a second buffer for the result's stores.
             deep, deeper = (
                 deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
             )
             yield deeper if deep.stages < min(4, deeper.stages) else deep
+
+
+def _takes_bulk_scales(problem: Problem, tile_m: int, tile_n: int) -> bool:
+    """Large tiles lack the shared-memory cycles for a warp's own loads, and small ones a stage."""
+    has_two_runs = problem.weights == 2 and problem.scaling == "column_scaled"
+    return problem.scales_in_runs and tile_m * tile_n > 128 * 128 and not has_two_runs
+
+
+def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan | None:
+    """The plan with its last wave shared among all clusters, if that should be faster."""
+    if problem.fusion or problem.result == "s32" or _has_few_rows(problem):
+        return None
+    clusters = device.multiprocessors // plan.cluster_m
+    tiles = plan.tiles(problem) % clusters
+    if not tiles or (plan.tile_m, plan.tile_n) not in SPLIT_TILES:
+        return None
+    helpers, handover = clusters - tiles, _costs.handover_blocks(problem, plan)
+    plans = [plan]
+    # With one piece more than there are helpers for, each takes a second turn.
+    for pieces in range(1, min(helpers // tiles + 1, _MOST_PIECES) + 1):
+        # So deep that the helpers end when the owners do.
+        turns = ceil_div(tiles * pieces, helpers)
+        blocks = int((problem.k_blocks - turns * handover) / (turns + pieces))
+        if blocks >= 2:
+            plans.append(SplitPlan.of(plan, tiles, helpers, pieces, blocks))
+    best = min(plans, key=lambda plan: _costs.microseconds(problem, plan, device))
+    return best if isinstance(best, SplitPlan) else None
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    return problem.m <= _FEW_ROWS[-1] and problem.a.k_major
 
 
 def _widest_with_tail(problem: Problem, tile_m: int) -> int:
@@ -95,7 +135,7 @@ def _widest_with_tail(problem: Problem, tile_m: int) -> int:
 
 
 def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
-    if problem.m > _FEW_ROWS[-1] or not problem.a.k_major:
+    if not _has_few_rows(problem):
         return
     tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
     quantizes = problem.raw_tokens is not None and tile_m <= MOST_ROWS_TO_QUANTIZE

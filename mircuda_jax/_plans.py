@@ -80,6 +80,8 @@ class Problem:
     raw_tokens: Type | None = None
     power_of_two: bool = False  # how the scales of raw tokens are rounded
     fusion: Fusion | None = None
+    # Whether the scales that change from row to row lie, for each block, in one aligned run.
+    scales_in_runs: bool = False
 
     @property
     def weights(self) -> int:
@@ -137,7 +139,7 @@ class HopperPlan:
     """For ffi/kernels/hopper.cuh.
 
     `band` is the height, in clusters, of a band of tiles. `head_start` is how many blocks of K are
-    prefetched before TMA is ready.
+    prefetched before TMA is ready. With `bulk_scales`, TMA loads the scales too.
     """
 
     family: ClassVar[str] = "hopper"
@@ -150,6 +152,12 @@ class HopperPlan:
     store_buffers: int = 2
     band: int = 8
     head_start: int = 0
+    bulk_scales: bool = False
+
+    def tiles(self, problem: Problem) -> int:
+        """How many there are for clusters to take, each with a tile for every block."""
+        rows = ceil_div(problem.m, self.tile_m * self.cluster_m)
+        return problem.batch * rows * ceil_div(problem.weight_rows, self.tile_n * self.cluster_n)
 
     def shared_bytes(self, problem: Problem) -> int:
         return round_up(self.unrounded_bytes(problem), 1024)
@@ -157,14 +165,15 @@ class HopperPlan:
     def unrounded_bytes(self, problem: Problem) -> int:
         row_bytes = self.tile_n // problem.weights * BYTES[problem.result]
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
-        stages_scales = problem.scaling in ("column_scaled", "outer_scaled")
-        scales = (self.stages if stages_scales else 1) * self.tile_n * 4
+        has_columns = problem.scaling in ("column_scaled", "outer_scaled")
+        staged = has_columns * self.tile_n + self.bulk_scales * self.tile_m
+        scales = (self.stages * staged or self.tile_n) * 4
         stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
         return self.stages * stage + stores + scales
 
     def constants(self, problem: Problem) -> Fields:
         return {
-            **_fields(self, "tile_m tile_n stages cluster_m cluster_n store_buffers"),
+            **_fields(self, "tile_m tile_n stages cluster_m cluster_n store_buffers bulk_scales"),
             "scaling": problem.scaling,
             "aligned_result": problem.aligned_result,
         }
@@ -177,6 +186,47 @@ class HopperPlan:
             f"hopper {self.tile_m}x{self.tile_n}, {self.stages} stages,"
             f" cluster {self.cluster_m}x{self.cluster_n}"
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitPlan(HopperPlan):
+    """For ffi/kernels/split_k.cuh.
+
+    The last `split_tiles` tiles each give `pieces` pieces of K, of `piece_blocks` blocks, to the
+    clusters that have no such tile, the `helpers`.
+    """
+
+    family: ClassVar[str] = "split_k"
+
+    split_tiles: int
+    helpers: int
+    pieces: int
+    piece_blocks: int
+
+    @classmethod
+    def of(
+        cls, plan: HopperPlan, tiles: int, helpers: int, pieces: int, blocks: int
+    ) -> "SplitPlan":
+        return cls(
+            **vars(plan), split_tiles=tiles, helpers=helpers, pieces=pieces, piece_blocks=blocks
+        )
+
+    @property
+    def turns(self) -> int:
+        """The most pieces that a helper takes."""
+        return ceil_div(self.split_tiles * self.pieces, self.helpers)
+
+    @property
+    def workspace(self) -> tuple[int, int]:
+        """The shape of an f32 array, with a line for each warp's sums of a piece and their flag."""
+        warps = self.cluster_m * self.tile_m // 16
+        return self.split_tiles * self.pieces * warps, 16 * self.tile_n + 32
+
+    def settings(self) -> Fields:
+        return {**super().settings(), **_fields(self, "split_tiles helpers pieces piece_blocks")}
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, K split {self.pieces + 1} in the last wave"
 
 
 @dataclasses.dataclass(frozen=True)

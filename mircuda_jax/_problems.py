@@ -12,7 +12,17 @@ from mircuda_jax._device import Device
 from mircuda_jax._operands import Operand, covers, result_shape
 from mircuda_jax._options import Options
 from mircuda_jax._planner import choose_plan
-from mircuda_jax._plans import BYTES, Fusion, Plan, PortablePlan, Problem, Scaling, Side, Type
+from mircuda_jax._plans import (
+    BYTES,
+    Fusion,
+    Plan,
+    PortablePlan,
+    Problem,
+    Scaling,
+    Side,
+    Type,
+    ceil_div,
+)
 
 DTYPES: dict[Type, np.dtype] = {
     "bf16": np.dtype(jnp.bfloat16),
@@ -29,6 +39,7 @@ _FLOATS = ("bf16", "f16", "f32")
 _FP8 = ("e4m3", "e5m2")
 
 LONGEST_AXIS = 2**31 - 4096
+_MOST_TILES = 2**30
 _LONGEST_INT8_SUM = 2**17 - 1  # of products up to 128 * 128, in 31 bits
 
 # The algorithms that a kernel implements: the operands' type, and whether it is true f32.
@@ -91,6 +102,10 @@ def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device
         raise NoKernel("its shape is symbolic")
     if max(sizes) > LONGEST_AXIS:
         raise NoKernel(f"an axis is longer than {LONGEST_AXIS}")
+    if sizes[0] * ceil_div(m, 8) * ceil_div(n, 32) >= _MOST_TILES:  # of the smallest that there are
+        raise NoKernel("its result has 2^30 tiles or more")
+    if any(_scale_count(operand) >= 2**31 for operand in (a, b)):
+        raise NoKernel("an operand has 2^31 scales or more")
 
     scaling: Scaling = "unscaled"
     true_f32 = False
@@ -110,7 +125,16 @@ def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device
     sides = side(a, types[0]), side(b, types[1])
     raw_tokens = _raw_tokens(a, scaling)
     power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
-    return Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
+    in_runs = _scales_lie_in_runs(a, b, scaling)
+    return Problem(
+        *sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two, None, in_runs
+    )
+
+
+def _scale_count(operand: Operand) -> int:
+    if operand.format is None:
+        return 0
+    return math.prod((*operand.batch, *operand.format.scale_shape(operand.rows, operand.depth)))
 
 
 def _plain_types(
@@ -162,6 +186,14 @@ def _quantized_types(
             return (first, second), "outer_scaled"
     wide: Type = "bf16" if dtype == DTYPES["bf16"] else "f32"
     return (wide, wide), "unscaled"
+
+
+def _scales_lie_in_runs(a: Operand, b: Operand, scaling: Scaling) -> bool:
+    """`_cuda.conform_weight` lays b's scales that way, and our quantizers any that they make."""
+    if scaling not in ("block_scaled", "column_scaled") or (a.is_quantized and a.scales_k_major):
+        return False
+    assert a.format is not None
+    return a.format.rows == 1 and a.rows % 4 == 0 and (scaling == "block_scaled" or b.rows % 4 == 0)
 
 
 def _raw_tokens(a: Operand, scaling: Scaling) -> Type | None:

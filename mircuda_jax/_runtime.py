@@ -10,7 +10,7 @@ from cuda import pathfinder
 
 from mircuda_jax import _compat, _ffi
 
-FAMILIES = ("hopper", "few_rows", "ragged", "portable", "quantize", "quantize_groups")
+FAMILIES = ("hopper", "split_k", "few_rows", "ragged", "portable", "quantize", "quantize_groups")
 
 _ADVICE = (
     "Install NVRTC and the CUDA headers with: pip install 'jax[cuda13]'"

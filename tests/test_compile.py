@@ -137,17 +137,26 @@ def assert_runs_on_wgmma(kernel, instructions):
     """The weights arrive by TMA and go to wgmma, and a Hopper cluster shares its loads."""
     constants = fields(kernel)
     assert {WGMMA[constants["b"]], "UTMALDG"} <= opcodes(instructions), kernel
-    if kernel.split()[1] in ("hopper", "ragged"):
+    if kernel.split()[1] in ("hopper", "split_k", "ragged"):
         is_cluster = (constants["cluster_m"], constants["cluster_n"]) != ("1", "1")
         loads = [name for name in instructions if name.startswith("UTMALDG")]
         assert any("MULTICAST" in name for name in loads) == is_cluster, kernel
 
 
-@pytest.mark.parametrize("kind", [*PLAIN, "block", "column", "outer", "int8"])
+@pytest.mark.parametrize("kind", [*PLAIN, *QUANTIZED])
 def test_large_products(assemble, kind):
-    kernel = product(kind)
+    kernel = product(kind, k=2048)
     assert kernel.split()[1] == "hopper"
     assert fields(kernel)["scaling"] == (QUANTIZED[kind][1] if kind in QUANTIZED else "unscaled")
+    instructions = assemble(kernel)
+    assert_runs_on_wgmma(kernel, instructions)
+    assert ("UBLKCP" in opcodes(instructions)) == (kind == "raw")
+
+
+@pytest.mark.parametrize("kind", ["bf16_nn", "raw", "column", "int8"])
+def test_split_products(assemble, kind):
+    kernel = product(kind, 8192, 8192, 32768)
+    assert kernel.split()[1] == "split_k"
     assert_runs_on_wgmma(kernel, assemble(kernel))
 
 
@@ -317,6 +326,7 @@ def test_every_step_has_a_device_function_that_calls_no_other(assemble):
 def test_the_installed_headers_serve_every_family():
     found = [
         product("bf16_nn"),
+        product("bf16_tn", 256, 256, 65536),
         product("raw", 8, plan=FewRowsPlan(8, 64, 4, quantizes=True)),
         product("bf16_nn", plan=SHORT),
         quantizer(BF16, (512, 512), LINE, None),

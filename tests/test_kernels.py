@@ -25,7 +25,17 @@ from support import (
 import mircuda_jax as mx
 from mircuda_jax import _options, _planner
 from mircuda_jax._device import H100, Device
-from mircuda_jax._plans import BULK, SHORT, SIMT, WIDE, FewRowsPlan, HopperPlan, Problem, Side
+from mircuda_jax._plans import (
+    BULK,
+    SHORT,
+    SIMT,
+    WIDE,
+    FewRowsPlan,
+    HopperPlan,
+    Problem,
+    Side,
+    SplitPlan,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -56,8 +66,10 @@ def case(kind, rng, m, n, k):
         "int8": (mx.Recipe(INT8, None, (1, None), (None, 1)), "outer_scaled"),
     }[kind]
     side, weight = Side("s8" if kind == "int8" else "e4m3"), mx.quantize_weight(w, recipe)
-    problem = Problem(
-        1, m, n, k, side, side, "bf16", scaling, False, "bf16" if kind == "raw" else None
+    problem = dataclasses.replace(
+        Problem(1, m, n, k, side, side, "bf16", scaling),
+        raw_tokens="bf16" if kind == "raw" else None,
+        scales_in_runs=scaling != "outer_scaled" and m % 4 == n % 4 == 0,
     )
     expected = rounded(x, recipe.activation_block, recipe.storage) @ dequantized(weight)
     tokens = x if kind == "raw" else mx.quantize(x, recipe.activation_block, storage=recipe.storage)
@@ -83,6 +95,53 @@ def test_every_hopper_tile(rng, kind, tile_m):
         with mx.options(max_sms=6):
             assert_rows_close(run(plan, function, *arguments), expected)
     assert widths
+
+
+@pytest.mark.parametrize("kind", ["block", "column"])
+@pytest.mark.parametrize(("m", "n"), [(844, 684), (100, 36)])
+def test_scales_that_tma_loads_give_the_same_bits(rng, kind, m, n):
+    """The last tiles overhang the scales."""
+    _, function, arguments, expected = case(kind, rng, m, n, 1168)
+    plan = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1)
+    with mx.options(max_sms=4):
+        in_bulk = run(dataclasses.replace(plan, bulk_scales=True), function, *arguments)
+        assert_same_bits(in_bulk, run(plan, function, *arguments))
+    assert_rows_close(in_bulk, expected)
+
+
+@pytest.mark.parametrize("kind", ["nn", "nt", "tn", "block", "column", "outer", "int8"])
+def test_every_split_tile(rng, kind):
+    """With whole tiles first or none, helpers that take several turns or none, and moved tiles."""
+    problem, function, arguments, expected = case(kind, rng, 840, 680, 1424)
+    plans = list(_planner.hopper_plans(problem, H100))
+    for turn, tile in enumerate(_planner.SPLIT_TILES, len(kind)):
+        plan = [plan for plan in plans if (plan.tile_m, plan.tile_n) == tile][turn % 2]
+        plan = dataclasses.replace(plan, band=2)
+        everything = min(plan.tiles(problem), 32)
+        for numbers in (5, 2, 1, 3), (everything, 31, 2, 5), (1, 7, 5, 1):
+            assert_rows_close(run(SplitPlan.of(plan, *numbers), function, *arguments), expected)
+
+
+@pytest.mark.parametrize(("dtype", "n"), [(BF16, 331), (F32, 328), (F16, 40)])
+def test_a_split_batch_with_other_results(rng, dtype, n):
+    x, w = uneven(rng, 3, 270, 1000, dtype=dtype), uneven(rng, 3, 1000, n, dtype=dtype)
+    plan = SplitPlan.of(HopperPlan(128, 128, 4, cluster_m=2, head_start=2), 5, 4, 2, 3)
+    assert_rows_close(run(plan, mx.matmul, x, w), f64(x) @ f64(w))
+
+
+def test_a_device_too_small_for_a_split_takes_whole_tiles(rng):
+    _, function, arguments, _ = case("nn", rng, 840, 680, 1168)
+    plan = HopperPlan(128, 128, 4, cluster_m=2)
+    with mx.options(max_sms=6):
+        whole = run(plan, function, *arguments)
+        assert_same_bits(run(SplitPlan.of(plan, 5, 2, 1, 3), function, *arguments), whole)
+
+
+@pytest.mark.parametrize("kind", ["nn", "block", "int8"])
+@pytest.mark.parametrize("m", [1, 27, 100])
+def test_fewer_rows_than_a_hopper_tile(rng, kind, m):
+    _, function, arguments, expected = case(kind, rng, m, 328, 1168)
+    assert_rows_close(run(HopperPlan(128, 128, 4), function, *arguments), expected)
 
 
 @pytest.mark.parametrize("kind", ["nn", "nt", "block", "raw", "column", "outer", "int8"])
@@ -151,6 +210,7 @@ def test_other_clusters(rng, kind, cluster):
         (HopperPlan(128, 256, 8), "bytes of shared memory"),
         (HopperPlan(128, 72, 4), "NVRTC_ERROR_COMPILATION"),
         (FewRowsPlan(64, 64, 4, split=8), "a block of K for each split"),
+        (SplitPlan.of(HopperPlan(64, 64, 8), 1, 1, 1, 1), "the split does not fit"),
     ],
 )
 def test_impossible_plans_are_refused(rng, plan, message):

@@ -41,7 +41,7 @@ def gradients(dot):
 @pytest.mark.parametrize("dtype", [BF16, F16, F32, E4M3, INT8])
 def test_each_type_is_one_call(dtype):
     text = lower_for_cuda(mx.dot, spec(4096, 4096, dtype=dtype), spec(4096, 4096, dtype=dtype))
-    assert re.findall(r"custom_call @(\w+)", text) == ["mircuda_hopper"]
+    assert re.findall(r"custom_call @(\w+)", text) in (["mircuda_hopper"], ["mircuda_split_k"])
     assert "dot_general" not in text
     assert len(text) < 3000
 
@@ -162,9 +162,28 @@ def test_fallback_is_part_of_the_jit_key():
         lower_for_cuda(product, x, x)
 
 
-def test_an_axis_past_the_limit_is_not_given_to_a_kernel():
-    with pytest.raises(mx.FallbackError, match="longer than"):
-        lower_for_cuda(mx.dot, spec(1, 2**31), spec(2**31, 1))
+@pytest.mark.parametrize(
+    ("recipe", "x", "w", "reason"),
+    [
+        (None, (1, 2**31), (2**31, 1), "longer than"),
+        (None, (2**30, 2, 8), (2**30, 8, 2), r"2\^30 tiles"),
+        ("fp8", (2**26, 4096), (4096, 8), r"2\^31 scales"),
+    ],
+)
+def test_sizes_past_a_limit_are_not_given_to_a_kernel(recipe, x, w, reason):
+    with pytest.raises(mx.FallbackError, match=reason):
+        lower_for_cuda(functools.partial(mx.matmul, recipe=recipe), spec(*x), spec(*w))
+
+
+def test_tma_loads_the_scales_only_where_they_lie_in_aligned_runs():
+    def is_in_bulk(tokens):
+        weight = jax.eval_shape(mx.quantize_weight, spec(4096, 4096))
+        assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
+        return "bulk_scales=true" in kernels(mx.dot, tokens, weight)[-1]
+
+    assert is_in_bulk(spec(4096, 4096))
+    assert not is_in_bulk(spec(4095, 4096))
+    assert not is_in_bulk(jax.eval_shape(mx.quantize, spec(4096, 4096)))
 
 
 def test_symbolic_shapes_go_to_xla():

@@ -19,6 +19,7 @@ from mircuda_jax._plans import (
     HopperPlan,
     Problem,
     Side,
+    SplitPlan,
     ceil_div,
 )
 
@@ -52,7 +53,8 @@ def random_problem(random_):
         result = "s32"
     can_be_raw = scaling in ("block_scaled", "column_scaled")
     raw_tokens = random_.choice([None, "bf16", "f32"]) if can_be_raw else None
-    return Problem(*sizes, Side(type), Side(type), result, scaling, raw_tokens=raw_tokens)
+    scales = {"raw_tokens": raw_tokens, "scales_in_runs": can_be_raw and sizes[1] % 4 == 0}
+    return Problem(*sizes, Side(type), Side(type), result, scaling, **scales)
 
 
 def problems(count, seed=0):
@@ -69,6 +71,12 @@ def assert_can_run(problem, plan, device):
         assert plan.cluster_m <= ceil_div(problem.m, plan.tile_m), context
         assert plan.cluster_n <= ceil_div(problem.n, plan.tile_n), context
         assert plan.band >= 1, context
+        assert problem.scales_in_runs or not plan.bulk_scales, context
+    if isinstance(plan, SplitPlan):
+        assert (plan.split_tiles + plan.helpers) * plan.cluster_m <= device.multiprocessors, context
+        assert plan.helpers >= 1 and 1 <= plan.split_tiles <= plan.tiles(problem), context
+        assert 0 < plan.pieces * plan.piece_blocks < problem.k_blocks, context
+        assert 4 * math.prod(plan.workspace) <= 64 * 2**20, context
     if isinstance(plan, FewRowsPlan):
         assert problem.a.k_major and problem.m <= plan.tile_m, context
         assert 1 <= plan.split <= min(8, problem.k_blocks), context
@@ -110,7 +118,7 @@ def test_the_choice_is_a_candidate_and_depends_on_nothing_else(device):
 def test_batch_invariance_takes_the_hopper_family(device):
     for problem in problems(100):
         plan = choose_plan(problem, device, batch_invariant=True)
-        assert isinstance(plan, HopperPlan), problem
+        assert plan.family == "hopper", problem
         assert_can_run(problem, plan, device)
 
 
@@ -118,7 +126,7 @@ def test_batch_invariance_takes_the_hopper_family(device):
 def test_a_limit_on_multiprocessors_takes_the_hopper_family(max_sms):
     for problem in problems(100):
         plan = choose_plan(problem, H100, max_sms=max_sms)
-        assert isinstance(plan, HopperPlan), problem
+        assert plan.family == "hopper", problem
         assert_can_run(problem, plan, Device(90, max_sms))
 
 
@@ -138,6 +146,12 @@ def test_true_f32_stays_off_the_tensor_cores(device):
     for problem in problems(200):
         if problem.a.type == "f32":
             assert choose_plan(dataclasses.replace(problem, true_f32=True), device) == SIMT
+
+
+@pytest.mark.parametrize("sizes", [(768, 768, 32768), (256, 256, 65536), (768, 3072, 16384)])
+def test_a_long_sum_with_few_tiles_is_split(sizes):
+    sides = Side("bf16", k_major=False), Side("bf16", k_major=False)
+    assert isinstance(choose_plan(Problem(1, *sizes, *sides, "bf16"), H100), SplitPlan)
 
 
 def test_planning_is_quick():

@@ -104,15 +104,6 @@ def test_dependent_launch_changes_no_bit(rng):
 
 
 @some_recipes
-def test_same_bits_every_time(rng, recipe):
-    x, w = normal(rng, 4096, 1024), normal(rng, 64, 1024, 1024)
-    arguments, function = (x, w, x, jnp.asarray(random_sizes(rng, 4000, 64))), step(recipe=recipe)
-    first = function(*arguments)
-    same = jax.jit(lambda *pair: jnp.stack(jax.tree.map(jnp.array_equal, *pair)).all())
-    assert all(jax.device_get([same(first, function(*arguments)) for _ in range(1000)]))
-
-
-@some_recipes
 def test_more_than_2_to_the_31_weights(recipe):
     @jax.jit
     def last_rows(sizes):

@@ -78,6 +78,19 @@ struct GroupView {
   int rows;
 };
 
+// The last `tiles` of the order each give `pieces` pieces, of so many `blocks` of K, to the grid's
+// first clusters, the `helpers`. See split_k.cuh.
+struct Split {
+  Divisor tiles;
+  int pieces;
+  int blocks;
+  int helpers;
+  float* sums;
+};
+
+// A warp's sums for one piece are followed by a line of this many floats, which holds their flag.
+constexpr int kFlagFloats = 32;
+
 // result[batch, a.rows, b.rows] = a * b^T
 struct GemmArguments {
   TensorMap a_map;
@@ -85,11 +98,13 @@ struct GemmArguments {
   TensorMap result_map;
   TileOrder order;
   int k_blocks;
+  int a_bytes;  // how much the Hopper kernel loads of a's tile
   OperandView a;
   OperandView b;
   void* result;
   HeadStart head_start;
   GroupView groups;
+  Split split;
 };
 
 // A fused layer has no batch. Whatever its description does not ask for is unset.

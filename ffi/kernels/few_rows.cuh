@@ -14,6 +14,7 @@
 #include "few_rows_epilogue.cuh"
 #include "gating.cuh"
 #include "mainloop.cuh"
+#include "scale_loading.cuh"
 #include "token_quantizer.cuh"
 
 namespace mircuda {
@@ -109,6 +110,7 @@ struct FewRows {
       }
     }
     __syncthreads();
+    if (kSplit > 1 && warp == 0 && elect_one()) open_inbox(storage);
     // No block sends before all have set up their barriers; the wait comes much later.
     if constexpr (kSplit > 1) cluster_arrive();
     wait_for_previous_kernel();
@@ -154,15 +156,15 @@ struct FewRows {
   }
 
   static __forceinline__ void init_barriers(Storage& storage) {
-    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * Quantizer::kTeamWarps,
-                          kMultiplyingWarps);
+    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * kTokens, kMultiplyingWarps);
     if (kQuantizes && lane_index() < kStages) storage.raw_full[lane_index()].init(1);
-    if (kSplit > 1 && lane_index() == 0) {
-      int owned = ceil_div(kPieces - rank(), kSplit);
-      storage.inbox_full.init(1);
-      storage.inbox_full.arrive_expecting(owned * kSplit * kWeights * 32 * sizeof(float4));
-    }
+    if (kSplit > 1 && lane_index() == 0) storage.inbox_full.init(1);
     publish_barriers();
+  }
+
+  static __forceinline__ void open_inbox(Storage& storage) {
+    int owned = ceil_div(kPieces - rank(), kSplit);
+    storage.inbox_full.arrive_expecting(owned * kSplit * kWeights * 32 * sizeof(float4));
   }
 
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage,
@@ -203,7 +205,7 @@ struct FewRows {
                      storage.token_scales[stage], warp % Quantizer::kTeamWarps);
       publish_shared_stores();
       __syncwarp();
-      if (lane_index() == 0) storage.barriers.full[stage].arrive();
+      if (Quantizer::writes_a_scale()) storage.barriers.full[stage].arrive();
     }
   }
 

@@ -39,9 +39,9 @@ __forceinline__ void prefetch_weights(const ArgumentsFor<Config>& arguments, int
 }
 
 // The second half of the quads streams the up projection's scales, which lie as the gate's do.
-template <int Columns>
-struct GatedBlockScaled : BlockScaled<Columns, 2> {
-  using Base = BlockScaled<Columns, 2>;
+template <int Columns, bool Bulk>
+struct GatedBlockScaled : BlockScaled<Columns, Bulk, 2> {
+  using Base = BlockScaled<Columns, Bulk, 2>;
   static constexpr int kHalf = Base::kRuns / 2;
 
   const OperandView& up;
@@ -52,14 +52,14 @@ struct GatedBlockScaled : BlockScaled<Columns, 2> {
   static __forceinline__ bool is_up() { return lane_index() / 4 >= kHalf; }
 
   __forceinline__ void start(const Tile& tile) {
-    RowScaled::start(tile);
+    Base::Rows::start(tile);
     int row = tile.b_row + lane_index() / 4 % kHalf * Base::kRun;
     this->runs.offset = scale_offset(this->b, is_up() ? matrix_of(up, 0) : tile.b_matrix, row);
     fetch_runs(tile.k_begin, tile);
   }
 
   __forceinline__ void fetch(int k, const Tile& tile) {
-    RowScaled::fetch(k, tile);
+    Base::Rows::fetch(k, tile);
     fetch_runs(k, tile);
   }
 

@@ -1,7 +1,7 @@
 // The Hopper product: persistent, warp-specialised, on TMA and wgmma.
 //
 // A block has tile_m / 64 warpgroups that multiply, then one that loads: its first warp drives TMA
-// and its second copies column scales, where the scaling wants them. In a ragged product
+// and its second copies the column scales that TMA cannot. In a ragged product
 // its third finds the tiles and its fourth zeroes unused rows. Blocks that are neighbours in a
 // cluster share their operand tiles by multicast.
 #pragma once
@@ -9,21 +9,25 @@
 #include "fused_epilogue.cuh"
 #include "gating.cuh"
 #include "mainloop.cuh"
+#include "scale_loading.cuh"
 
 namespace mircuda {
 
-template <class Config, class Scheduler = DenseScheduler<Config::tile_m, WeightPart<Config>::kRows,
-                                                         Config::cluster_m, Config::cluster_n>>
+template <class Config, bool Ragged, int Columns = WeightPart<Config>::kRows>
+using EpilogueFor = Choose<
+    Config::fused, FusedEpilogue<Config, Columns>,
+    StoreEpilogue<Config::result, Columns, Config::store_buffers, Config::aligned_result, Ragged>>;
+
+template <class Config,
+          class Scheduler = DenseScheduler<Config::tile_m, WeightPart<Config>::kRows,
+                                           Config::cluster_m, Config::cluster_n>,
+          class Epilogue = EpilogueFor<Config, Scheduler::kRagged>>
 struct Hopper {
-  static constexpr int kColumns = WeightPart<Config>::kRows;  // of the result, in a tile
   static constexpr bool kHasGatedRuns = Config::gated && Config::scaling == block_scaled;
 
   using Arguments = ArgumentsFor<Config>;
-  using Scaling = Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n>,
-                         ScalingFor<Config::scaling, Config::tile_n>>;
-  using Epilogue = Choose<Config::fused, FusedEpilogue<Config, kColumns>,
-                          StoreEpilogue<Config::result, kColumns, Config::store_buffers,
-                                        Config::aligned_result, Scheduler::kRagged>>;
+  using Scaling = Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n, Config::bulk_scales>,
+                         ScalingFor<Config::scaling, Config::tile_n, Config::bulk_scales>>;
   using ATile = OperandTile<Config::a, Config::tile_m, Config::a_k_major>;
   using BTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
 
@@ -41,18 +45,21 @@ struct Hopper {
 
   // What the registers allow, for FP8; see Mainloop::promote_blocks.
   static constexpr bool kOverlaps = Config::tile_n <= 128;
+  static constexpr bool kCopiesScales = Scaling::kStaged && !Scaling::kBulk;
+  static_assert(!(Config::gated && Scaling::kStaged && Scaling::kBulk));
+
+  using Stages = Ring<kStages, kBlocks>;
+  using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true>;
 
   struct Storage {
     ATile a[kStages];
     BTile b[kStages];
     typename Epilogue::WarpStorage stores[kMultiplyingWarps];
-    alignas(16) float column_scales[Scaling::kStaged ? kStages : 1][Config::tile_n];
+    alignas(16) typename Loop::StageScales scales[Scaling::kStaged || Scaling::kBulk ? kStages : 1];
     Barriers<kStages> barriers;
     [[no_unique_address]] typename Scheduler::Storage scheduler;
   };
   static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
-
-  using Stages = Ring<kStages, kBlocks>;
 
   static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
@@ -64,9 +71,9 @@ struct Hopper {
       if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
     }
     if (warp == kMultiplyingWarps + 1) {
-      storage.barriers.init(Scaling::kStaged ? 1 + 32 : 1, kMultiplyingWarps * kBlocks);
+      storage.barriers.init(kCopiesScales ? 1 + 32 : 1, kMultiplyingWarps * kBlocks);
       if constexpr (Scheduler::kRagged) {
-        storage.scheduler.init((kMultiplyingWarps + Scaling::kStaged) * 32 + 1);
+        storage.scheduler.init((kMultiplyingWarps + kCopiesScales) * 32 + 1);
       }
       publish_barriers();
     }
@@ -82,7 +89,7 @@ struct Hopper {
     if (warp >= kMultiplyingWarps) {
       if constexpr (kGroups > 1) give_up_registers<kLoaderRegisters>();
       if (warp == kMultiplyingWarps && elect_one()) load_operands(arguments, storage);
-      if constexpr (Scaling::kStaged) {
+      if constexpr (kCopiesScales) {
         if (warp == kMultiplyingWarps + 1) load_scales(arguments, storage);
       }
       if constexpr (Scheduler::kRagged) {
@@ -131,10 +138,19 @@ struct Hopper {
     Scheduler tiles = scheduler(arguments, storage, Readers::thread);
     int up = up_matrix<Config>(arguments);
     for (Tile tile; tiles.next(tile);) {
+      BulkScales<Config::tile_m> a_scales{arguments.a, tile.a_matrix, tile.a_row};
+      BulkScales<Config::tile_n> b_scales{arguments.b, tile.b_matrix, tile.b_row};
+      int bytes = arguments.a_bytes + sizeof(BTile);
+      if constexpr (Scaling::kBulk) bytes += a_scales.bytes + Scaling::kStaged * b_scales.bytes;
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
-        ring.full().arrive_expecting(sizeof(ATile) + sizeof(BTile));
+        ring.full().arrive_expecting(bytes);
+        if constexpr (Scaling::kBulk) {
+          float* scales = storage.scales[ring.stage];
+          a_scales.load(scales + Loop::kFirstRowScale, k, ring.full());
+          if constexpr (Scaling::kStaged) b_scales.load(scales, k, ring.full());
+        }
         storage.a[ring.stage].template load_share<Config::cluster_n>(
             arguments.a_map, corner<ATile>(tile, tile.a_row, k, tile.a_matrix), ring.full(),
             Reuse::likely, column, row_blocks);
@@ -165,10 +181,9 @@ struct Hopper {
     Scheduler tiles = scheduler(arguments, storage);
     for (Tile tile; tiles.next(tile);) {
       if constexpr (Config::gated) {
-        stage_column_scales<Scaling, true>(storage.column_scales, arguments.b, tile, ring,
-                                           &arguments.up);
+        stage_column_scales<Scaling, true>(storage.scales, arguments.b, tile, ring, &arguments.up);
       } else {
-        stage_column_scales<Scaling>(storage.column_scales, arguments.b, tile, ring);
+        stage_column_scales<Scaling>(storage.scales, arguments.b, tile, ring);
       }
     }
     wait_for_copies();
@@ -192,8 +207,7 @@ struct Hopper {
   }
 
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
-    Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true> loop{
-        storage.a, storage.b, storage.column_scales, scaling(arguments), {storage.barriers}};
+    Loop loop{storage.a, storage.b, storage.scales, scaling(arguments), {storage.barriers}};
     Epilogue epilogue{arguments, storage.stores[warp_index()]};
     Scheduler tiles = scheduler(arguments, storage);
     Tile tile;
@@ -211,7 +225,7 @@ struct Hopper {
         Tile finished = tile;
         more = next_tile();
         epilogue.store(sum, finished);
-      } else {
+      } else if constexpr (Scheduler::kRagged) {
         has_depth(tile) ? loop.skip(tile) : epilogue.store({}, tile);
         more = next_tile();
       }

@@ -138,6 +138,15 @@ __forceinline__ void tma_multicast(void* target, const TensorMap& map, Corner at
       : "memory");
 }
 
+// A run of memory, which needs no map. Its two addresses and its size are multiples of 16 bytes.
+__forceinline__ void bulk_load(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 __forceinline__ void tma_store(const TensorMap& map, Corner at, const void* source) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
@@ -166,6 +175,27 @@ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "
 
 __forceinline__ void prefetch_to_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+// Whoever reads this value with `load_acquiring` then sees all that this thread has seen.
+__forceinline__ void store_releasing(unsigned long long* target, unsigned long long value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
+}
+
+__forceinline__ unsigned long long load_acquiring(const unsigned long long* source) {
+  unsigned long long value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+  return value;
+}
+
+// Past the multiprocessor's own cache, which has little room beside the stages.
+__forceinline__ float4 load_from_l2(const float4* source) {
+  float4 value;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "l"(source)
+               : "memory");
+  return value;
 }
 
 // Stores 16 bytes in another block of the cluster, and counts them on that block's barrier.

@@ -13,10 +13,13 @@ struct Mainloop {
   static constexpr int kColumns = BTile::kRows;
   using Sum = float[kColumns / 2];
   using Factors = typename Scaling::Factors;
+  // The columns' scales come first, and then the rows'.
+  static constexpr int kFirstRowScale = Scaling::kStaged ? kColumns : 0;
+  using StageScales = float[Scaling::kBulk ? kFirstRowScale + ATile::kRows : kColumns];
 
   const ATile* a_tiles;
   const BTile* b_tiles;
-  const float (*staged)[kColumns];
+  const StageScales* staged;
   Scaling scaling;
   Ring ring;
   Descriptor a = settled(a_tiles->descriptor(warp_index() / 4 * 64));
@@ -147,6 +150,10 @@ struct Mainloop {
         }
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
+        if constexpr (Scaling::kBulk) {
+          if (part == 0)
+            factors[block].rows = staged_row_scales(staged[ring.stage] + kFirstRowScale);
+        }
         if (part == kParts - 1) {
           ring.advance();
           next = after(block);
@@ -159,7 +166,10 @@ struct Mainloop {
       bool releases = part == kParts - 1 && !is_held;
       unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
       pin(partial[done % kSets]);
-      if (releases && !kReadsStage) ring.release(stages[block]);
+      if (releases && !kReadsStage) {
+        if constexpr (Scaling::kBulk) __syncwarp();
+        ring.release(stages[block]);
+      }
       Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],
                        staged[kReadsStage ? stages[block] : 0]);
       pin(sum);

@@ -1,5 +1,5 @@
 // How quantized operands' scales enter the sum. Here "rows" are wgmma's A side and "columns" its B
-// side. Scales may lie in any layout, with any alignment, so TMA does not move them.
+// side. Scales may lie in any layout, with any alignment.
 //
 // A scaling has these hooks:
 //   start(tile)                         finds a tile's scales, and fetches the first group's
@@ -9,7 +9,8 @@
 //   promote(sum, partial, first, ...)   adds one block's FP8 partial sums, for the columns from
 //                                       `first` on, to the f32 accumulators
 //   finish(sum, staged)                 after the last block
-// `staged` is the stage's copy of a scale for each column, if the scaling is `kStaged`.
+// `staged` is the stage's copy of a scale for each column, if the scaling is `kStaged`. If it is
+// `kBulk`, the stage has the rows' scales too, and the main loop puts those in the factors.
 #pragma once
 
 #include "scheduler.cuh"
@@ -73,9 +74,20 @@ __forceinline__ float2 staged_scales(const float* staged, int i) {
   return pair;
 }
 
+// The scales of this thread's two rows.
+__forceinline__ float2 staged_row_scales(const float* staged) {
+  float2 pair;
+  asm volatile("ld.shared.f32 %0, [%2]; ld.shared.f32 %1, [%2 + 32];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(shared_address(staged + accumulator_row()))
+               : "memory");
+  return pair;
+}
+
 // No scales. The other scalings inherit the hooks that they do not need.
 struct Unscaled {
   static constexpr bool kStaged = false;
+  static constexpr bool kBulk = false;
   static constexpr bool kFinishes = false;  // if so, only the last block's stage has scales
 
   struct Factors {};
@@ -100,6 +112,7 @@ struct Unscaled {
 };
 
 // What the two scalings with a scale for each row in every block share.
+template <bool Bulk>
 struct RowScaled : Unscaled {
   ScaleStream rows[2];
 
@@ -125,10 +138,20 @@ struct RowScaled : Unscaled {
   }
 };
 
+template <>
+struct RowScaled<true> : Unscaled {
+  static constexpr bool kBulk = true;
+
+  __forceinline__ float2 factors(int) const { return {}; }
+};
+
 // In every block, a scale for each row and one for each 128 columns: one FMA per accumulator.
 // The tile's columns come from so many `Weights`; see gating.cuh.
-template <int Columns, int Weights = 1>
-struct BlockScaled : RowScaled {
+template <int Columns, bool Bulk, int Weights = 1>
+struct BlockScaled : RowScaled<Bulk> {
+  using Rows = RowScaled<Bulk>;
+  using Rows::b;
+
   // The widest run of a tile's columns that never crosses a multiple of 128.
   static constexpr int kPart = Columns / Weights;
   static constexpr int kRun = kPart % 128 == 0 ? 128 : kPart % 64 == 0 ? 64 : 32;
@@ -143,22 +166,22 @@ struct BlockScaled : RowScaled {
   ScaleStream runs;
 
   __forceinline__ void start(const Tile& tile) {
-    RowScaled::start(tile);
+    Rows::start(tile);
     runs.start(b, tile.b_matrix, tile.b_row + min(lane_index() / 4, kRuns - 1) * kRun, tile);
   }
 
   __forceinline__ void fetch(int k, const Tile& tile) {
-    RowScaled::fetch(k, tile);
+    Rows::fetch(k, tile);
     runs.fetch(b.scales, k, tile);
   }
 
   __forceinline__ void next_group() {
-    RowScaled::next_group();
+    Rows::next_group();
     runs.next_group();
   }
 
   __forceinline__ Factors factors(int block) const {
-    Factors factors{RowScaled::factors(block)};
+    Factors factors{Rows::factors(block)};
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) factors.runs[run] = runs.of_quad(run, block);
     return factors;
@@ -177,14 +200,20 @@ struct BlockScaled : RowScaled {
 };
 
 // In every block, a scale for each row and each column: two operations per accumulator.
-struct ColumnScaled : RowScaled {
+template <bool Bulk>
+struct ColumnScaled : RowScaled<Bulk> {
   static constexpr bool kStaged = true;
 
-  using Factors = float2;
+  struct Factors {
+    float2 rows;
+  };
+
+  __forceinline__ Factors factors(int block) const { return {RowScaled<Bulk>::factors(block)}; }
 
   template <int Count>
   static __forceinline__ void promote(float* sum, const float (&partial)[Count], int first,
-                                      Factors rows, const float* staged) {
+                                      Factors factors, const float* staged) {
+    float2 rows = factors.rows;
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
       float2 columns = staged_scales(staged, first / 2 + i);
@@ -224,55 +253,9 @@ struct OuterScaled : Unscaled {
   }
 };
 
-template <ScalingKind Kind, int Columns>
-using ScalingFor = Choose<Kind == block_scaled, BlockScaled<Columns>,
-                          Choose<Kind == column_scaled, ColumnScaled,
+template <ScalingKind Kind, int Columns, bool Bulk = false>
+using ScalingFor = Choose<Kind == block_scaled, BlockScaled<Columns, Bulk>,
+                          Choose<Kind == column_scaled, ColumnScaled<Bulk>,
                                  Choose<Kind == outer_scaled, OuterScaled, Unscaled>>>;
-
-// The job of the warp that copies a tile's column scales into the stages; it arrives once for each
-// of its lanes. Every copy instruction slows the tensor cores a little, so scales that lie in
-// aligned runs of four are copied four at a time. If `Gated`, half are those of `up`.
-template <class Scaling, bool Gated = false, int Columns, class Ring>
-__forceinline__ void stage_column_scales(float (*staged)[Columns], const OperandView& b,
-                                         const Tile& tile, Ring& ring,
-                                         const OperandView* up = nullptr) {
-  constexpr int kPart = Columns / (1 + Gated);
-  // The offsets below are for b's matrix, and the two weights' scales lie alike.
-  const float* up_scales = nullptr;
-  if constexpr (Gated) {
-    up_scales = up->scales.data + (matrix_of(*up, 0) - tile.b_matrix) * b.scales.batch_stride;
-  }
-  auto copy_all = [&]<int Width>() {
-    constexpr int kCopies = ceil_div(kPart, 32 * Width);
-    int offsets[kCopies];
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      int column = tile.b_row + (i * 32 + lane_index()) * Width;
-      offsets[i] = scale_offset(b, tile.b_matrix, min(column, b.rows - Width));
-    }
-#pragma unroll 1
-    for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
-      ring.wait_until_empty();
-      if (!Scaling::kFinishes || k == tile.k_end - 1) {
-#pragma unroll 1
-        for (int part = 0; part <= Gated; ++part) {
-          const float* scales = (part ? up_scales : b.scales.data) + k * b.scales.k_stride;
-#pragma unroll
-          for (int i = 0; i < kCopies; ++i) {
-            int column = (i * 32 + lane_index()) * Width;
-            float* target = &staged[ring.stage][part * kPart + column];
-            if (column < kPart) copy_async<Width * 4>(target, scales + offsets[i]);
-          }
-        }
-      }
-      ring.full().arrive_after_copies();
-    }
-  };
-  if (kPart > 32 && b.scales.in_fours && (!Gated || up->scales.in_fours)) {
-    copy_all.template operator()<4>();
-  } else {
-    copy_all.template operator()<1>();
-  }
-}
 
 }  // namespace mircuda

@@ -49,17 +49,23 @@ struct DenseScheduler {
   static __forceinline__ int cluster_column() { return blockIdx.x % kBlocks / ClusterM; }
 
   __forceinline__ bool next(Tile& tile) {
+    if (index >= arguments.order.tiles) return false;
+    tile = tile_at(index);
+    index += gridDim.x / kBlocks;
+    return true;
+  }
+
+  __forceinline__ Tile tile_at(int place) const {
     const TileOrder& order = arguments.order;
-    if (index >= order.tiles) return false;
-    int batch = divide(index, order.per_batch);
-    int in_batch = index - batch * order.per_batch.value;
+    int batch = divide(place, order.per_batch);
+    int in_batch = place - batch * order.per_batch.value;
     int band = divide(in_batch, order.per_band);
     int in_band = in_batch - band * order.per_band.value;
     Divisor height = band < order.full_bands ? order.band_height : order.last_band_height;
     int column = divide(in_band, height);
     int row = band * order.band_height.value + in_band - column * height.value;
     if (band % 2) column = order.columns - 1 - column;
-    tile = {batch,
+    return {batch,
             matrix_of(arguments.a, batch),
             matrix_of(arguments.b, batch),
             min((row * ClusterM + cluster_row()) * TileM, order.last_row),
@@ -68,8 +74,6 @@ struct DenseScheduler {
             arguments.k_blocks,
             arguments.a.rows,
             true};
-    index += gridDim.x / kBlocks;
-    return true;
   }
 };
 

@@ -14,6 +14,9 @@ struct TokenQuantizer {
   static constexpr int kTeams = Tokens <= 16 ? 4 : 2;
   static constexpr int kWarps = kTeams * kTeamWarps;
 
+  // One lane for each token.
+  static __forceinline__ bool writes_a_scale() { return lane_index() % 4 == 0; }
+
   // `raw` has 128 values for each token; `codes` is a swizzled operand tile.
   static __forceinline__ void run(const Byte* raw, Byte* codes, float* scales, int warp_in_team) {
     using Round = Rounding<Storage, PowerOfTwo>;
@@ -35,7 +38,7 @@ struct TokenQuantizer {
     largest = max(largest, __shfl_xor_sync(~0u, largest, 2));
 
     float scale = Round::scale(largest);
-    if (lane_index() % 4 == 0) scales[token] = scale;
+    if (writes_a_scale()) scales[token] = scale;
     Divider divider = Round::divider(scale);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -29,8 +29,9 @@ struct Choice<false, Then, Else> {
 template <bool Condition, class Then, class Else>
 using Choose = typename Choice<Condition, Then, Else>::Result;
 
-// What every Config starts from. The description of a fused layer replaces these, and adds `tail`.
-struct Unfused {
+// The constants that a description may leave out. That of a fused layer also adds `tail`.
+struct DefaultConfig {
+  static constexpr bool bulk_scales = false;
   static constexpr bool fused = false;
   static constexpr bool gated = false;
   static constexpr bool keeps_products = false;
