@@ -31,6 +31,8 @@ _FEW_ROWS = (8, 16, 32, 64, 128)
 MOST_ROWS_TO_QUANTIZE = 32
 SPLIT_TILES = ((64, 64), (128, 128), (128, 192), (128, 256))
 _MOST_PIECES = 15
+_LEAST_SPLIT_GAIN = 0.005  # less is not worth a workspace and another kernel
+_VARIANT = {"block_scaled": 1, "column_scaled": 1}
 
 _Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
 
@@ -91,8 +93,9 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
 
 def _takes_bulk_scales(problem: Problem, tile_m: int, tile_n: int) -> bool:
     """Large tiles lack the shared-memory cycles for a warp's own loads, and small ones a stage."""
-    has_two_runs = problem.weights == 2 and problem.scaling == "column_scaled"
-    return problem.scales_in_runs and tile_m * tile_n > 128 * 128 and not has_two_runs
+    if problem.fusion and problem.scaling == "column_scaled":
+        return False  # the registers go to the epilogue
+    return problem.scales_in_runs and tile_m * tile_n > 128 * 128 and _VARIANT[problem.scaling]
 
 
 def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan | None:
@@ -112,8 +115,10 @@ def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan
         blocks = int((problem.k_blocks - turns * handover) / (turns + pieces))
         if blocks >= 2:
             plans.append(SplitPlan.of(plan, tiles, helpers, pieces, blocks))
-    best = min(plans, key=lambda plan: _costs.microseconds(problem, plan, device))
-    return best if isinstance(best, SplitPlan) else None
+    times = {each: _costs.microseconds(problem, each, device) for each in plans}
+    best = min(plans, key=times.__getitem__)
+    pays = times[best] < (1 - _LEAST_SPLIT_GAIN) * times[plan]
+    return best if isinstance(best, SplitPlan) and pays else None
 
 
 def _has_few_rows(problem: Problem) -> bool:

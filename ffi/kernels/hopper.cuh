@@ -46,7 +46,7 @@ struct Hopper {
   // What the registers allow, for FP8; see Mainloop::promote_blocks.
   static constexpr bool kOverlaps = Config::tile_n <= 128;
   static constexpr bool kCopiesScales = Scaling::kStaged && !Scaling::kBulk;
-  static_assert(!(Config::gated && Scaling::kStaged && Scaling::kBulk));
+  static_assert(!(Config::fused && Scaling::kStaged && Scaling::kBulk));
 
   using Stages = Ring<kStages, kBlocks>;
   using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true>;

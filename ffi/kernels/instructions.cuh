@@ -90,6 +90,14 @@ __forceinline__ void sync_first_threads() {
   asm volatile("barrier.cta.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
+// A branch that is never taken, across which ptxas moves nothing. It must not know `natural`.
+__forceinline__ void keep_order(int natural) {
+  asm volatile(
+      "{ .reg .pred p; setp.lt.s32 p, %0, 0;\n"
+      "again: @p nanosleep.u32 0; @p bra.uni again; }" ::"r"(natural)
+      : "memory");
+}
+
 template <int Registers>
 __forceinline__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

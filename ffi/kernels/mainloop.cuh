@@ -125,6 +125,16 @@ struct Mainloop {
     }
   }
 
+  // What a part's promotion wants from the stage is loaded while its wgmma run. Left alone, ptxas
+  // puts the loads and their first use among those, and the tensor cores wait for shared memory.
+  __forceinline__ void read_stage(Factors& factors, int first) const {
+    if constexpr (Scaling::kBulk) {
+      if ((first == 0 || Scaling::kStaged) && (Scaling::kVariant & 2)) keep_order(ring.stage);
+      if (first == 0) factors.rows = staged_row_scales(staged[ring.stage] + kFirstRowScale);
+      if constexpr (Scaling::kStaged) Scaling::read_ahead(factors, first, staged[ring.stage]);
+    }
+  }
+
   // Takes `Blocks` blocks. Past 192 columns the partial sums
   // fit the registers only half at a time. While one warpgroup adds, another keeps the tensor cores
   // busy; with `Overlap`, which takes a second set of registers, its own next block does.
@@ -150,10 +160,7 @@ struct Mainloop {
         }
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
-        if constexpr (Scaling::kBulk) {
-          if (part == 0)
-            factors[block].rows = staged_row_scales(staged[ring.stage] + kFirstRowScale);
-        }
+        read_stage(factors[block], part * kWidth);
         if (part == kParts - 1) {
           ring.advance();
           next = after(block);
