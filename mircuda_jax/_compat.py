@@ -262,28 +262,6 @@ def safe_to_update(results: Any) -> Any:
     return jax.lax.optimization_barrier(results)
 
 
-def producer(value: Any, name: str) -> Any:
-    """The StableHLO operation called `name` that made `value`, if one did in this function."""
-    operation = getattr(value.owner, "operation", None)
-    return operation if operation is not None and operation.name == name else None
-
-
-def integers(operation: Any, attribute: str) -> tuple[int, ...]:
-    """An operation's array attribute."""
-    return tuple(mlir.ir.DenseI64ArrayAttr(operation.attributes[attribute]))
-
-
-def memory_order(value: Any) -> tuple[int, ...]:
-    """A value's axes from major to minor, looking through a transpose so that none is copied."""
-    while constraint := producer(value, "sdy.sharding_constraint"):
-        value = constraint.operands[0]
-    transpose = producer(value, "stablehlo.transpose")
-    if transpose is None:
-        return tuple(range(len(value.type.shape)))
-    permutation = integers(transpose, "permutation")
-    return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0]))
-
-
 def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:
     """What a newer JAX asks of a `dot_general` that we cannot honour, such as `reduction_order`."""
     known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
@@ -15,6 +14,7 @@ from mircuda_jax import _compat, _fused_cuda, _lowering, _plain_dot, _scaled_dot
 from mircuda_jax._bare_products import Parameters, as_equation, product_type
 from mircuda_jax._cut_blocks import with_whole_blocks
 from mircuda_jax._fused_dot import Layer, Tail, finish, fused_dot_p, unfused
+from mircuda_jax._in_place import append_stacks, find_stack, flips_of, use_stacks
 from mircuda_jax._lowering import Request
 from mircuda_jax._operands import Operand
 from mircuda_jax._partitioning import Partitioned, lower_partitioned
@@ -36,7 +36,7 @@ class FusedRequest(Request):
         return choose_fused(super().choose(obstacle), self.fusion, self.result, self.options)
 
 
-def merged_operands(layer: Layer, flips: Sequence[bool]) -> tuple[Operand, ...]:
+def _merged_operands(layer: Layer, flips: Sequence[bool]) -> tuple[Operand, ...]:
     """The tokens and each weight, as matrices that lie as they do in memory."""
     leaves, tree = jax.tree.flatten((layer.tokens, *layer.weights))
     return _scaled_dot.to_operands(tree, flips, *leaves)
@@ -70,12 +70,12 @@ def request(
 
 def _operand_shapes(avals: Sequence[_compat.Aval], tree: Any, flips: Sequence[bool]) -> Any:
     layer = tree.unflatten(_compat.shapes_of(avals))
-    return jax.eval_shape(functools.partial(merged_operands, flips=flips), layer)
+    return jax.eval_shape(functools.partial(_merged_operands, flips=flips), layer)
 
 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
     layer = parameters["tree"].unflatten(values)
-    flips = _scaled_dot.flips_of([layer.tokens, *layer.weights])
+    flips = flips_of([layer.tokens, *layer.weights])
     asked, choice = request(context.avals_in, flips, **parameters), None
     is_partitioned = _compat.is_partitioned(context)
     if not asked.is_empty and (is_partitioned or "cuda" in _compat.lowering_platforms(context)):
@@ -107,12 +107,12 @@ def _lower_partitioned(
     context, values, types = _compat.lower_first(context, values, early)
     structure: Any = jax.tree.structure(types)
     whole = structure.unflatten(values)
-    flips = _scaled_dot.flips_of([whole.tokens, *whole.weights])
+    flips = flips_of([whole.tokens, *whole.weights])
     factors = _scaled_dot.factors_of([types.tokens, *types.weights])
 
     def per_device(shard: Shard, *arrays: jax.Array) -> list[jax.Array]:
         layer, shape = structure.unflatten(arrays), shard.result_shape()
-        tokens, *weights = merged_operands(layer, flips)
+        tokens, *weights = _merged_operands(layer, flips)
         if tokens.format is not None:
             tokens, *weights = with_whole_blocks(shard, [tokens, *weights], factors, options)
         choice = dataclasses.replace(asked, a=tokens, b=weights[0]).choose()
@@ -148,32 +148,17 @@ def _lower_on_one_device(
 ) -> Any:
     tree, count = parameters["tree"], len(values)
     _, *shapes = _operand_shapes(context.avals_in, tree, flips)
+    given, types = tree.unflatten(values).weights, tree.unflatten(context.avals_in).weights
     stacks = [
-        _lowering.find_stack(
-            context.replace(avals_in=jax.tree.leaves(avals)),
-            jax.tree.leaves(weight),
-            dataclasses.replace(asked, b=shape),
-            choice,
-        )
-        for weight, avals, shape in zip(
-            tree.unflatten(values).weights,
-            tree.unflatten(context.avals_in).weights,
-            shapes,
-            strict=True,
-        )
+        find_stack(shape, jax.tree.leaves(weight), jax.tree.leaves(avals)[-1], choice)
+        for shape, weight, avals in zip(shapes, given, types, strict=True)
     ]
-    for stack in filter(None, stacks):
-        values = [*values, *stack.values]
-        context = context.replace(avals_in=[*context.avals_in, *stack.avals])
+    context, values = append_stacks(context, values, stacks)
 
     def on_cuda(*arrays: jax.Array) -> list[jax.Array]:
-        layer, rest = tree.unflatten(arrays[:count]), iter(arrays[count:])
-        tokens, *weights = merged_operands(layer, flips)
-        indices: list[Any] = [None] * len(weights)
-        for i, stack in enumerate(stacks):
-            if stack is not None:
-                weights[i] = jax.tree.map(lambda _: next(rest), weights[i])
-                indices[i] = next(rest) if stack.start is None else jnp.int32(stack.start)
+        layer = tree.unflatten(arrays[:count])
+        tokens, *weights = _merged_operands(layer, flips)
+        weights, indices = use_stacks(weights, stacks, arrays[count:])
         results = _fused_cuda.layer(
             tokens, weights, layer.bias, layer.residual, choice, asked.options, indices
         )

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
 from mircuda_jax import _compat, _cuda, _reference
+from mircuda_jax._in_place import append_stacks, find_stack, use_stacks
 from mircuda_jax._operands import Operand, result_shape
 from mircuda_jax._options import Options
 from mircuda_jax._partitioning import by_platform, is_unreduced, lower_as_unreduced, obstacle
@@ -113,18 +113,15 @@ def lower_on_one_device(
 ) -> Any:
     """Lowers a product whose inputs `to_operands` flattens, `b`'s arrays being the last of them."""
     (result,) = context.avals_out
-    count = len(values)
-    stack = find_stack(context, values, request, choice)
-    if stack is not None:
-        values = [*values, *stack.values]
-        context = context.replace(avals_in=[*context.avals_in, *stack.avals])
+    count, stack = len(values), None
+    if request.b_is_a_reshape:
+        of_b = values[-len(jax.tree.leaves(request.b)) :]
+        stack = find_stack(request.b, of_b, context.avals_in[-1], choice)
+    context, values = append_stacks(context, values, [stack])
 
     def on_cuda(*arrays: jax.Array) -> jax.Array:
         a, b = to_operands(*arrays[:count])
-        index = None
-        if stack is not None:
-            b = jax.tree.unflatten(jax.tree.structure(b), arrays[count : count + stack.leaves])
-            index = arrays[-1] if stack.start is None else jnp.int32(stack.start)
+        (b,), (index,) = use_stacks([b], [stack], arrays[count:])
         y = _cuda.product(a, b, request.dtype, choice, request.options, index)
         return y.reshape(result.shape)
 
@@ -141,60 +138,3 @@ def _report_fallback(request: Request, reason: NoKernel) -> None:
         raise FallbackError(message) from None
     if request.options.fallback == "warn":
         warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
-def is_transpose(matrices: Any, ranks: tuple[int, int] = (1, 1)) -> bool:
-    """Whether a value's last two groups of axes, of so many each, lie swapped in memory."""
-    shape = matrices.type.shape
-    spread = [axis for axis in _compat.memory_order(matrices) if shape[axis] != 1]
-    first, second = len(shape) - sum(ranks), len(shape) - ranks[1]
-    is_matrix = any(axis >= second for axis in spread)
-    return is_matrix and first <= spread[-1] < second
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stack:
-    """The stacks that `b`'s `leaves` arrays were sliced from, then the index unless `start` is."""
-
-    values: list[Any]
-    avals: list[_compat.Aval]
-    leaves: int
-    start: int | None
-
-
-def find_stack(
-    context: mlir.LoweringRuleContext, values: Sequence[Any], request: Request, choice: Choice
-) -> _Stack | None:
-    """Finds whether `b` is `stack[i]`, which XLA would copy out before a custom call."""
-    matrices = jax.tree.leaves(request.b)
-    if request.b.batch or not request.b_is_a_reshape or not _cuda.reads_in_place(request.b, choice):
-        return None
-    stacks, avals, starts = [], [], []
-    like = context.avals_in[-1]
-    for value, matrix in zip(values[-len(matrices) :], matrices, strict=True):
-        while reshape := _compat.producer(value, "stablehlo.reshape"):
-            value = reshape.operands[0]
-        if cut := _compat.producer(value, "stablehlo.dynamic_slice"):
-            starts.append(cut.operands[1])
-        elif cut := _compat.producer(value, "stablehlo.slice"):
-            starts.append(_compat.integers(cut, "start_indices")[0])
-        else:
-            return None
-        shape = tuple(cut.operands[0].type.shape)
-        if shape[1:] != matrix.shape or tuple(value.type.shape) != (1, *matrix.shape):
-            return None
-        stacks.append(cut.operands[0])
-        avals.append(_compat.reshaped(like, shape, matrix.dtype))
-    start = starts[0]
-    if any(type(other) is not type(start) or other != start for other in starts):
-        return None
-    if isinstance(start, int):
-        return _Stack(stacks, avals, len(stacks), start)
-    if str(start.type) != "tensor<i32>":
-        return None
-    return _Stack(
-        [*stacks, start],
-        [*avals, _compat.reshaped(like, (), np.dtype(np.int32))],
-        len(stacks),
-        None,
-    )

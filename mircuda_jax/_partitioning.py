@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 
 from mircuda_jax import _compat, _unreduced
 from mircuda_jax._callback import lower_with_callback
+from mircuda_jax._in_place import memory_order
 from mircuda_jax._resharding import Mesh, Names, Spec, as_partition_spec, follow, route
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Placed, Rule, Split, choose_split, plain_axes
@@ -96,7 +97,7 @@ def _for_travel(context: mlir.LoweringRuleContext, value: Any, aval: _compat.Ava
 
     def convert(x: jax.Array) -> jax.Array:
         x = lax.bitcast_convert_type(x, np.uint8) if is_widened else x
-        return x.transpose(_compat.memory_order(value))
+        return x.transpose(memory_order(value))
 
     def lower() -> Any:
         _, (result,), type = _compat.lower_first(context.replace(avals_in=[aval]), [value], convert)
@@ -108,7 +109,7 @@ def _for_travel(context: mlir.LoweringRuleContext, value: Any, aval: _compat.Ava
 def _lower(
     context: mlir.LoweringRuleContext, values: Sequence[Any], operation: Partitioned
 ) -> Sequence[Any]:
-    orders = list(map(_compat.memory_order, values))
+    orders = list(map(memory_order, values))
     dtypes = [x.dtype for x in _compat.shapes_of(context.avals_in)]
     travelling = map(functools.partial(_for_travel, context), values, context.avals_in)
     values, avals = zip(*travelling, strict=True)

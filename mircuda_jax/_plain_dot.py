@@ -14,6 +14,7 @@ from jax.extend.core.primitives import dot_general_p
 from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _unreduced
+from mircuda_jax._in_place import memory_order
 from mircuda_jax._lowering import Request, choose_or_report, device_product, lower_on_one_device
 from mircuda_jax._operands import Operand, flatten, split_axes
 from mircuda_jax._options import Options
@@ -90,7 +91,7 @@ def _rule(avals: Sequence[_compat.Aval], *, dimension_numbers: Any, **_: Any) ->
 def _lower(
     context: mlir.LoweringRuleContext, *values: Any, options: Options, **parameters: Any
 ) -> Any:
-    orders = list(map(_compat.memory_order, values))
+    orders = list(map(memory_order, values))
     asked = request(context.avals_in, context.avals_out[0], orders, options=options, **parameters)
     choice = choose_or_report(context, asked)
     if choice is None:

@@ -23,7 +23,8 @@ from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _cuda, _reference
 from mircuda_jax._cut_blocks import Factors, quantize_shard
-from mircuda_jax._lowering import is_transpose, lower_by_platform, partitioning_obstacle
+from mircuda_jax._in_place import is_transpose
+from mircuda_jax._lowering import lower_by_platform, partitioning_obstacle
 from mircuda_jax._operands import Format, Operand, block_counts, swap_trailing
 from mircuda_jax._options import Options
 from mircuda_jax._partitioning import Partitioned, follow_types, lower_partitioned

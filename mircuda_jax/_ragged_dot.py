@@ -19,13 +19,14 @@ from jax.interpreters import ad, batching, mlir
 
 from mircuda_jax import _compat, _ragged_cuda, _ragged_reference, _ragged_shards
 from mircuda_jax._groups import Groups, is_along_rows, ragged_shape
+from mircuda_jax._in_place import flips_of
 from mircuda_jax._lowering import Request, choose_or_report, lower_by_platform
 from mircuda_jax._operands import Operand
 from mircuda_jax._options import Options
 from mircuda_jax._partitioning import Partitioned, lower_partitioned
 from mircuda_jax._problems import NoKernel
 from mircuda_jax._recipes import Recipe
-from mircuda_jax._scaled_dot import flips_of, quantized_early
+from mircuda_jax._scaled_dot import quantized_early
 from mircuda_jax._shard import Shard
 
 ragged_dot_p = core.Primitive("mircuda_ragged_dot")

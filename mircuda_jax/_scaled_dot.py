@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir
 
 from mircuda_jax import _compat, _lowering, _reference, _unreduced
 from mircuda_jax._cut_blocks import Factors, with_whole_blocks
+from mircuda_jax._in_place import flips_of
 from mircuda_jax._lowering import Request
 from mircuda_jax._operands import Operand, covers, result_shape
 from mircuda_jax._options import Options
@@ -50,11 +51,6 @@ def scaled_dot(a: Operand, b: Operand, dtype: Any, context: Context) -> jax.Arra
 def _result_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context) -> Any:
     shape = result_shape(*tree.unflatten(avals))
     return _compat.reshaped(avals[0], shape, dtype, context.sharding)
-
-
-def flips_of(operands: Sequence[Operand]) -> list[bool]:
-    """For operands that hold MLIR values: whether each is a transpose of what lies in memory."""
-    return [_lowering.is_transpose(x.values, x.ranks(x.k_major)) for x in operands]
 
 
 def to_operands(tree: Any, flips: Sequence[bool], *arrays: jax.Array) -> tuple[Operand, ...]:
