@@ -20,9 +20,15 @@ from jax.interpreters import ad, batching
 from mircuda_jax import _compat, _steps
 from mircuda_jax._activations import Unfusable
 from mircuda_jax._bare_products import Parameters, TracedProduct, multiply, product_type
-from mircuda_jax._fused_tangents import differentiate, is_live
+from mircuda_jax._fused_tangents import differentiate
 from mircuda_jax._operands import Operand
 from mircuda_jax._steps import Step
+from mircuda_jax._transforms import (
+    is_live,
+    mapped_in_front,
+    mapped_size,
+    zero_tangent,
+)
 
 fused_dot_p = core.Primitive("mircuda_fused_dot")
 fused_dot_p.multiple_results = True
@@ -128,7 +134,7 @@ def _jvp(
     _, dy = jax.jvp(of_live, [{i: inputs[i] for i in live}], [live])
     if not keeps:
         return [y], [dy]
-    zero = ad.Zero(jax.typeof(products[0]).to_tangent_aval())
+    zero = zero_tangent(products[0])
     return [y, *products], [dy, *(zero if t is None else t for t in tangents)]
 
 
@@ -149,7 +155,7 @@ def _batch(
     leaves: Any, axes: Any, *, tree: Any, product: Parameters, tail: Tail, keeps: bool
 ) -> Any:
     """More tokens for the same weights are more rows. Anything else is no longer one layer."""
-    size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+    size = mapped_size(leaves, axes)
     layer, mapped = tree.unflatten(leaves), tree.unflatten(axes)
 
     def apart(*leaves: Any) -> list[jax.Array]:
@@ -160,9 +166,7 @@ def _batch(
 
     taller = None
     if jax.tree.leaves(mapped.tokens) and not jax.tree.leaves((mapped.weights, mapped.bias)):
-        pairs = zip(jax.tree.leaves(layer.tokens), axes, strict=False)
-        moved = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
-        tokens = jax.tree.unflatten(jax.tree.structure(layer.tokens), moved)
+        tokens = mapped_in_front(layer.tokens, axes[: len(jax.tree.leaves(layer.tokens))], size)
         over_tokens = jax.vmap(functools.partial(multiply, product=product), (0, None))
         with contextlib.suppress(Unfusable):
             taller = TracedProduct(over_tokens, tokens, layer.weights[0])

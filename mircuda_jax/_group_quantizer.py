@@ -18,9 +18,13 @@ from mircuda_jax._lowering import lower_by_platform, partitioning_obstacle
 from mircuda_jax._operands import Format, Operand
 from mircuda_jax._options import Options
 from mircuda_jax._partitioning import Partitioned, lower_partitioned
-from mircuda_jax._ragged_dot import one_at_a_time
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Axis, Rule
+from mircuda_jax._transforms import (
+    added,
+    is_live,
+    one_at_a_time,
+)
 
 # x and the groups -> values and scales of x in `straight`, then of x.T, padded, in `transposed`.
 quantize_groups_p = core.Primitive("mircuda_quantize_groups")
@@ -105,12 +109,12 @@ def _transpose(
     types = _ragged_reference.copy_types(x.aval, groups, straight, transposed)
     parts = []
     for copy in jax.tree.unflatten(jax.tree.structure(types), cotangents):
-        if copy and type(copy.values) is not ad.Zero:
+        if copy and is_live(copy.values):
             how = {"format": copy.format, "dtype": x.aval.dtype, "scales_k_major": False, **rest}
             part = _quantizer.dequantize_p.bind(copy.values, copy.scales, ranks=(1, 1), **how)
-            is_live = groups.is_live()[:, None]
-            parts.append(groups.unpad(part.T) if copy.is_padded else jnp.where(is_live, part, 0))
-    return [sum(parts[1:], parts[0]) if parts else None, *[None] * (len(leaves) - 1)]
+            in_a_group = groups.is_live()[:, None]
+            parts.append(groups.unpad(part.T) if copy.is_padded else jnp.where(in_a_group, part, 0))
+    return [added(parts) if parts else None, *[None] * (len(leaves) - 1)]
 
 
 def _batch(leaves: Any, axes: Any, **parameters: Any) -> Any:

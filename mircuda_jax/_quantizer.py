@@ -30,6 +30,12 @@ from mircuda_jax._options import Options
 from mircuda_jax._partitioning import Partitioned, follow_types, lower_partitioned
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Rule
+from mircuda_jax._transforms import (
+    added,
+    is_live,
+    mapped_in_front,
+    mapped_size,
+)
 
 # x -> values and scales of x in the format `straight`, then of its transpose in `transposed`. Its
 # rows and its depth have `ranks` axes.
@@ -175,11 +181,11 @@ def _quantize_transpose(
         if format is None:
             continue
         values, scales = next(arrays), next(arrays)
-        if type(values) is not ad.Zero:
+        if is_live(values):
             how = {"format": format, "dtype": x.aval.dtype, "ranks": ranks[::-1] if flip else ranks}
             part = dequantize_p.bind(values, scales, **how, **rest)
             parts.append(swap_trailing(part, *ranks[::-1]) if flip else part)
-    return [sum(parts[1:], parts[0]) if parts else None]
+    return [added(parts) if parts else None]
 
 
 def _quantize_batch(operands: Any, axes: Any, **parameters: Any) -> Any:
@@ -229,14 +235,13 @@ def _dequantize_jvp(primals: Any, tangents: Any, **parameters: Any) -> Any:
 
 
 def _dequantize_transpose(cotangent: Any, *_: Any, format: Format, dtype: Any, **rest: Any) -> Any:
-    if type(cotangent) is ad.Zero:
+    if not is_live(cotangent):
         return [None, None]
     return quantize_p.bind(cotangent, straight=format, transposed=None, **rest)
 
 
 def _dequantize_batch(operands: Any, axes: Any, **parameters: Any) -> Any:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    moved = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
+    moved = mapped_in_front(operands, axes, mapped_size(operands, axes))
     return dequantize_p.bind(*moved, **parameters), 0
 
 

@@ -7,7 +7,7 @@ form are of these two forms again. Derivatives under a recipe are in `_training.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,15 @@ from mircuda_jax._problems import NoKernel
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._scaled_dot import quantized_early
 from mircuda_jax._shard import Shard
+from mircuda_jax._transforms import (
+    added,
+    first_mapped,
+    is_live,
+    mapped_in_front,
+    mapped_size,
+    one_at_a_time,
+    zero_tangent,
+)
 
 ragged_dot_p = core.Primitive("mircuda_ragged_dot")
 
@@ -47,13 +56,15 @@ def ragged_product(
     `sharding` is the result's, on a mesh with Explicit axes.
     """
     leaves, tree = jax.tree.flatten((a, b, groups))
-    parameters = {
-        "options": options,
-        "recipe": recipe,
-        "precision": precision,
-        "sharding": sharding,
-    }
-    return ragged_dot_p.bind(*leaves, tree=tree, dtype=np.dtype(dtype), **parameters)
+    return ragged_dot_p.bind(
+        *leaves,
+        tree=tree,
+        dtype=np.dtype(dtype),
+        options=options,
+        recipe=recipe,
+        precision=precision,
+        sharding=sharding,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,17 +168,17 @@ def plain_jvp(leaves: Any, tangents: Any, **parameters: Any) -> Any:
     parts = [
         ragged_dot_p.bind(*pair, *groups, **parameters)
         for pair, tangent in zip(pairs, tangents, strict=False)
-        if type(tangent) is not ad.Zero
+        if is_live(tangent)
     ]
     y = ragged_dot_p.bind(*leaves, **parameters)
-    return y, sum(parts[1:], parts[0]) if parts else ad.Zero(jax.typeof(y).to_tangent_aval())
+    return y, added(parts) if parts else zero_tangent(y)
 
 
 def plain_transpose(
     cotangent: Any, *leaves: Any, tree: Any, dtype: np.dtype, **parameters: Any
 ) -> Any:
     gradients: list[Any] = [None] * len(leaves)
-    if type(cotangent) is ad.Zero:
+    if not is_live(cotangent):
         return gradients
     a, b, groups = tree.unflatten(leaves)
     is_of_b = ad.is_undefined_primal(b.values)
@@ -184,18 +195,6 @@ def plain_transpose(
     return gradients
 
 
-def one_at_a_time(bind: Callable[..., Any], leaves: Sequence[Any], axes: Sequence[Any]) -> Any:
-    """Maps a primitive with a loop, in which operands that are not mapped stay as they are."""
-    pairs = list(zip(leaves, axes, strict=True))
-
-    def run(entries: Sequence[jax.Array]) -> Any:
-        return bind(
-            *(x if entry is None else entry for x, entry in zip(leaves, entries, strict=True))
-        )
-
-    return lax.map(run, [None if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs])
-
-
 def _batch(leaves: Any, axes: Any, *, sharding: Any, **parameters: Any) -> Any:
     if sharding is None:
         return _batch_untyped(leaves, axes, sharding=None, **parameters)
@@ -204,9 +203,8 @@ def _batch(leaves: Any, axes: Any, *, sharding: Any, **parameters: Any) -> Any:
         y, axis = _batch_untyped(leaves, axes, sharding=None, **parameters)
         return jnp.moveaxis(y, axis, 0)
 
-    mapped, axis = next(
-        (jax.typeof(x), i) for x, i in zip(leaves, axes, strict=True) if i is not None
-    )
+    leaf, axis = first_mapped(leaves, axes)
+    mapped = jax.typeof(leaf)
     spec = _compat.with_axis(sharding, 0, _compat.spec_entries(mapped)[axis]).spec
     return _compat.with_auto_axes(in_front, mapped, spec)(*leaves), 0
 
@@ -220,8 +218,7 @@ def _batch_untyped(leaves: Any, axes: Any, *, tree: Any, **parameters: Any) -> A
         return one_at_a_time(bind, leaves, axes), 0
 
     # More tokens for the same groups are more rows: one product, and one weight gradient.
-    fronted = [jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves[:count], axes, strict=False)]
-    a = jax.tree.unflatten(jax.tree.structure(a), fronted).laid(True).scales_laid(True)
+    a = mapped_in_front(a, axes[:count], mapped_size(leaves, axes)).laid(True).scales_laid(True)
     taller = jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), a)
     y = ragged_product(taller, b, groups.repeated(*a.batch), **parameters)
     return y.reshape(a.rows, *a.batch, b.rows), 1

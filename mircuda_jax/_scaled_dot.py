@@ -27,6 +27,10 @@ from mircuda_jax._quantizer import quantize
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Rule, plain_axes
+from mircuda_jax._transforms import (
+    first_mapped,
+    mapped_in_front,
+)
 
 scaled_dot_p = core.Primitive("mircuda_scaled_dot")
 
@@ -143,17 +147,14 @@ def _lower_partitioned(
 
 def _batch(leaves: Any, axes: Any, *, tree: Any, dtype: np.dtype, context: Context) -> Any:
     """Gives each mapped entry the scales that it would have had alone."""
-    mapped, axis = next(pair for pair in zip(leaves, axes, strict=True) if pair[1] is not None)
+    mapped, axis = first_mapped(leaves, axes)
     size, names = mapped.shape[axis], _compat.spec_entries(jax.typeof(mapped))[axis]
-    operands = tree.unflatten(leaves)
-    count = len(jax.tree.leaves(operands[0]))
-    a, b = (
-        _mapped_in_front(operand, operand_axes, size)
-        for operand, operand_axes in zip(operands, (axes[:count], axes[count:]), strict=True)
-    )
-    a_is_mapped, b_is_mapped = (
-        any(axis is not None for axis in part) for part in (axes[:count], axes[count:])
-    )
+    a, b = tree.unflatten(leaves)
+    count = len(jax.tree.leaves(a))
+    if a_is_mapped := any(axis is not None for axis in axes[:count]):
+        a = mapped_in_front(a, axes[:count], size)
+    if b_is_mapped := any(axis is not None for axis in axes[count:]):
+        b = mapped_in_front(b, axes[count:], size)
     batch = a.batch[a_is_mapped:] or b.batch[b_is_mapped:]
 
     def product(a: Operand, b: Operand, position: int) -> tuple[jax.Array, int]:
@@ -171,20 +172,11 @@ def _batch(leaves: Any, axes: Any, *, tree: Any, dtype: np.dtype, context: Conte
     def with_every_batch_axis(x: Operand, is_mapped: bool) -> Operand:
         if len(x.batch) in (0, 1 + len(batch)):
             return x
-        new, position = (batch, 1) if is_mapped else ((size,), 0)
-        return jax.tree.map(
-            lambda y: jnp.moveaxis(lax.broadcast(y, new), len(new) * position, 0), x
-        )
+        if is_mapped:
+            return jax.tree.map(lambda y: jnp.moveaxis(lax.broadcast(y, batch), len(batch), 0), x)
+        return jax.tree.map(lambda y: lax.broadcast(y, (size,)), x)
 
     return product(with_every_batch_axis(a, a_is_mapped), with_every_batch_axis(b, b_is_mapped), 0)
-
-
-def _mapped_in_front(operand: Operand, axes: Sequence[int | None], size: int) -> Operand:
-    if all(axis is None for axis in axes):
-        return operand
-    leaves, tree = jax.tree.flatten(operand)
-    moved = [batching.bdim_at_front(x, axis, size) for x, axis in zip(leaves, axes, strict=True)]
-    return jax.tree.unflatten(tree, moved)
 
 
 def _as_more_rows(a: Operand) -> Operand | None:

@@ -10,7 +10,6 @@ product follows the same rules, with `groups` that divide the tokens. A dense on
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +28,11 @@ from mircuda_jax._ragged_dot import ragged_product
 from mircuda_jax._recipes import activation_format
 from mircuda_jax._scaled_dot import Context, scaled_dot
 from mircuda_jax._tracing import with_dot
+from mircuda_jax._transforms import (
+    added,
+    is_live,
+    partial_jvp,
+)
 
 tangent_dot_p = core.Primitive("mircuda_tangent_dot")
 
@@ -57,17 +61,19 @@ def quantized_product(
 
 
 def quantize_tokens(
-    tokens: Operand, formats: Sequence[Format | None], context: Context, groups: Groups | None
+    tokens: Operand,
+    forward: Format | None,
+    backward: Format | None,
+    context: Context,
+    groups: Groups | None,
 ) -> tuple[Any, Any]:
-    forward, backward = formats
+    """Copies in `forward` and, transposed, in `backward`; as `quantize`, but for any groups."""
     if groups is None:
         return quantize(tokens, forward, backward, context.options)
-    like = jax.typeof(tokens.values)
-    if _compat.spans_devices([like]) or context.sharding:
+    if _compat.spans_devices([jax.typeof(tokens.values)]) or context.sharding:
         # A copy with padded groups cannot be split as its tokens are, so the products make theirs.
-        return forward and tokens.replace(format=forward), backward and tokens.T.replace(
-            format=backward
-        )
+        pending = forward and tokens.replace(format=forward)
+        return pending, backward and tokens.T.replace(format=backward)
     return quantize_groups(tokens, groups, forward, backward, context.options)
 
 
@@ -96,11 +102,11 @@ def unquantized_dot(
 
 
 def _evaluate(*leaves: Any, tree: Any, dtype: np.dtype, context: Context) -> jax.Array:
+    """The tangent in forward mode, from unquantized products."""
     (of_a, of_b), groups = tree.unflatten(leaves)
     pairs = [(of_a.tangent, of_a.transposed_other.T)] if of_a else []
-    pairs += (
-        [(_widened(of_b.transposed_other, dtype, context, groups).T, of_b.tangent)] if of_b else []
-    )
+    if of_b:
+        pairs.append((_widened(of_b.transposed_other, dtype, context, groups).T, of_b.tangent))
     return added([unquantized_dot(a, b, dtype, context, groups) for a, b in pairs])
 
 
@@ -123,33 +129,12 @@ def tangent_dot(
     return bind(*leaves, tree=tree, dtype=dtype, context=context)
 
 
-def added(parts: Sequence[jax.Array]) -> jax.Array:
-    return sum(parts[1:], parts[0])
-
-
-def through(
-    function: Callable[..., jax.Array],
-    leaves: Sequence[Any],
-    tangents: Sequence[Any],
-    wanted: Sequence[bool],
-) -> list[jax.Array]:
-    """What the tangents of the `wanted` leaves add to a derivative."""
-    live = [i for i, t in enumerate(tangents) if wanted[i] and type(t) is not ad.Zero]
-    if not live:
-        return []
-
-    def of_live(*chosen: jax.Array) -> jax.Array:
-        replaced = dict(zip(live, chosen, strict=True))
-        return function(*(replaced.get(i, leaf) for i, leaf in enumerate(leaves)))
-
-    return [jax.jvp(of_live, [leaves[i] for i in live], [tangents[i] for i in live])[1]]
-
-
 def _tangent_dot_type(*avals: Any, tree: Any, dtype: np.dtype, context: Context) -> Any:
     (of_a, of_b), groups = tree.unflatten(avals)
-    a, b = (
-        (of_a.tangent, of_a.transposed_other.T) if of_a else (of_b.transposed_other.T, of_b.tangent)
-    )
+    if of_a:
+        a, b = of_a.tangent, of_a.transposed_other.T
+    else:
+        a, b = of_b.transposed_other.T, of_b.tangent
     shape = (groups.rows, b.rows) if groups else result_shape(a, b)
     return _compat.reshaped(avals[0], shape, dtype, context.sharding)
 
@@ -161,22 +146,22 @@ def _tangent_dot_jvp(leaves: Any, tangents: Any, *, tree: Any, **parameters: Any
     (given, groups), (changes, _) = tree.unflatten(leaves), tree.unflatten(tangents)
     numbered, _ = tree.unflatten(range(len(leaves)))
     residuals = jax.tree.leaves([term.transposed_other for term in numbered if term])
-    parts = through(evaluate, leaves, tangents, [i in residuals for i in range(len(leaves))])
-    terms = tuple(
+    parts = partial_jvp(evaluate, leaves, tangents, [i in residuals for i in range(len(leaves))])
+    of_a, of_b = (
         Term(change.tangent, term.transposed_other)
-        if term and type(change.tangent.values) is not ad.Zero
+        if term and is_live(change.tangent.values)
         else None
         for term, change in zip(given, changes, strict=True)
     )
-    if any(terms):
-        parts.append(tangent_dot(terms, groups=groups, **parameters))  # type: ignore[arg-type]
+    if of_a or of_b:
+        parts.append(tangent_dot((of_a, of_b), groups=groups, **parameters))
     return tangent_dot_p.bind(*leaves, tree=tree, **parameters), added(parts)
 
 
 def _tangent_dot_transpose(
     cotangent: Any, *leaves: Any, tree: Any, dtype: np.dtype, context: Context
 ) -> Any:
-    if type(cotangent) is ad.Zero:
+    if not is_live(cotangent):
         return [None] * len(leaves)
     terms, groups = tree.unflatten(leaves)
     of_a, of_b = (
@@ -187,7 +172,7 @@ def _tangent_dot_transpose(
         activation_format(recipe), storage=np.dtype(recipe.gradient_storage)
     )
     formats = of_a and dataclasses.replace(format, rows=of_a.tangent.format.rows), of_b and format
-    copies = quantize_tokens(_as_operand(cotangent, terms), formats, context, groups)
+    copies = quantize_tokens(_as_operand(cotangent, terms), *formats, context, groups)
     gradients = []
     for term, wanted, g in zip(terms, (of_a, of_b), copies, strict=True):
         if term:

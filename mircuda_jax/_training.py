@@ -5,7 +5,7 @@ and the transposed one is all that `_tangent_dot.py` keeps for the backward pass
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,68 +21,91 @@ from mircuda_jax._recipes import activation_format
 from mircuda_jax._scaled_dot import Context, scaled_dot_p
 from mircuda_jax._tangent_dot import (
     Term,
-    added,
+    Terms,
     quantize_tokens,
     quantized_product,
     tangent_dot,
-    through,
     unquantized_dot,
+)
+from mircuda_jax._transforms import (
+    added,
+    is_live,
+    partial_jvp,
+    zero_tangent,
 )
 
 
-def copies_of(
+def _copies_of(
     operand: Operand, backward: Format | None, context: Context, groups: Groups | None = None
 ) -> tuple[Operand, Operand]:
     """An operand for the forward product, and its transpose for the other operand's gradient."""
     if operand.is_quantized or backward is None or context.recipe.gradient_storage is None:
         return operand, operand.T
-    return quantize_tokens(operand, (operand.format, backward), context, groups)
+    return quantize_tokens(operand, operand.format, backward, context, groups)
 
 
-def through_quantized(
-    function: Callable[..., jax.Array], leaves: Sequence[Any], tangents: Sequence[Any], tree: Any
+def _if_pending(change: Operand) -> Operand | None:
+    """An operand's tangent, unless it is zero or the operand is already quantized."""
+    return change if is_live(change.values) and not change.is_quantized else None
+
+
+def first_order(
+    operands: Sequence[Operand],
+    changes: Sequence[Operand],
+    context: Context,
+    groups: Groups | None = None,
+) -> Iterator[tuple[Operand, Operand, Terms]]:
+    """For each weight, the forward product's operands and the terms of its tangent.
+
+    `operands` are the tokens and then the weights, and `changes` hold their tangents. The tokens
+    are quantized once for all of the weights.
+    """
+    (a, *weights), (da, *dbs) = operands, map(_if_pending, changes)
+    backward = activation_format(context.recipe) if any(dbs) else None
+    forward_a, transposed_a = _copies_of(a, backward, context, groups)
+    for b, db in zip(weights, dbs, strict=True):
+        forward_b, transposed_b = _copies_of(b, b.format if da else None, context)
+        terms = Term(da, transposed_b) if da else None, Term(db, transposed_a) if db else None
+        yield forward_a, forward_b, terms
+
+
+def second_order(
+    pair: Sequence[Operand],
+    changes: Sequence[Operand],
+    dtype: np.dtype,
+    context: Context,
+    groups: Groups | None = None,
 ) -> list[jax.Array]:
     """What quantized operands' tangents add to a derivative, which is then a second one."""
-    is_quantized = jax.tree.leaves(
-        jax.tree.map(
-            lambda x: jax.tree.map(lambda _: isinstance(x, Operand) and x.is_quantized, x),
-            tree.unflatten(leaves),
-            is_leaf=lambda x: isinstance(x, Operand),
-        )
-    )
-    return through(function, leaves, tangents, is_quantized)
+    leaves, tree = jax.tree.flatten(pair)
+
+    def unquantized(*leaves: Any) -> jax.Array:
+        a, b = jax.tree.unflatten(tree, leaves)
+        return unquantized_dot(a, b, dtype, context, groups)
+
+    tangents = jax.tree.leaves(changes, is_leaf=lambda x: type(x) is ad.Zero)
+    is_quantized = [x.is_quantized for x in pair for _ in jax.tree.leaves(x)]
+    return partial_jvp(unquantized, leaves, tangents, is_quantized)
 
 
 def _product_jvp(
     leaves: Any, tangents: Any, *, tree: Any, dtype: np.dtype, context: Context
 ) -> Any:
     a, b, *rest = tree.unflatten(leaves)
-    groups = rest[0] if rest else None
-    da, db = (
-        None if t.is_quantized or type(t.values) is ad.Zero else t
-        for t in tree.unflatten(tangents)[:2]
-    )
-
-    def unquantized(*leaves: Any) -> jax.Array:
-        a, b = tree.unflatten(leaves)[:2]
-        return unquantized_dot(a, b, dtype, context, groups)
-
-    parts = through_quantized(unquantized, leaves, tangents, tree)
+    groups, changes = rest[0] if rest else None, tree.unflatten(tangents)[:2]
+    parts = second_order((a, b), changes, dtype, context, groups)
     if groups is not None and not is_along_rows(b):
         # This is already a weight gradient, and its own derivatives are not quantized.
+        da, db = map(_if_pending, changes)
         parts += [unquantized_dot(da, b, dtype, context, groups)] if da else []
         parts += [unquantized_dot(a, db, dtype, context, groups)] if db else []
         return quantized_product(a, b, dtype, context, groups), added(parts)
 
-    forward_a, transposed_a = copies_of(
-        a, db and activation_format(context.recipe), context, groups
-    )
-    forward_b, transposed_b = copies_of(b, da and b.format, context)
-    y = quantized_product(forward_a, forward_b, dtype, context, groups)
-    if da or db:
-        terms = da and Term(da, transposed_b), db and Term(db, transposed_a)
+    [(a, b, terms)] = first_order((a, b), changes, context, groups)
+    y = quantized_product(a, b, dtype, context, groups)
+    if any(terms):
         parts.append(tangent_dot(terms, dtype, context, groups))
-    return y, added(parts) if parts else ad.Zero(jax.typeof(y).to_tangent_aval())
+    return y, added(parts) if parts else zero_tangent(y)
 
 
 def _ragged_dot_jvp(leaves: Any, tangents: Any, **parameters: Any) -> Any:
