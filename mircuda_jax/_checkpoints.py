@@ -1,8 +1,6 @@
-"""Checkpoints: finding their shards, joining weights to their scales, and loading them."""
+"""Loads a checkpoint's tensors onto devices, each of which reads only its own part."""
 
-import dataclasses
 import os
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,37 +9,14 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from mircuda_jax._operands import block_count
+from mircuda_jax._checkpoint_scales import Scaling, pair_scales
 from mircuda_jax._placement import replicate_uneven_axes
 from mircuda_jax._quantized_array import QuantizedArray
-from mircuda_jax._recipes import E4M3, E5M2, INT8, Block
-from mircuda_jax._safetensors import Tensor, are_integers, parse_json, read_header
+from mircuda_jax._safetensors import Tensor, find_tensors
 
 Shape = tuple[int, ...]
 Target: TypeAlias = jax.sharding.Sharding | jax.Device | jax.P | None
 Shardings: TypeAlias = Target | Mapping[str, Target] | Callable[[str, Shape], Target]
-
-_INDEX = "model.safetensors.index.json"
-_DEFAULT_BLOCK = (128, 128)
-_AS_STORED = "Pass join_scales=False to load the tensors as they are stored."
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scaling:
-    """A weight's scale, its block, and its shape with an axis for each of the weight's."""
-
-    tensor: Tensor
-    block: Block
-    shape: Shape
-
-
-@dataclasses.dataclass(frozen=True)
-class _Config:
-    """Whether `config.json` says that the model is quantized, and in which blocks."""
-
-    file: Path
-    is_quantized: bool = False
-    blocks: tuple[tuple[int, int], ...] = ()
 
 
 def load_safetensors(
@@ -71,204 +46,16 @@ def load_safetensors(
         >>> y = mx.dot(x, weights["model.layers.0.mlp.up_proj.weight"].T)
     """
     path = Path(path).expanduser()
-    tensors = _find_tensors(path)
-    scalings: dict[str, _Scaling] = {}
+    tensors = find_tensors(path)
+    scalings: dict[str, Scaling] = {}
     if join_scales:
-        config = _read_config((path if path.is_dir() else path.parent) / "config.json")
-        tensors, scalings = _join_scales(tensors, config)
+        tensors, scalings = pair_scales(tensors, path if path.is_dir() else path.parent)
     targets = _targets(shardings, tensors)
     # Transfers are asynchronous: without the wait, copies would pile up on the host.
     return {
         name: jax.block_until_ready(_load(tensor, scalings.get(name), targets[name]))
         for name, tensor in tensors.items()
     }
-
-
-def _find_tensors(path: Path) -> dict[str, Tensor]:
-    if not path.is_dir():
-        return _read_index(path) if path.suffix == ".json" else read_header(path)
-    indexes = _files(path, "*.safetensors.index.json")
-    if path / _INDEX in indexes:
-        return _read_index(path / _INDEX)
-    if len(indexes) > 1:
-        names = ", ".join(index.name for index in indexes)
-        raise ValueError(f"{path} has several indexes: pass the path of one of {names}")
-    return _read_index(indexes[0]) if indexes else _read_shards(_unindexed_shards(path))
-
-
-def _files(folder: Path, pattern: str) -> list[Path]:
-    # macOS leaves a hidden `._name` beside each file that it copies.
-    return sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
-
-
-def _unindexed_shards(folder: Path) -> list[Path]:
-    files = _files(folder, "*.safetensors")
-    if not files:
-        raise FileNotFoundError(f"{folder} has no {_INDEX} and no .safetensors files")
-    names = {file.name for file in files}
-    for file in files:
-        if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", file.name):
-            stem, number, ending, count = numbered.groups()
-            # Some count from 0, and then the last is either `count` or one less.
-            from_zero = f"{stem}{0:0{len(number)}}{ending}" in names
-            for i in range(1, int(count) + (not from_zero)):
-                if (name := f"{stem}{i:0{len(number)}}{ending}") not in names:
-                    raise FileNotFoundError(f"the shard {folder / name} is missing")
-    return files
-
-
-def _read_index(index: Path) -> dict[str, Tensor]:
-    places = parse_json(index.read_bytes(), index).get("weight_map")
-    if not (isinstance(places, dict) and places and all(type(x) is str for x in places.values())):
-        raise ValueError(f"{index} needs a weight_map from the names of tensors to those of files")
-    files = {shard: index.parent / shard for shard in sorted(set(places.values()))}
-    for shard, file in files.items():
-        # Only the name is checked: in Hugging Face's cache, every file is a link to elsewhere.
-        if Path(shard).anchor or ".." in Path(shard).parts:
-            raise ValueError(f"{index} names a shard outside its folder: {shard!r}")
-        if not file.is_file():
-            raise FileNotFoundError(f"the shard {file}, which {index.name} lists, is missing")
-    tensors = _read_shards(sorted(set(files.values())))
-    for name, shard in places.items():
-        if name not in tensors or tensors[name].file != files[shard]:
-            raise ValueError(f"{files[shard]} lacks {name!r}, which {index.name} says that it has")
-    return tensors
-
-
-def _read_shards(files: list[Path]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for file in files:
-        for name, tensor in read_header(file).items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise ValueError(f"{name!r} is in both {tensors[name].file} and {file}")
-    return tensors
-
-
-def _read_config(file: Path) -> _Config:
-    if not os.path.lexists(file):
-        return _Config(file)
-
-    def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
-        if not isinstance(parent.get(key), dict | None):
-            raise ValueError(f"{key} in {file} must be an object, not {parent[key]!r}")
-        return parent.get(key) or {}
-
-    config = parse_json(file.read_bytes(), file)
-    sections = [section(x, "quantization_config") for x in (config, section(config, "text_config"))]
-    found: list[tuple[str, Any]]
-    found = [("weight_block_size", x.get("weight_block_size")) for x in sections]
-    for groups in (section(x, "config_groups") for x in sections):  # from compressed-tensors
-        for weights in (section(section(groups, name), "weights") for name in groups):
-            found.append(("block_structure", weights.get("block_structure")))
-            if weights.get("strategy") == "group":
-                found.append(("group_size", [1, weights.get("group_size")]))
-    blocks = []
-    for key, block in found:
-        if are_integers(block, least=1) and len(block) == 2:
-            blocks.append((block[0], block[1]))
-        elif block is not None:
-            raise ValueError(
-                f"{key} in {file} gives the block {block!r}, not two positive integers"
-            )
-    return _Config(file, any(sections), tuple(dict.fromkeys(blocks)))
-
-
-def _join_scales(
-    tensors: dict[str, Tensor], config: _Config
-) -> tuple[dict[str, Tensor], dict[str, _Scaling]]:
-    """The tensors that are not part of another, and the scaling of each quantized one."""
-    remaining = dict(tensors)
-    scalings: dict[str, _Scaling] = {}
-    for name, scale in tensors.items():
-        if not name.endswith(("_scale", "_scale_inv")):
-            continue
-        weight = tensors.get(weight_name := name.rpartition("_scale")[0])
-        # Stacked experts are not called `weight`, but `logit_scale` and `k_scale` scale no tensor.
-        if not (_is_weight(weight_name) or (weight and _is_storage(weight))):
-            continue
-        if weight is None:
-            raise ValueError(f"the scale {scale} has no weight {weight_name!r}. {_AS_STORED}")
-        if weight.name in scalings:
-            raise ValueError(f"{weight} has two scales, {scalings[weight.name].tensor} and {scale}")
-        _check_plain_product(weight, scale, tensors)
-        scalings[weight.name] = _scaling(weight, scale, config)
-        del remaining[name]
-        remaining.pop(f"{weight.name}_zero_point", None)
-    for name, tensor in remaining.items():
-        if name not in scalings and _needs_scale(tensor, config):
-            raise ValueError(
-                f"{tensor} is {tensor.dtype} and has no scale: {name + '_scale_inv'!r} or"
-                f" {name + '_scale'!r} is missing. If it is in another shard, load the whole"
-                f" folder. {_AS_STORED}"
-            )
-    return remaining, scalings
-
-
-def _is_weight(name: str) -> bool:
-    return name.rpartition(".")[2] == "weight"
-
-
-def _is_storage(tensor: Tensor) -> bool:
-    return tensor.dtype in (E4M3, E5M2, INT8)
-
-
-def _needs_scale(tensor: Tensor, config: _Config) -> bool:
-    is_fp8, is_weight = tensor.dtype.name.startswith("float8"), _is_weight(tensor.name)
-    if is_fp8:
-        return is_weight or (config.is_quantized and len(tensor.shape) >= 2)
-    return tensor.dtype == INT8 and is_weight and config.is_quantized
-
-
-def _check_plain_product(weight: Tensor, scale: Tensor, tensors: dict[str, Tensor]) -> None:
-    """Raises `ValueError` unless the weight stands for its values times its scales, and no more."""
-    if not _is_storage(weight) or len(weight.shape) < 2:
-        raise ValueError(
-            f"{weight} has the scale {scale.name!r}, so it must be a matrix of {E4M3}, {E5M2} or"
-            f" {INT8}, not {weight.dtype} of shape {weight.shape}. {_AS_STORED}"
-        )
-    if not jax.dtypes.issubdtype(scale.dtype, np.floating):
-        raise ValueError(f"the scale {scale} is {scale.dtype}, not floating-point. {_AS_STORED}")
-    for suffix in "_zero_point", "_offset", "_g_idx", "_scale_2", "_global_scale":
-        extra = tensors.get(weight.name + suffix)
-        # Symmetric quantizers often save a zero point or an offset of zero.
-        if extra and (suffix not in ("_zero_point", "_offset") or extra.read().astype(bool).any()):
-            raise ValueError(
-                f"{extra} changes what {weight.name!r} stands for, and a QuantizedArray is only"
-                f" values times scales. {_AS_STORED}"
-            )
-
-
-def _scaling(weight: Tensor, scale: Tensor, config: _Config) -> _Scaling:
-    """Tells from a scale's shape which values each of its entries covers."""
-    *stack, rows, depth = weight.shape
-    shapes = {
-        block: (*stack, block_count(rows, block[0]), block_count(depth, block[1]))
-        for block in config.blocks or [_DEFAULT_BLOCK]
-    }
-    fitting = [block for block, shape in shapes.items() if shape == scale.shape]
-    if len({(min(height, rows), min(width, depth)) for height, width in fitting}) > 1:
-        raise ValueError(f"{config.file} gives several blocks that fit {scale}: {fitting}")
-    is_inverse = scale.name.endswith("_inv")
-    if fitting and (config.blocks or is_inverse):
-        return _Scaling(scale, fitting[0], scale.shape)
-
-    per_matrix, per_channel = (*stack, 1, 1), (*stack, rows, 1)
-    if scale.shape in ((), (1,)) and not (is_inverse and config.blocks):
-        return _Scaling(scale, (None, None), (1,) * len(weight.shape))
-    if not is_inverse and scale.shape in (per_matrix, per_matrix[:-1], per_matrix[:-2]):
-        return _Scaling(scale, (None, None), per_matrix)
-    if not is_inverse and scale.shape in (per_channel, per_channel[:-1]):
-        return _Scaling(scale, (1, None), per_channel)
-    if fitting:
-        return _Scaling(scale, fitting[0], scale.shape)
-
-    source = f"from {config.file}" if config.blocks else f"the default, as {config.file} gives none"
-    expected = [f"{shape} for a block of {block} ({source})" for block, shape in shapes.items()]
-    expected += [] if is_inverse else [f"{per_channel} per channel", "() per tensor"]
-    raise ValueError(
-        f"the scale {scale} has shape {scale.shape}, and a weight of shape {weight.shape} needs"
-        f" {', or '.join(expected)}"
-    )
 
 
 def _targets(shardings: Any, tensors: dict[str, Tensor]) -> dict[str, jax.sharding.Sharding | None]:
@@ -305,7 +92,7 @@ def _as_sharding(target: Any, tensor: Tensor) -> jax.sharding.Sharding | None:
 
 
 def _load(
-    tensor: Tensor, scaling: _Scaling | None, sharding: jax.sharding.Sharding | None
+    tensor: Tensor, scaling: Scaling | None, sharding: jax.sharding.Sharding | None
 ) -> jax.Array | QuantizedArray:
     values = _place(tensor.shape, sharding, lambda index: _narrow(tensor.read(index), tensor))
     if scaling is None:

@@ -1,9 +1,13 @@
-"""The safetensors format: the length of a header in 8 bytes, that header in JSON, then the data."""
+"""The safetensors format: the length of a header in 8 bytes, that header in JSON, then the data.
+
+A large checkpoint has several such files, its shards, and usually an index that lists them.
+"""
 
 import collections
 import dataclasses
 import json
 import math
+import re
 import reprlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,6 +33,7 @@ _DTYPES: dict[str, np.dtype] = {
     "C64": np.dtype("<c8"),
 }
 
+_INDEX = "model.safetensors.index.json"
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
@@ -64,7 +69,68 @@ class Tensor:
         return np.array(data.view(self.dtype).reshape(self.shape)[index], order="C")
 
 
-def read_header(file: Path) -> dict[str, Tensor]:
+def find_tensors(path: Path) -> dict[str, Tensor]:
+    """Those of a file, of a checkpoint's folder or of its index."""
+    if not path.is_dir():
+        return _read_index(path) if path.suffix == ".json" else _read_header(path)
+    indexes = _files(path, "*.safetensors.index.json")
+    if path / _INDEX in indexes:
+        return _read_index(path / _INDEX)
+    if len(indexes) > 1:
+        names = ", ".join(index.name for index in indexes)
+        raise ValueError(f"{path} has several indexes: pass the path of one of {names}")
+    return _read_index(indexes[0]) if indexes else _read_shards(_unindexed_shards(path))
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    # macOS leaves a hidden `._name` beside each file that it copies.
+    return sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
+
+
+def _unindexed_shards(folder: Path) -> list[Path]:
+    files = _files(folder, "*.safetensors")
+    if not files:
+        raise FileNotFoundError(f"{folder} has no {_INDEX} and no .safetensors files")
+    names = {file.name for file in files}
+    for file in files:
+        if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", file.name):
+            stem, number, ending, count = numbered.groups()
+            # Some count from 0, and then the last is either `count` or one less.
+            from_zero = f"{stem}{0:0{len(number)}}{ending}" in names
+            for i in range(1, int(count) + (not from_zero)):
+                if (name := f"{stem}{i:0{len(number)}}{ending}") not in names:
+                    raise FileNotFoundError(f"the shard {folder / name} is missing")
+    return files
+
+
+def _read_index(index: Path) -> dict[str, Tensor]:
+    places = parse_json(index.read_bytes(), index).get("weight_map")
+    if not (isinstance(places, dict) and places and all(type(x) is str for x in places.values())):
+        raise ValueError(f"{index} needs a weight_map from the names of tensors to those of files")
+    files = {shard: index.parent / shard for shard in sorted(set(places.values()))}
+    for shard, file in files.items():
+        # Only the name is checked: in Hugging Face's cache, every file is a link to elsewhere.
+        if Path(shard).anchor or ".." in Path(shard).parts:
+            raise ValueError(f"{index} names a shard outside its folder: {shard!r}")
+        if not file.is_file():
+            raise FileNotFoundError(f"the shard {file}, which {index.name} lists, is missing")
+    tensors = _read_shards(sorted(set(files.values())))
+    for name, shard in places.items():
+        if name not in tensors or tensors[name].file != files[shard]:
+            raise ValueError(f"{files[shard]} lacks {name!r}, which {index.name} says that it has")
+    return tensors
+
+
+def _read_shards(files: list[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        for name, tensor in _read_header(file).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise ValueError(f"{name!r} is in both {tensors[name].file} and {file}")
+    return tensors
+
+
+def _read_header(file: Path) -> dict[str, Tensor]:
     """A file's tensors, once it is certain that they fill it exactly."""
     size = file.stat().st_size
     with file.open("rb") as stream:
@@ -118,16 +184,15 @@ def _reject_lfs_pointer(beginning: bytes, source: str | Path) -> None:
 
 
 def _tensor(name: str, entry: Any, file: Path, data_start: int) -> Tensor:
-    match entry:
-        case {"dtype": str(code), "shape": shape, "data_offsets": [start, stop]} if are_integers(
-            shape, least=0
-        ) and are_integers([start, stop], least=0):
-            pass
-        case _:
-            raise ValueError(
-                f"{name!r} in {file} needs a dtype, a shape and two data_offsets, and its entry"
-                f" is {reprlib.repr(entry)}"
-            )
+    fields: Any = entry if isinstance(entry, dict) else {}
+    code, shape, offsets = map(fields.get, ("dtype", "shape", "data_offsets"))
+    has_offsets = are_integers(offsets, least=0) and len(offsets) == 2
+    if not (isinstance(code, str) and are_integers(shape, least=0) and has_offsets):
+        raise ValueError(
+            f"{name!r} in {file} needs a dtype, a shape and two data_offsets, and its entry"
+            f" is {reprlib.repr(entry)}"
+        )
+    start, stop = offsets
     if code not in _DTYPES:
         raise ValueError(f"{name!r} in {file} has dtype {code!r}, not one of {', '.join(_DTYPES)}")
     tensor = Tensor(name, file, _DTYPES[code], tuple(shape), data_start + start, data_start + stop)
