@@ -11,10 +11,11 @@ from jax import lax
 from jax.extend import core
 
 from mircuda_jax import _compat, _options
+from mircuda_jax._compat import RAGGED
 from mircuda_jax._listing import VOCABULARY, Product, dense_product, ragged_product, suits_a_recipe
 from mircuda_jax._operands import split_axes
 from mircuda_jax._options import Options
-from mircuda_jax._programs import RAGGED, Site
+from mircuda_jax._programs import Site
 from mircuda_jax._quantized_dot import any_dot
 from mircuda_jax._ragged import replace_ragged_dot
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe

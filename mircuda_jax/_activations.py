@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import core
 
 from mircuda_jax import _compat, _steps
-from mircuda_jax._steps import Program, Step
+from mircuda_jax._steps import Program, Step, Unfusable
 
 Activation = Callable[[jax.Array], Any]
 
@@ -31,10 +31,6 @@ _WRAPPERS = {
 _IDENTITIES = ("copy", "copy_p", "name", "pvary", "stop_gradient", "broadcast_in_dim")
 _LOGIC = {"and": "min", "or": "max", "xor": "ne"}
 _ROUNDINGS = {np.dtype(jnp.bfloat16): "round_to_bf16", np.dtype(np.float16): "round_to_f16"}
-
-
-class Unfusable(Exception):
-    """Says why a layer runs as a product and then XLA's own operations."""
 
 
 def is_jaxs_own(activation: Activation | None) -> bool:

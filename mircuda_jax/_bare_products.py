@@ -13,10 +13,10 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from mircuda_jax import _compat
-from mircuda_jax._activations import Unfusable
 from mircuda_jax._operands import Operand
 from mircuda_jax._plain_dot import plain_dot_p
 from mircuda_jax._scaled_dot import scaled_dot_p
+from mircuda_jax._steps import Unfusable
 from mircuda_jax._tracing import bind
 
 # Those of the product's own primitive, less the ones that its operands imply.

@@ -26,6 +26,9 @@ _Inline = getattr(jax, "Inline", None)
 INLINE_EARLY: Any = _Inline.JAX_EARLY if _Inline else True
 _INLINE_LATE = _Inline.JAX_LATE if _Inline else None
 
+# The names of JAX's own products. It does not export the ragged one's primitive.
+DENSE, RAGGED = "dot_general", "ragged_dot_general"
+
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -41,6 +44,9 @@ def has_cuda_plugin() -> bool:
 def hide_own_frames() -> None:
     """Makes JAX attribute our operations to the user's line, as it does its own."""
     source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
+
+
+# Abstract values, and the shardings in their types.
 
 
 def types_of(variables: Sequence[Any]) -> list[Aval]:
@@ -84,6 +90,7 @@ def with_entries(sharding: jax.NamedSharding, entries: Sequence[Any]) -> jax.Nam
 
 
 def with_axis(sharding: jax.NamedSharding, position: int, names: Any) -> jax.NamedSharding:
+    """For an array with one more axis, at `position`, which is split over the mesh axes `names`."""
     entries = sharding.spec.partitions
     return with_entries(sharding, (*entries[:position], names, *entries[position:]))
 
@@ -99,60 +106,128 @@ def spans_devices(avals: Sequence[Aval]) -> bool:
     return any(_partitions(mesh, mesh.manual_axes) for mesh in meshes)
 
 
+def _partitions(mesh: Any, manual_axes: Any) -> bool:
+    return math.prod(size for name, size in mesh.shape.items() if name not in manual_axes) > 1
+
+
+def without_mesh() -> contextlib.AbstractContextManager[None]:
+    return jax.sharding.use_abstract_mesh(_NO_MESH)
+
+
+def with_auto_axes(function: Callable[..., Any], like: Aval, specs: Any) -> Callable[..., Any]:
+    """Leaves the inside of `function` to XLA's partitioner, where `like` has Explicit mesh axes.
+
+    Flattening and blocking arrays is more than sharding types can follow. `specs` gives the
+    results' shardings.
+    """
+    mesh = like.sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+
+    def automatic(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            axes = mesh.explicit_axes
+            return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
+
+    return automatic
+
+
+# Equations, and the rules of primitives.
+
+
+def inner_jaxpr(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The body of a `jit`, which `jax.numpy` wraps around most of its functions."""
+    return equation.params["jaxpr"] if equation.primitive is primitives.jit_p else None
+
+
+def is_library_wrapper(equation: core.JaxprEqn) -> bool:
+    """Whether this is the `jit` around a `jax.numpy` function, whose trace all callers share."""
+    return equation.primitive is primitives.jit_p and equation.params["inline"] is _INLINE_LATE
+
+
+def only_retypes(primitive: core.Primitive) -> bool:
+    """`shard_map` marks operands as varying with primitives that JAX does not export."""
+    return primitive.name in ("pvary", "reduced_vary_cast_p")
+
+
+def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:
+    """What a newer JAX asks of a `dot_general` that we cannot honour, such as `reduction_order`."""
+    known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
+    return [name for name, value in parameters.items() if name not in known and value is not None]
+
+
+def run_eagerly_through_jit(primitive: core.Primitive) -> None:
+    """JAX's own way to run a primitive outside `jit` is private."""
+
+    def bind(*operands: Any, parameters: tuple[tuple[str, Any], ...]) -> Any:
+        return primitive.bind(*operands, **dict(parameters))
+
+    jitted = jax.jit(bind, static_argnames="parameters")
+
+    def run(*operands: Any, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(*operands, parameters=tuple(parameters.items()))
+
+    primitive.def_impl(run)
+
+
+def treat_as_dot_in_remat(
+    primitive: core.Primitive, as_dot: Callable[[core.JaxprEqn], dict[str, Any]]
+) -> None:
+    """Lets policies such as `dots_saveable` see `primitive` as a `dot_general`.
+
+    They compare primitives by identity, so the rule asks them about JAX's own, with the parameters
+    that `as_dot` gives. The verdict's types are private; an offloaded result is simply saved.
+    """
+
+    def rule(policy: Any, unknown: Any, available: Any, equation: core.JaxprEqn) -> Any:
+        pairs = zip(equation.invars, available, strict=True)
+        needed = [var for var, there in pairs if isinstance(var, core.Var) and not there]
+        yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
+        if any(unknown):
+            return None, equation, yes, yes, needed
+        avals = types_of(equation.invars)
+        verdict = policy(primitives.dot_general_p, *avals[:2], **as_dot(equation))
+        if verdict is True or type(verdict).__name__ in ("SaveableType", "Offloadable"):
+            return equation, None, no, no, []
+        return equation, equation, no, yes, needed
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def on_dead_results(
+    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+) -> None:
+    """Registers a rule for dead-code elimination. jax 0.12 passes one more argument, in between."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+# Lowering.
+
+
+def lowering_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
+    """A rule's own platforms are set only under `lax.platform_dependent`."""
+    return context.platforms or context.module_context.platforms
+
+
+def is_exported(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the module may be compiled by another process, which has none of our callbacks."""
+    module = context.module_context
+    return module.lowering_parameters.for_export or len(module.platforms) > 1
+
+
 def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
-    """The same during lowering, where it is certain. Inside `shard_map` the context has a mesh."""
+    """As `spans_devices`, but certain. Inside `shard_map` the context has a mesh."""
     axes: Any = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         return _partitions(axes.mesh, axes.manual_axes)
     return bool(getattr(axes, "num_devices", 1) > 1)
 
 
-def _partitions(mesh: Any, manual_axes: Any) -> bool:
-    return math.prod(size for name, size in mesh.shape.items() if name not in manual_axes) > 1
-
-
-def partly_manual_mesh(context: mlir.LoweringRuleContext) -> jax.sharding.AbstractMesh | None:
-    """The mesh of the `shard_map` that is being lowered, with all its manual axes marked."""
-    axes = context.module_context.axis_context
-    if not isinstance(axes, mlir.SPMDAxisContext):
-        return None
-    manual = dict.fromkeys(axes.manual_axes, jax.sharding.AxisType.Manual)
-    return axes.mesh.abstract_mesh.update_axis_types(manual)
-
-
 def device_count(context: mlir.LoweringRuleContext) -> int:
     axes: Any = context.module_context.axis_context
     return axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
-
-
-def is_exported(context: mlir.LoweringRuleContext) -> bool:
-    module = context.module_context
-    return module.lowering_parameters.for_export or len(module.platforms) > 1
-
-
-def uses_shardy() -> bool:
-    return getattr(jax.config, "jax_use_shardy_partitioner", True)
-
-
-def with_device_assignment(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """`custom_partitioning` asserts that there are devices, which JAX supplies only if it sees that
-    primitive before lowering. Nothing reads more than their number."""
-    count = device_count(context)
-    axes = mlir.ShardingContext(count, (jax.devices()[0],) * count)
-    return context.replace(module_context=context.module_context.replace(axis_context=axes))
-
-
-def tiling(x: jax.ShapeDtypeStruct, devices: int) -> np.ndarray:
-    """The numbers of the devices that hold each tile of a partitioning callback's array."""
-    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
-    if not sharding.is_tiled():
-        return np.arange(devices).reshape(*[1] * x.ndim, -1)
-    tiles = sharding.tile_assignment_dimensions()[: x.ndim]
-    return np.reshape(sharding.tile_assignment_devices(), (*tiles, -1))
-
-
-def without_mesh() -> contextlib.AbstractContextManager[None]:
-    return jax.sharding.use_abstract_mesh(_NO_MESH)
 
 
 def lower_first(
@@ -183,17 +258,6 @@ def lowered_once(
     return cache[key]
 
 
-def set_factor_sizes(result: Any, sizes: Sequence[int]) -> None:
-    """For the `custom_partitioning` call that made `result`, in the order that its rule names them.
-
-    JAX gives a factor the least of its sizes, which is that of the scales. But Shardy settles a
-    conflict in favour of the larger array, and works that out from the factors.
-    """
-    attributes, remaining = result.owner.attributes, iter(sizes)
-    text = re.sub(r"=\d+", lambda _: f"={next(remaining)}", str(attributes["sdy.sharding_rule"]))
-    attributes["sdy.sharding_rule"] = mlir.ir.Attribute.parse(text)
-
-
 def lower_retyped(
     context: mlir.LoweringRuleContext,
     values: Sequence[Any],
@@ -214,45 +278,6 @@ def constrained_to_types(context: mlir.LoweringRuleContext, results: Sequence[An
     return [jax.extend.mlir.lower_with_sharding_in_types(context, x, aval) for x, aval in pairs]
 
 
-def lowering_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
-    """A rule's own platforms are set only under `lax.platform_dependent`."""
-    return context.platforms or context.module_context.platforms
-
-
-def inner_jaxpr(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
-    """The body of a `jit`, which `jax.numpy` wraps around most of its functions."""
-    return equation.params["jaxpr"] if equation.primitive is primitives.jit_p else None
-
-
-def only_retypes(primitive: core.Primitive) -> bool:
-    """`shard_map` marks operands as varying with primitives that JAX does not export."""
-    return primitive.name in ("pvary", "reduced_vary_cast_p")
-
-
-def treat_as_dot_in_remat(
-    primitive: core.Primitive, as_dot: Callable[[core.JaxprEqn], dict[str, Any]]
-) -> None:
-    """Lets policies such as `dots_saveable` see `primitive` as a `dot_general`.
-
-    They compare primitives by identity, so the rule asks them about JAX's own, with the parameters
-    that `as_dot` gives. The verdict's types are private; an offloaded result is simply saved.
-    """
-
-    def rule(policy: Any, unknown: Any, available: Any, equation: core.JaxprEqn) -> Any:
-        pairs = zip(equation.invars, available, strict=True)
-        needed = [var for var, there in pairs if isinstance(var, core.Var) and not there]
-        yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
-        if any(unknown):
-            return None, equation, yes, yes, needed
-        avals = types_of(equation.invars)
-        verdict = policy(primitives.dot_general_p, *avals[:2], **as_dot(equation))
-        if verdict is True or type(verdict).__name__ in ("SaveableType", "Offloadable"):
-            return equation, None, no, no, []
-        return equation, equation, no, yes, needed
-
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
-
-
 def safe_to_update(results: Any) -> Any:
     """Keeps XLA from fusing a custom call with an update of its result, as in `y.at[0].set(0)`.
 
@@ -262,53 +287,45 @@ def safe_to_update(results: Any) -> Any:
     return jax.lax.optimization_barrier(results)
 
 
-def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:
-    """What a newer JAX asks of a `dot_general` that we cannot honour, such as `reduction_order`."""
-    known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
-    return [name for name, value in parameters.items() if name not in known and value is not None]
+# `custom_partitioning`.
 
 
-def run_eagerly_through_jit(primitive: core.Primitive) -> None:
-    """JAX's own way to run a primitive outside `jit` is private."""
-
-    def bind(*operands: Any, parameters: tuple[tuple[str, Any], ...]) -> Any:
-        return primitive.bind(*operands, **dict(parameters))
-
-    jitted = jax.jit(bind, static_argnames="parameters")
-
-    def run(*operands: Any, **parameters: Any) -> Any:
-        with jax.disable_jit(False):
-            return jitted(*operands, parameters=tuple(parameters.items()))
-
-    primitive.def_impl(run)
+def uses_shardy() -> bool:
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
-def with_auto_axes(function: Callable[..., Any], like: Aval, specs: Any) -> Callable[..., Any]:
-    """Leaves the inside of `function` to XLA's partitioner, where `like` has Explicit mesh axes.
+def partly_manual_mesh(context: mlir.LoweringRuleContext) -> jax.sharding.AbstractMesh | None:
+    """The mesh of the `shard_map` that is being lowered, with all its manual axes marked."""
+    axes = context.module_context.axis_context
+    if not isinstance(axes, mlir.SPMDAxisContext):
+        return None
+    manual = dict.fromkeys(axes.manual_axes, jax.sharding.AxisType.Manual)
+    return axes.mesh.abstract_mesh.update_axis_types(manual)
 
-    Flattening and blocking arrays is more than sharding types can follow. `specs` gives the
-    results' shardings.
+
+def with_device_assignment(context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """`custom_partitioning` asserts that there are devices, which JAX supplies only if it sees that
+    primitive before lowering. Nothing reads more than their number."""
+    count = device_count(context)
+    axes = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    return context.replace(module_context=context.module_context.replace(axis_context=axes))
+
+
+def set_factor_sizes(result: Any, sizes: Sequence[int]) -> None:
+    """For the `custom_partitioning` call that made `result`, in the order that its rule names them.
+
+    JAX gives a factor the least of its sizes, which is that of the scales. But Shardy settles a
+    conflict in favour of the larger array, and works that out from the factors.
     """
-    mesh = like.sharding.mesh
-    if not mesh.explicit_axes:
-        return function
-    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
-
-    def automatic(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh):
-            axes = mesh.explicit_axes
-            return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
-
-    return automatic
+    attributes, remaining = result.owner.attributes, iter(sizes)
+    text = re.sub(r"=\d+", lambda _: f"={next(remaining)}", str(attributes["sdy.sharding_rule"]))
+    attributes["sdy.sharding_rule"] = mlir.ir.Attribute.parse(text)
 
 
-def is_library_wrapper(equation: core.JaxprEqn) -> bool:
-    """Whether this is the `jit` around a `jax.numpy` function, whose trace all callers share."""
-    return equation.primitive is primitives.jit_p and equation.params["inline"] is _INLINE_LATE
-
-
-def on_dead_results(
-    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
-) -> None:
-    """Registers a rule for dead-code elimination. jax 0.12 passes one more argument, in between."""
-    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+def tiling(x: jax.ShapeDtypeStruct, devices: int) -> np.ndarray:
+    """The numbers of the devices that hold each tile of a partitioning callback's array."""
+    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
+    if not sharding.is_tiled():
+        return np.arange(devices).reshape(*[1] * x.ndim, -1)
+    tiles = sharding.tile_assignment_dimensions()[: x.ndim]
+    return np.reshape(sharding.tile_assignment_devices(), (*tiles, -1))

@@ -17,12 +17,13 @@ from mircuda_jax import (
     _scaled_dot,
     _tangent_dot,
 )
+from mircuda_jax._compat import DENSE, RAGGED
 from mircuda_jax._device import cuda_device
 from mircuda_jax._listing import Product, dense_product, ragged_product
 from mircuda_jax._lowering import Request
 from mircuda_jax._partitioning import obstacle
 from mircuda_jax._problems import NoKernel
-from mircuda_jax._programs import DENSE, RAGGED, Site, bodies, enters, hiding_flags, plain_jaxpr
+from mircuda_jax._programs import Site, bodies, enters, hiding_flags, plain_jaxpr
 from mircuda_jax._recipes import Recipe, name_of
 from mircuda_jax._stateful import Call
 from mircuda_jax._tracing import split_leaves

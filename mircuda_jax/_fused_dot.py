@@ -18,17 +18,11 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from mircuda_jax import _compat, _steps
-from mircuda_jax._activations import Unfusable
 from mircuda_jax._bare_products import Parameters, TracedProduct, multiply, product_type
 from mircuda_jax._fused_tangents import differentiate
 from mircuda_jax._operands import Operand
-from mircuda_jax._steps import Step
-from mircuda_jax._transforms import (
-    is_live,
-    mapped_in_front,
-    mapped_size,
-    zero_tangent,
-)
+from mircuda_jax._steps import Step, Unfusable
+from mircuda_jax._transforms import is_live, mapped_in_front, mapped_size, zero_tangent
 
 fused_dot_p = core.Primitive("mircuda_fused_dot")
 fused_dot_p.multiple_results = True

@@ -10,10 +10,7 @@ from mircuda_jax._operands import Operand
 from mircuda_jax._scaled_dot import Context
 from mircuda_jax._tangent_dot import tangent_dot
 from mircuda_jax._training import first_order, second_order
-from mircuda_jax._transforms import (
-    added,
-    is_live,
-)
+from mircuda_jax._transforms import added, is_live
 
 # The tokens, then each weight.
 Operands = Sequence[Operand]

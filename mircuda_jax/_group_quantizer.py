@@ -20,11 +20,7 @@ from mircuda_jax._options import Options
 from mircuda_jax._partitioning import Partitioned, lower_partitioned
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Axis, Rule
-from mircuda_jax._transforms import (
-    added,
-    is_live,
-    one_at_a_time,
-)
+from mircuda_jax._transforms import added, is_live, one_at_a_time
 
 # x and the groups -> values and scales of x in `straight`, then of x.T, padded, in `transposed`.
 quantize_groups_p = core.Primitive("mircuda_quantize_groups")

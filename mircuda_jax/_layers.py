@@ -10,11 +10,12 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from mircuda_jax import _activations, _compat, _fused_lowering, _steps  # noqa: F401 (registers it)
-from mircuda_jax._activations import Activation, Unfusable
+from mircuda_jax._activations import Activation
 from mircuda_jax._bare_products import TracedProduct
 from mircuda_jax._fused_dot import Layer, Tail, fused_dot, unfused_scope
 from mircuda_jax._products import Factor, matmul
 from mircuda_jax._recipes import RecipeLike, as_recipe
+from mircuda_jax._steps import Unfusable
 
 _FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 

@@ -14,6 +14,7 @@ import jax
 from jax.extend import core, source_info_util
 
 from mircuda_jax import _compat
+from mircuda_jax._compat import DENSE, RAGGED
 
 # By name, since JAX exports only some. Any other body, such as a Pallas kernel, is left alone.
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -22,7 +23,6 @@ _WITH_BODIES = (
     *("call", "closed_call", "eval_jaxpr", "custom_vmap_call", "linear_call", "remat_opt"),
     *("compute_on", "xla_metadata_call", "run_state", *WITH_RULES),
 )
-DENSE, RAGGED = "dot_general", "ragged_dot_general"
 
 # A product inside one of their layers is listed under the line that called the layer.
 _LIBRARIES = ("jax", "mircuda_jax", "flax", "equinox", "haiku")

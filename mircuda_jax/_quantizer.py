@@ -30,12 +30,7 @@ from mircuda_jax._options import Options
 from mircuda_jax._partitioning import Partitioned, follow_types, lower_partitioned
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Rule
-from mircuda_jax._transforms import (
-    added,
-    is_live,
-    mapped_in_front,
-    mapped_size,
-)
+from mircuda_jax._transforms import added, is_live, mapped_in_front, mapped_size
 
 # x -> values and scales of x in the format `straight`, then of its transpose in `transposed`. Its
 # rows and its depth have `ranks` axes.

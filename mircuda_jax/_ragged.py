@@ -13,12 +13,12 @@ from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax import _compat, _options, _quantized_dot
+from mircuda_jax._compat import RAGGED
 from mircuda_jax._groups import Groups
 from mircuda_jax._operands import Axes, flatten, merge_axes
 from mircuda_jax._options import Options
 from mircuda_jax._plain_dot import plain_dot
 from mircuda_jax._products import Factor, keep_quantized, stand_in
-from mircuda_jax._programs import RAGGED
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import dequantized
 from mircuda_jax._ragged_dot import ragged_product

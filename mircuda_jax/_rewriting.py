@@ -15,7 +15,8 @@ from jax.extend import core, linear_util, source_info_util
 from jax.extend.core import primitives
 
 from mircuda_jax import _compat
-from mircuda_jax._programs import DENSE, RAGGED, WITH_RULES, Site, holds_products, may_hold_products
+from mircuda_jax._compat import DENSE, RAGGED
+from mircuda_jax._programs import WITH_RULES, Site, holds_products, may_hold_products
 from mircuda_jax._tracing import split_leaves, transposed_products
 
 

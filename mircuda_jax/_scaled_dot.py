@@ -27,10 +27,7 @@ from mircuda_jax._quantizer import quantize
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._shard import Shard
 from mircuda_jax._splits import Rule, plain_axes
-from mircuda_jax._transforms import (
-    first_mapped,
-    mapped_in_front,
-)
+from mircuda_jax._transforms import first_mapped, mapped_in_front
 
 scaled_dot_p = core.Primitive("mircuda_scaled_dot")
 

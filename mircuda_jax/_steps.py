@@ -21,6 +21,10 @@ MOST_STEPS = 96
 MOST_INSTRUCTIONS = 192
 
 
+class Unfusable(Exception):
+    """Says why a layer runs as a product and then XLA's own operations."""
+
+
 class Operation(NamedTuple):
     function: Callable[..., jax.Array]
     instructions: int = 1  # roughly

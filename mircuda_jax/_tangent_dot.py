@@ -28,11 +28,7 @@ from mircuda_jax._ragged_dot import ragged_product
 from mircuda_jax._recipes import activation_format
 from mircuda_jax._scaled_dot import Context, scaled_dot
 from mircuda_jax._tracing import with_dot
-from mircuda_jax._transforms import (
-    added,
-    is_live,
-    partial_jvp,
-)
+from mircuda_jax._transforms import added, is_live, partial_jvp
 
 tangent_dot_p = core.Primitive("mircuda_tangent_dot")
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mircuda_jax._splits import Spec
+from mircuda_jax._resharding import Spec
 
 # A stride between device numbers, and the stride at which the run ends.
 _Run = tuple[int, int]

@@ -27,12 +27,7 @@ from mircuda_jax._tangent_dot import (
     tangent_dot,
     unquantized_dot,
 )
-from mircuda_jax._transforms import (
-    added,
-    is_live,
-    partial_jvp,
-    zero_tangent,
-)
+from mircuda_jax._transforms import added, is_live, partial_jvp, zero_tangent
 
 
 def _copies_of(
