@@ -30,7 +30,7 @@ Program = Callable[[Sequence[Placed], Mesh], tuple[list[Spec], Callable[..., lis
 def lower_with_callback(
     context: mlir.LoweringRuleContext, values: Sequence[Any], rule: Rule, program: Program, key: Any
 ) -> Sequence[Any]:
-    results = _compat.shapes_of(context.avals_out)
+    """Lowers to a `custom_partitioning` call. `key` is as in `_partitioning.Partitioned`."""
     outer, count = _compat.partly_manual_mesh(context), len(values)
     devices = _compat.device_count(context)
     if outer is not None:
@@ -40,10 +40,11 @@ def lower_with_callback(
         devices = aval.size
 
     def partition(_: Any, operands: Any, results: Any) -> Any:
+        """XLA calls this with the shardings that it has found for the operands and results."""
         probes, arrays = operands[count:], [*operands[:count], *results]
-        mesh, specs = find_mesh([_compat.tiling(x, devices) for x in (*probes, *arrays)], devices)
-        everyone = mesh if outer is None else _whole_mesh(outer, mesh, specs.pop(0))
-        placed = [Placed(x.shape, x.dtype.itemsize, s) for x, s in zip(arrays, specs, strict=True)]
+        mesh, found = find_mesh([_compat.tiling(x, devices) for x in (*probes, *arrays)], devices)
+        everyone = mesh if outer is None else _whole_mesh(outer, mesh, probe=found.pop(0))
+        placed = [Placed(x.shape, x.dtype.itemsize, s) for x, s in zip(arrays, found, strict=True)]
         specs, per_device = program(placed, everyone)
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
@@ -54,6 +55,7 @@ def lower_with_callback(
         wanted = (*shardings[:count], *(probe.sharding for probe in probes))
         return _abstract(everyone), run, shardings[count:], wanted
 
+    results = _compat.shapes_of(context.avals_out)
     # JAX only takes the results' types from this function, when there are several devices.
     call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
     shapes = [x.shape for x in _compat.shapes_of(context.avals_in) + results]
@@ -97,8 +99,9 @@ def _whole_mesh(outer: AbstractMesh, inner: dict[str, int], probe: Spec) -> dict
     mesh: dict[str, int] = {}
     parts = iter(probe)
     for i, (name, size) in enumerate(outer.shape.items()):
-        axes = {f"manual{i}": size}
-        if name not in outer.manual_axes:
+        if name in outer.manual_axes:
+            axes = {f"manual{i}": size}
+        else:
             axes = {part: inner[part] for part in next(parts)}
         if math.prod(axes.values()) != size:
             raise RuntimeError(f"mircuda_jax cannot tell how XLA has laid out mesh axis {name!r}")

@@ -68,6 +68,7 @@ class _Blocks:
     """The blocks along an operand's merged rows or depth, as one device sees them.
 
     They run through the `tail` of the factors, and start afresh for each index of the others.
+    `is_whole` means that there is only one, and `is_cut` that the shards cut through several.
     """
 
     def __init__(self, shard: Shard, factors: Names, block: int | None) -> None:
@@ -84,6 +85,7 @@ class _Blocks:
 
     @property
     def is_shared(self) -> bool:
+        """Whether a block's scale depends on other devices' values."""
         return self.is_cut or (self.is_whole and self.shard.is_split(*self.tail))
 
     def _along_tail(self, indices: Sequence[Any], numpy: Any) -> tuple[Any, Any]:
@@ -95,6 +97,7 @@ class _Blocks:
         return merged, is_real
 
     def _each_start(self, x: jax.Array, step: int) -> jax.Array:
+        """Repeats one tail's numbers for each of this device's tails, `step` higher each time."""
         return (jnp.arange(self._starts, dtype=np.int32)[:, None] * step + x).ravel()
 
     def ids(self) -> jax.Array:
@@ -106,9 +109,11 @@ class _Blocks:
         """For a copy padded to whole blocks, the element at each place, or one past the last."""
         merged, is_real = self._along_tail(list(map(self.shard.indices, self.tail)), jnp)
         ids, length = merged // self.block, self._most_blocks() * self.block
+        # A block's place in the copy is how many before it have an element on this device.
         is_present = jnp.zeros(self._per_start + 1, np.int32)
         is_present = is_present.at[jnp.where(is_real, ids + 1, 0)].max(is_real.astype(np.int32))
         places = jnp.cumsum(is_present, dtype=np.int32)[ids] * self.block + merged % self.block
+        # The shard's own padding gets a place past the end, and so is dropped.
         places = self._each_start(jnp.where(is_real, places, self._starts * length), length)
         sources = jnp.full(self._starts * length, places.size, np.int32)
         return sources.at[places].set(jnp.arange(places.size, dtype=np.int32), mode="drop")
@@ -165,7 +170,7 @@ def quantize_shard(
 
 
 def _axes(k_major: bool) -> tuple[int, int]:
-    """Of the rows and of the depth."""
+    """The axis of a merged array's rows, and that of its depth."""
     return (-2, -1) if k_major else (-1, -2)
 
 
@@ -188,6 +193,7 @@ def _maxima(shard: Shard, operand: Operand, format: Format, blocks: Sequence[_Bl
 def _quantize_cut(
     shard: Shard, operand: Operand, format: Format, blocks: Sequence[_Blocks]
 ) -> Operand:
+    """In XLA, since the kernel's blocks start where its array does."""
     maxima = _maxima(shard, operand, format, blocks)
     each = scales = _reference.scales_of(maxima, format.storage, format.power_of_two)
     extents = format.rows, format.depth
@@ -235,23 +241,19 @@ def _with_whole_blocks(
 ) -> Operand:
     format = operand.format
     assert format is not None
-    rows, depth = (
-        _Blocks(shard, factors.rows, format.rows),
-        _Blocks(shard, factors.depth, format.depth),
-    )
+    rows = _Blocks(shard, factors.rows, format.rows)
+    depth = _Blocks(shard, factors.depth, format.depth)
     if not operand.is_quantized and (rows.is_shared or depth.is_shared):
         operand, _ = quantize_shard(shard, operand, factors, (format, None), options)
     operand = with_whole_rows(shard, operand, factors.rows)
-    values, scales, format = operand.values, operand.scales, operand.format
-    assert format is not None
-    _, depth_axis = _axes(operand.scales_k_major)
-    if sources is not None:
-        values = _padded(values, sources, _axes(operand.k_major)[1])
-        if depth.is_whole:
-            format = dataclasses.replace(format, depth=None)
-        elif scales is not None:
-            ids = depth.ids() if depth.is_cut else jnp.arange(operand.depth) // depth.block
-            scales = jnp.take(
-                scales, _block_ids(ids, sources, depth.block), depth_axis, mode="clip"
-            )
-    return operand.replace(values=values, scales=scales, format=format)
+    if sources is None:
+        return operand
+    padded = operand.replace(values=_padded(operand.values, sources, _axes(operand.k_major)[1]))
+    if depth.is_whole:
+        assert operand.format is not None
+        return padded.replace(format=dataclasses.replace(operand.format, depth=None))
+    if not operand.is_quantized:
+        return padded
+    ids = depth.ids() if depth.is_cut else jnp.arange(operand.depth) // depth.block
+    ids, axis = _block_ids(ids, sources, depth.block), _axes(operand.scales_k_major)[1]
+    return padded.replace(scales=jnp.take(operand.scales, ids, axis, mode="clip"))

@@ -93,17 +93,22 @@ def lower_partitioned(
 def _for_travel(context: mlir.LoweringRuleContext, value: Any, aval: _compat.Aval) -> Any:
     """An operand and its type, as it lies in memory, so that an earlier transpose cancels."""
     # On a CPU, XLA would widen FP8 to gather it.
-    is_widened = "cuda" not in _compat.lowering_platforms(context) and aval.dtype.itemsize == 1
+    as_bytes = "cuda" not in _compat.lowering_platforms(context) and aval.dtype.itemsize == 1
 
     def convert(x: jax.Array) -> jax.Array:
-        x = lax.bitcast_convert_type(x, np.uint8) if is_widened else x
+        x = lax.bitcast_convert_type(x, np.uint8) if as_bytes else x
         return x.transpose(memory_order(value))
 
     def lower() -> Any:
-        _, (result,), type = _compat.lower_first(context.replace(avals_in=[aval]), [value], convert)
-        return result, type
+        _, (result,), new = _compat.lower_first(context.replace(avals_in=[aval]), [value], convert)
+        return result, new
 
     return _compat.lowered_once(context, [value], ("for travel", aval), lower)
+
+
+def _on_arrival(x: jax.Array, order: Sequence[int], dtype: Any) -> jax.Array:
+    """Undoes `_for_travel` on one device's part of an operand."""
+    return x.view(dtype).transpose(np.argsort(order).tolist())
 
 
 def _lower(
@@ -114,28 +119,24 @@ def _lower(
     travelling = map(functools.partial(_for_travel, context), values, context.avals_in)
     values, avals = zip(*travelling, strict=True)
     context = context.replace(avals_in=avals)
-
-    def on_arrival(x: jax.Array, order: Sequence[int], dtype: Any) -> jax.Array:
-        return x.view(dtype).transpose(np.argsort(order).tolist())
-
     pairs = zip(operation.rule.operands, orders, strict=True)
-    operands = tuple(tuple(axes[i] for i in order) for axes, order in pairs)
-    rule = dataclasses.replace(operation.rule, operands=operands)
+    reordered = tuple(tuple(axes[i] for i in order) for axes, order in pairs)
+    rule = dataclasses.replace(operation.rule, operands=reordered)
 
     def per_device(on_cuda: bool, split: Split, *arrays: jax.Array) -> list[jax.Array]:
         shard = Shard(operation.rule, split, on_cuda)
-        arrived = map(on_arrival, arrays, orders, dtypes)
+        arrived = map(_on_arrival, arrays, orders, dtypes)
         operands = [shard.without_padding(x, i) for i, x in enumerate(arrived)]
         return jax.tree.leaves(operation.per_device(shard, *operands))
 
-    def program(on_cuda: bool) -> Any:
+    def program_for(on_cuda: bool) -> Any:
         return functools.partial(_program, rule, functools.partial(per_device, on_cuda))
 
     if _has_typed_shardings([*avals, *context.avals_out]) or is_unreduced(context.avals_out):
-        results = _lower_mapped(context, values, program)
+        results = _lower_mapped(context, values, program_for)
     else:
-        on_cuda, key = "cuda" in _compat.lowering_platforms(context), (operation.key, orders)
-        results = lower_with_callback(context, values, rule, program(on_cuda), key)
+        program = program_for("cuda" in _compat.lowering_platforms(context))
+        results = lower_with_callback(context, values, rule, program, (operation.key, orders))
     stacked = list(map(_unreduced.stacked_type, context.avals_out))
     return _compat.constrained_to_types(context.replace(avals_out=stacked), results)
 
@@ -171,18 +172,20 @@ def _program(
     for i, (x, spec) in enumerate(zip(arrays, split.specs(rule), strict=True)):
         source, target = (x.spec, spec) if i < count else (spec, x.spec)
         routes.append(route(source, target, x.shape, mesh))
-        specs.append(x.spec if routes[-1] else spec)
+        specs.append(x.spec if routes[-1] else spec)  # with no route of ours, XLA reshards it
 
     def run(*operands: jax.Array) -> list[jax.Array]:
         moved = functools.partial(follow, mesh=mesh)
-        return list(map(moved, per_device(split, *map(moved, operands, routes)), routes[count:]))
+        results = per_device(split, *map(moved, operands, routes[:count]))
+        return list(map(moved, results, routes[count:]))
 
     return specs, run
 
 
 def _lower_mapped(
-    context: mlir.LoweringRuleContext, values: Sequence[Any], program: Any
+    context: mlir.LoweringRuleContext, values: Sequence[Any], program_for: Callable[[bool], Any]
 ) -> Sequence[Any]:
+    """Lowers to a `shard_map`, for shardings that are in the types."""
     avals: list[_compat.Aval] = [*context.avals_in, *context.avals_out]
     mesh = _compat.mesh_of(avals)
 
@@ -191,15 +194,14 @@ def _lower_mapped(
         return Placed(x.shape, x.dtype.itemsize, spec)
 
     unreduced = tuple(name for name in mesh.axis_names if name in avals[-1].sharding.spec.unreduced)
-    arrays = list(map(placed, avals)), mesh.shape, unreduced
-    (specs, on_cuda), (_, elsewhere) = (program(on_cuda)(*arrays) for on_cuda in (True, False))
+    arrays = list(map(placed, avals))
+    specs, on_cuda = program_for(True)(arrays, mesh.shape, unreduced)
+    _, elsewhere = program_for(False)(arrays, mesh.shape, unreduced)
     in_specs = tuple(map(as_partition_spec, specs[: len(values)]))
     # The axes that an unreduced result's terms are stacked along, in the releases that stack them.
     terms = unreduced[: _unreduced.stacked_type(avals[-1]).ndim - avals[-1].ndim]
-    out_specs = [
-        as_partition_spec((*zip(terms), *spec), unreduced[len(terms) :])
-        for spec in specs[len(values) :]
-    ]
+    leading, others = tuple((name,) for name in terms), unreduced[len(terms) :]
+    out_specs = [as_partition_spec(leading + spec, others) for spec in specs[len(values) :]]
 
     def mapped(per_device: Any) -> Any:
         return jax.shard_map(

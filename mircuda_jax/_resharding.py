@@ -2,10 +2,10 @@
 
 XLA is left the routes that only slice or only gather, which it can share between operations. On
 others it often gathers the whole array. These slice first and gather last, so that data moves
-while a device has least of it.
+while a device has least of it. Each step is a slice, a gather, a permutation of the tiles between
+devices, or an all-to-all.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,9 @@ from jax import lax
 
 # The mesh axes that an array's axis is split over, from major to minor.
 Names = tuple[str, ...]
+# Those of each of an array's axes, as in a `PartitionSpec`.
 Spec = tuple[Names, ...]
+# The size of each mesh axis.
 Mesh = Mapping[str, int]
 
 
@@ -24,16 +26,22 @@ def as_partition_spec(spec: Spec, unreduced: Sequence[str] = ()) -> jax.P:
     return jax.P(*(names or None for names in spec), unreduced=frozenset(unreduced))
 
 
-def _count(names: Sequence[str], mesh: Mesh) -> int:
+def mesh_axes(spec: Spec) -> Names:
+    return sum(spec, ())
+
+
+def _devices(names: Sequence[str], mesh: Mesh) -> int:
     return math.prod(mesh[name] for name in names)
 
 
 def _extends(longer: Spec, shorter: Spec) -> bool:
+    """Whether each device's tile under `longer` is a slice of its tile under `shorter`."""
     return all(x[: len(y)] == y for x, y in zip(longer, shorter, strict=True))
 
 
 def _same_tiles(first: Spec, second: Spec, mesh: Mesh) -> bool:
-    return all(_count(x, mesh) == _count(y, mesh) for x, y in zip(first, second, strict=True))
+    """Whether they cut an array alike, and differ only in which device has which tile."""
+    return all(_devices(x, mesh) == _devices(y, mesh) for x, y in zip(first, second, strict=True))
 
 
 def route(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> list[Spec] | None:
@@ -43,14 +51,16 @@ def route(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> list[
     # XLA swaps two mesh axes with one all-to-all over part of the larger, which JAX cannot name.
     changed = [(old, new) for old, new in zip(source, target, strict=True) if old != new]
     is_swap = len(changed) == 2 and changed[0] == changed[1][::-1] and all(changed[0])
-    if is_swap and _count(sum(source, ()), mesh) == math.prod(mesh.values()):
+    if is_swap and _devices(mesh_axes(source), mesh) == math.prod(mesh.values()):
         return None
     return _shortest(source, target, shape, mesh)
 
 
 def _shortest(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> list[Spec] | None:
-    routes = [_route(source, target, mesh, slices_first) for slices_first in (True, False)]
-    gathered = [name for name in sum(source, ()) if name not in sum(target, ())]
+    """The route that moves least, of a few on which every shard is even."""
+    routes = [_by_exchanges(source, target, mesh, slices_first) for slices_first in (True, False)]
+    # One permutation may do, if the mesh axes that the target lacks are gathered along other axes.
+    gathered = [name for name in mesh_axes(source) if name not in mesh_axes(target)]
     for axes in itertools.product(range(len(shape)), repeat=len(gathered)):
         places = list(zip(gathered, axes, strict=True))
         last = tuple(x + tuple(n for n, axis in places if axis == i) for i, x in enumerate(target))
@@ -60,7 +70,9 @@ def _shortest(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> l
         routes.append([source, target])
 
     def divides(spec: Spec) -> bool:
-        return all(size % _count(names, mesh) == 0 for size, names in zip(shape, spec, strict=True))
+        return all(
+            size % _devices(names, mesh) == 0 for size, names in zip(shape, spec, strict=True)
+        )
 
     even = [specs for specs in routes if all(map(divides, specs))]
     return min(even, key=lambda specs: (_received(specs, mesh), len(specs)), default=None)
@@ -76,17 +88,21 @@ def received(source: Spec, target: Spec, shape: Sequence[int], mesh: Mesh) -> fl
 def _received(specs: Sequence[Spec], mesh: Mesh) -> float:
     total = 0.0
     for old, new in itertools.pairwise(specs):
-        before, after = (1 / _count(sum(spec, ()), mesh) for spec in (old, new))
-        if _extends(old, new):
+        before, after = (1 / _devices(mesh_axes(spec), mesh) for spec in (old, new))
+        if _extends(old, new):  # a gather
             total += after - before
-        elif _same_tiles(old, new, mesh):
+        elif _same_tiles(old, new, mesh):  # a permutation
             total += after
-        elif not _extends(new, old):
-            total += after * (1 - 1 / _count(_exchange(old, new)[0], mesh))
+        elif not _extends(new, old):  # an all-to-all; a slice moves nothing
+            total += after * (1 - 1 / _devices(_exchange(old, new)[0], mesh))
     return total
 
 
-def _route(source: Spec, target: Spec, mesh: Mesh, slices_first: bool) -> list[Spec]:
+def _by_exchanges(source: Spec, target: Spec, mesh: Mesh, slices_first: bool) -> list[Spec]:
+    """Moves mesh axes by all-to-alls to their `home`, the axis that the target splits over them.
+
+    A permutation then puts them in order, with those that have no home last, to be gathered.
+    """
     home = {name: axis for axis, names in enumerate(target) for name in names}
     specs = [source]
 
@@ -94,9 +110,9 @@ def _route(source: Spec, target: Spec, mesh: Mesh, slices_first: bool) -> list[S
         return tuple(name for name in specs[-1][axis] if home.get(name, axis) != axis)
 
     def slice_axes(axes: Sequence[int]) -> None:
-        present = sum(specs[-1], ())
+        present = mesh_axes(specs[-1])
         new = [tuple(n for n in names if n not in present) for names in target]
-        specs.append(tuple(x + new[i] * (i in axes) for i, x in enumerate(specs[-1])))
+        specs.append(tuple(x + new[i] if i in axes else x for i, x in enumerate(specs[-1])))
 
     axes = range(len(source))
     gathered = [tuple(name for name in names if name not in home) for names in source]
@@ -112,6 +128,7 @@ def _route(source: Spec, target: Spec, mesh: Mesh, slices_first: bool) -> list[S
             staying = [tuple(n for n in spec[axis] if n not in leaving(axis)) for axis in axes]
             specs.append(tuple(staying[axis] + leaving(axis) for axis in axes))
             continue
+        # All the minor mesh axes that have the same home go together, from `start` to `end`.
         start = min(ready, key=lambda axis: len(leaving(home[spec[axis][-1]])))
         end = home[spec[start][-1]]
         kept = max((i + 1 for i, n in enumerate(spec[start]) if home.get(n) != end), default=0)
@@ -134,7 +151,7 @@ def follow(x: jax.Array, specs: Sequence[Spec] | None, mesh: Mesh) -> jax.Array:
         if _extends(new, old) or _extends(old, new):
             for axis, (before, after) in enumerate(zip(old, new, strict=True)):
                 if added := after[len(before) :]:
-                    size = x.shape[axis] // _count(added, mesh)
+                    size = x.shape[axis] // _devices(added, mesh)
                     x = lax.dynamic_slice_in_dim(x, lax.axis_index(added) * size, size, axis)
                 elif dropped := before[len(after) :]:
                     x = lax.all_gather(x, dropped, axis=axis, tiled=True)
@@ -147,14 +164,14 @@ def follow(x: jax.Array, specs: Sequence[Spec] | None, mesh: Mesh) -> jax.Array:
 
 
 def _permute(x: jax.Array, old: Spec, new: Spec, mesh: Mesh) -> jax.Array:
-    names = tuple(name for name in mesh if name in sum(old + new, ()))
+    names = tuple(name for name in mesh if name in mesh_axes(old + new))
     positions = np.indices([mesh[name] for name in names]).reshape(len(names), -1)
 
     def by_tile(spec: Spec) -> list[int]:
-        def count_on(tile: np.ndarray, name: str) -> np.ndarray:
-            return tile * mesh[name] + positions[names.index(name)]
-
-        tiles = functools.reduce(count_on, sum(spec, ()), 0 * positions[0])
+        """The devices, in the order of the tiles that they hold."""
+        tiles = np.zeros_like(positions[0])
+        for name in mesh_axes(spec):
+            tiles = tiles * mesh[name] + positions[names.index(name)]
         return np.argsort(tiles, kind="stable").tolist()
 
     return lax.ppermute(x, names, list(zip(by_tile(old), by_tile(new), strict=True)))

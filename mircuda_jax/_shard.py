@@ -20,7 +20,7 @@ class Shard:
     on_cuda: bool
 
     def is_split(self, *factors: str) -> bool:
-        return self.split.devices(self.split.over(factors)) > 1
+        return self.split.parts(*factors) > 1
 
     @property
     def is_partial(self) -> bool:
@@ -30,9 +30,9 @@ class Shard:
     def shape(self, *factors: str) -> tuple[int, ...]:
         return tuple(map(self.split.length, factors))
 
-    def result_shape(self, result: int = 0) -> tuple[int, ...]:
-        """Of this device's term of a result whose axes are all plain."""
-        return self.shape(*(axis.factor for axis in self.rule.results[result] if axis.factor))
+    def result_shape(self) -> tuple[int, ...]:
+        """Of this device's term of the first result, whose axes are all plain."""
+        return self.shape(*(axis.factor for axis in self.rule.results[0] if axis.factor))
 
     def part_of(self, shape: Sequence[int], result: int) -> tuple[int, ...]:
         """This device's shape of a result that is not summed."""
@@ -48,13 +48,13 @@ class Shard:
     def indices(self, factor: str) -> jax.Array:
         return self.start(factor) + lax.iota(np.int32, self.split.length(factor))
 
-    def sum(self, y: jax.Array, result: int = 0) -> jax.Array:
+    def sum(self, y: jax.Array) -> jax.Array:
         """Adds up the devices' terms of a result, leaving each with its own part of the sum."""
         split, dtype = self.split, y.dtype
         names = [name for name in split.over(self.rule.summed) if name not in split.unreduced]
         if names and dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
             y = y.astype(np.float32)  # FP8 is too coarse to add in
-        for position, axis in enumerate(self.rule.results[result]):
+        for position, axis in enumerate(self.rule.results[0]):
             if scattered := axis.factor and split.scattered.get(axis.factor):
                 y = lax.psum_scatter(y, scattered, scatter_dimension=position, tiled=True)
                 names = [name for name in names if name not in scattered]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
-from mircuda_jax._resharding import Names, Spec, received
+from mircuda_jax._resharding import Mesh, Names, Spec, mesh_axes, received
 
 # Roughly the multiplications that an H100 does while NVLink brings it one byte.
 _PRODUCTS_PER_BYTE = 1000
@@ -72,9 +72,16 @@ class Placed:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The mesh axes of each factor. The sum is `scattered` over more, and skips the `unreduced`."""
+    """How the devices share an operation's work.
 
-    mesh: Mapping[str, int]
+    Attributes:
+        sizes: each factor's size.
+        names: the mesh axes that each factor is split over.
+        scattered: for a factor of the result, the summed mesh axes that split it after the sum.
+        unreduced: the mesh axes over which the sum is left to whatever takes the result.
+    """
+
+    mesh: Mesh
     sizes: Mapping[str, int]
     names: Mapping[str, Names]
     scattered: Mapping[str, Names] = dataclasses.field(default_factory=dict)
@@ -86,18 +93,24 @@ class Split:
     def over(self, factors: Sequence[str]) -> Names:
         return tuple(name for factor in factors for name in self.names.get(factor, ()))
 
+    def parts(self, *factors: str) -> int:
+        """Into how many parts these factors are split, together."""
+        return self.devices(self.over(factors))
+
     def length(self, factor: str) -> int:
         """How many indices a device has. If they do not divide, the last shards are padded."""
-        return -(-self.sizes[factor] // self.devices(self.over([factor])))
+        return -(-self.sizes[factor] // self.parts(factor))
 
     def is_padded(self, factor: str) -> bool:
-        return self.sizes[factor] % self.devices(self.over([factor])) != 0
+        return self.sizes[factor] % self.parts(factor) != 0
 
     def cuts(self, axis: Axis) -> bool:
         """Whether any of an axis's blocks lies on several devices."""
-        if axis.factor is None or self.devices(self.over(axis.inner)) > 1:
-            return axis.factor is not None
-        if axis.block == 1 or self.devices(self.over([axis.factor])) == 1:
+        if axis.factor is None:
+            return False
+        if self.parts(*axis.inner) > 1:
+            return True
+        if axis.block == 1 or self.parts(axis.factor) == 1:
             return False
         return self.is_padded(axis.factor) or self.length(axis.factor) % axis.block != 0
 
@@ -123,9 +136,7 @@ def factor_sizes(rule: Rule, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
     }
 
 
-def choose_split(
-    rule: Rule, arrays: Sequence[Placed], mesh: Mapping[str, int], unreduced: Names = ()
-) -> Split:
+def choose_split(rule: Rule, arrays: Sequence[Placed], mesh: Mesh, unreduced: Names = ()) -> Split:
     """The split that should take the least time. `arrays` are the operands, then the results."""
     whole = Split(mesh, factor_sizes(rule, [x.shape for x in arrays]), {}, {}, unreduced)
     pinned = {n for f in rule.pinned for names in _choices(rule, arrays, whole, f) for n in names}
@@ -138,6 +149,7 @@ def choose_split(
 
 
 def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
+    """Each combination of `_choices`, and again with its sum scattered if the result suits."""
     result = zip(rule.results[0], arrays[len(rule.operands)].spec, strict=True)
     wanted = {axis.factor: names for axis, names in result if axis.factor}
     for choice in itertools.product(*(_choices(rule, arrays, whole, f) for f in whole.sizes)):
@@ -156,7 +168,7 @@ def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[
 
 
 def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) -> list[Names]:
-    """Every start of how some array is split along a factor, unless all are split alike."""
+    """Every prefix of the mesh axes that some array splits a factor over, unless all agree."""
     found = [
         names
         for i, (axes, x) in enumerate(zip(rule.arrays, arrays, strict=True))
@@ -169,8 +181,8 @@ def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) ->
     is_free = factor in (*rule.pinned, *(axis.factor for axis in rule.uncut))
     if not is_free and len(found) > 1 and len(set(found)) == 1:
         return found[:1]
-    starts = [names[:n] for names in found for n in range(len(names), 0, -1)]
-    return list(dict.fromkeys([*starts, ()]))
+    prefixes = [names[:n] for names in found for n in range(len(names), 0, -1)]
+    return list(dict.fromkeys([*prefixes, ()]))
 
 
 def _cost(rule: Rule, arrays: Sequence[Placed], split: Split) -> float:
@@ -183,7 +195,8 @@ def _cost(rule: Rule, arrays: Sequence[Placed], split: Split) -> float:
         if i < len(rule.operands):
             cost += size * received(x.spec, spec, x.shape, split.mesh)
         else:
-            kept = 1 / split.devices(sum(spec, ()))
+            kept = 1 / split.devices(mesh_axes(spec))
+            # What a reduce-scatter and an all-reduce would bring, as rings.
             reduction = kept * (scattered - 1 + 2 * (1 - scattered / summed))
             cost += size * (reduction + received(spec, x.spec, x.shape, split.mesh))
     return cost
