@@ -13,7 +13,7 @@ from mircuda_jax import _activations, _compat, _fused_lowering, _steps  # noqa: 
 from mircuda_jax._activations import Activation
 from mircuda_jax._bare_products import TracedProduct
 from mircuda_jax._fused_dot import Layer, Tail, fused_dot, unfused_scope
-from mircuda_jax._products import Factor, matmul
+from mircuda_jax._products import Factor, matmul, unwrapped
 from mircuda_jax._recipes import RecipeLike, as_recipe
 from mircuda_jax._steps import Unfusable
 
@@ -77,10 +77,7 @@ def _call(
 ) -> jax.Array:
     if activation is not None and not callable(activation):
         raise TypeError(f"activation must be a function or None, not {activation!r}")
-    x, bias, residual, *weights = (
-        a.__jax_array__() if getattr(a, "__jax_array__", None) else a
-        for a in (x, bias, residual, *weights)
-    )
+    x, bias, residual, *weights = map(unwrapped, (x, bias, residual, *weights))
     for name, value in ("bias", bias), ("residual", residual):
         if not isinstance(value, ArrayLike | jax.core.Tracer | None):
             raise TypeError(f"{name} must be an array or None, not {type(value).__name__}")

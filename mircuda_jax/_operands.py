@@ -221,4 +221,5 @@ def arrange(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) ->
 
 
 def flatten(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) -> Operand:
+    """As `arrange`, with one axis each for the rows, the depth and any batch."""
     return arrange(array, axes, order).merged()

@@ -131,8 +131,12 @@ def _run(
     leaves, tree = jax.tree.flatten(keywords)
     leaves = [leaf.tolist() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     static = tree, tuple(tuple(leaf) if isinstance(leaf, list) else leaf for leaf in leaves)
-    operands = [x.__jax_array__() if getattr(x, "__jax_array__", None) else x for x in operands]
-    return _run_jitted(function, static, as_recipe(recipe), *operands)
+    return _run_jitted(function, static, as_recipe(recipe), *map(unwrapped, operands))
+
+
+def unwrapped(x: Any) -> Any:
+    """The array that an object such as an NNX variable stands for, or else the object itself."""
+    return x.__jax_array__() if getattr(x, "__jax_array__", None) else x
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.

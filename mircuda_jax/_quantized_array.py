@@ -222,13 +222,10 @@ class QuantizedArray:
             array = self.tree_unflatten(
                 self._static._replace(order=(), reordered_sizes=()), (self.values, self.scales)
             )
-        for item, size in zip(index, self.shape, strict=False):
-            if (
-                isinstance(item, int | np.integer)
-                and all(x is not None for x in index)
-                and not -size <= item < size
-            ):
-                raise IndexError(f"index {item} is out of bounds for an axis of size {size}")
+        if all(item is not None for item in index):
+            for item, size in zip(index, self.shape, strict=False):
+                if isinstance(item, int | np.integer) and not -size <= item < size:
+                    raise IndexError(f"index {item} is out of bounds for an axis of size {size}")
         is_scalar = len(index) == 1 and isinstance(index[0], jax.Array) and index[0].ndim == 0
         if is_scalar and jnp.issubdtype(index[0].dtype, jnp.integer):
             # One index for both leaves, so that the lowering can tell that they belong together.

@@ -16,6 +16,7 @@ from mircuda_jax._operands import (
     Format,
     Operand,
     arrange,
+    block_count,
     covers,
     group_axes,
     split_axes,
@@ -34,6 +35,12 @@ def dequantized(x: Any) -> Any:
     return x.dequantize() if isinstance(x, QuantizedArray) else x
 
 
+def can_quantize(pair: Sequence[Any], result: _compat.Aval) -> bool:
+    """Only a product that is not empty, and gives floats of at most 32 bits."""
+    is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
+    return is_narrow_float and all(x.size for x in pair)
+
+
 def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) -> Dot:
     """The replacement for `dot_general` that quantizes where it is asked to, and can.
 
@@ -46,8 +53,7 @@ def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) ->
         pair = lhs.value, rhs.value
         (contracted, _), _ = numbers = parameters["dimension_numbers"]
         is_asked = recipe or any(isinstance(x, QuantizedArray) for x in pair)
-        is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
-        if not (is_asked and is_narrow_float and contracted and all(x.size for x in pair)):
+        if not (is_asked and contracted and can_quantize(pair, result)):
             lhs, rhs = (Traced(dequantized(x)) for x in pair)
             return plain_dot(options)(lhs, rhs, parameters, result)
 
@@ -70,10 +76,7 @@ def _product(
         pair, dimension_numbers = pair[::-1], [axes[::-1] for axes in dimension_numbers]
     axes = split_axes(dimension_numbers, [x.ndim for x in pair])
     tokens, weight = (as_operand(x, its_axes) for x, its_axes in zip(pair, axes, strict=True))
-    recipe = agreed_recipe(
-        recipe,
-        [(x, y) for x, y in zip(pair, (tokens, weight), strict=True) if y.is_quantized][::-1],
-    )
+    recipe = agreed_recipe(recipe, pair, (tokens, weight))
 
     is_swapped = tokens.is_quantized and not weight.is_quantized and _is_weight(tokens, recipe)
     if is_swapped:
@@ -84,6 +87,7 @@ def _product(
     context = Context(recipe, options, _compat.typed_sharding(result))
     if is_swapped == weight_is_first:
         return scaled_dot(tokens, weight, result.dtype, context)
+    # The tokens are the right operand, so the product is computed transposed.
     order = swapped_axes(result.ndim, weight.row_axes, tokens.row_axes)
     entries = [_compat.spec_entries(result)[axis] for axis in order]
     context = context.giving(context.sharding and _compat.with_entries(context.sharding, entries))
@@ -92,6 +96,7 @@ def _product(
 
 
 def as_operand(x: Any, axes: Axes) -> Operand:
+    """An array as it is stored. Where its blocks would not survive a merge, they are made finer."""
     if not isinstance(x, QuantizedArray):
         is_wide_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
         return arrange(jnp.asarray(x) if is_wide_float else jnp.asarray(x, np.float32), axes)
@@ -104,10 +109,10 @@ def as_operand(x: Any, axes: Axes) -> Operand:
     for group in axes.groups(k_major):
         wanted = [1] * len(group) if group is axes.batch and group else _mergeable_block(x, group)
         for axis, extent in zip(group, wanted, strict=True):
-            if extent not in (x.full_block[axis], None):
-                times = None if x.full_block[axis] is None else x.full_block[axis] // extent  # type: ignore[operator]
-                count = -(-x.shape[axis] // extent)
-                scales = _spread(scales, stored[axis], times, count)
+            own = x.full_block[axis]
+            if extent is not None and extent != own:
+                times = None if own is None else own // extent
+                scales = _spread(scales, stored[axis], times, block_count(x.shape[axis], extent))
         extents[group] = wanted[-1] if group else 1
     groups = [[stored[axis] for axis in group] for group in axes.groups(k_major)]
     format = Format(values.dtype, extents[axes.free], extents[axes.contracted])
@@ -130,10 +135,7 @@ def _mergeable_block(x: QuantizedArray, group: Sequence[int]) -> list[int | None
     block = [x.full_block[axis] for axis in group]
     if len(group) < 2:
         return block
-    if (
-        all(covers(extent, x.shape[axis]) for extent, axis in zip(block, group, strict=True))
-        and None in block
-    ):
+    if None in block and all(covers(x.full_block[axis], x.shape[axis]) for axis in group):
         return [None] * len(group)
     size = x.shape[group[-1]]
     return [*[1] * (len(group) - 1), math.gcd(block[-1] or size, size)]
@@ -161,9 +163,13 @@ def _is_weight(first: Operand, recipe: Recipe) -> bool:
 
 
 def agreed_recipe(
-    recipe: Recipe | None, quantized: Sequence[tuple[QuantizedArray, Operand]]
+    recipe: Recipe | None, pair: Sequence[Any], operands: Sequence[Operand]
 ) -> Recipe:
-    """The recipe that was asked for if the quantized operands suit it, or else the first one's."""
+    """The recipe that was asked for if the quantized operands suit it, or else the last one's.
+
+    `operands` are what `as_operand` made of the `pair`.
+    """
+    quantized = [(x, y) for x, y in zip(pair, operands, strict=True) if y.is_quantized][::-1]
     if recipe is None:
         array, operand = quantized[0]
         return array.recipe or _recipe_of(operand)

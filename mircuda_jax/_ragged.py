@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
-from mircuda_jax import _compat, _options, _quantized_dot
+from mircuda_jax import _compat, _options
 from mircuda_jax._compat import RAGGED
 from mircuda_jax._groups import Groups
 from mircuda_jax._operands import Axes, flatten, merge_axes
@@ -20,7 +20,7 @@ from mircuda_jax._options import Options
 from mircuda_jax._plain_dot import plain_dot
 from mircuda_jax._products import Factor, keep_quantized, stand_in
 from mircuda_jax._quantized_array import QuantizedArray
-from mircuda_jax._quantized_dot import dequantized
+from mircuda_jax._quantized_dot import agreed_recipe, as_operand, can_quantize, dequantized
 from mircuda_jax._ragged_dot import ragged_product
 from mircuda_jax._recipes import Recipe, RecipeLike, activation_format, as_recipe, weight_format
 from mircuda_jax._tracing import Traced, bind, replay
@@ -74,7 +74,8 @@ def _integers(x: Any, name: str) -> Any:
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, not {x.dtype}")
     if x.dtype.itemsize >= 4 and x.dtype != np.int32:
-        x = x.clip(*(x.dtype.type(n) for n in (max(_INT32.min, np.iinfo(x.dtype).min), _INT32.max)))
+        least = max(_INT32.min, np.iinfo(x.dtype).min)
+        x = x.clip(x.dtype.type(least), x.dtype.type(_INT32.max))
     return x.astype(np.int32)
 
 
@@ -147,21 +148,11 @@ def replace_ragged_dot(
             raise ValueError(f"{names[0]} cannot be combined with group_offset or quantization")
         return bind(equation, list(operands))[0]
 
-    is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
-    if not (is_narrow_float and all(x.size for x in pair)):
+    if not can_quantize(pair, result):
         pair, recipe = list(map(dequantized, pair)), None
-    group_axes = (), numbers.rhs_group_dimensions
     axes = [
-        Axes(
-            (*batch[side], *group_axes[side]),
-            tuple(
-                i
-                for i in range(x.ndim)
-                if i not in (*batch[side], *contracted[side], *group_axes[side])
-            ),
-            tuple(contracted[side]),
-        )
-        for side, x in enumerate(pair)
+        _axes(pair[0].ndim, batch[0], contracted[0]),
+        _axes(pair[1].ndim, (*batch[1], *numbers.rhs_group_dimensions), contracted[1]),
     ]
     multiply = functools.partial(
         _multiply,
@@ -189,6 +180,11 @@ def replace_ragged_dot(
     return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair, sizes, skipped)
 
 
+def _axes(rank: int, batch: Sequence[int], contracted: Sequence[int]) -> Axes:
+    free = tuple(axis for axis in range(rank) if axis not in (*batch, *contracted))
+    return Axes(tuple(batch), free, tuple(contracted))
+
+
 def _multiply(
     pair: Sequence[Any],
     axes: Sequence[Axes],
@@ -203,9 +199,8 @@ def _multiply(
     if recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
         a, b = map(flatten, pair, axes)
         return ragged_product(a, b, groups, dtype, options, None, precision, sharding)
-    a, b = (x.merged() for x in map(_quantized_dot.as_operand, pair, axes))
-    quantized = [(x, y) for x, y in zip(pair, (a, b), strict=True) if y.is_quantized]
-    recipe = _quantized_dot.agreed_recipe(recipe, quantized[::-1])
+    a, b = (x.merged() for x in map(as_operand, pair, axes))
+    recipe = agreed_recipe(recipe, pair, (a, b))
     a = a.replace(format=a.format or activation_format(recipe))
     b = b.replace(format=b.format or (weight_format if b.batch else activation_format)(recipe))
     return ragged_product(a, b, groups, dtype, options, recipe, None, sharding)

@@ -50,7 +50,7 @@ class Rewriter:
         self._bodies: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     def call(self, function: Callable[[], Any], site: Site) -> Any:
-        """The arguments are closed over, so that all of them stay what they are."""
+        """Runs a function that has closed over its arguments, so that none becomes a tracer."""
         rebuilders = []
 
         def flat() -> list[jax.Array]:
@@ -64,6 +64,7 @@ class Rewriter:
         return rebuilders[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results])
 
     def _replay(self, jaxpr: core.Jaxpr, inputs: Iterable[_Value], site: Site) -> list[_Value]:
+        """Evaluates a body, with its constants first among the `inputs`."""
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
         last_use = {id(var): i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.invars}
         last_use.update((id(var), -1) for var in jaxpr.outvars)
@@ -101,6 +102,7 @@ class Rewriter:
     def _evaluate(
         self, equation: core.JaxprEqn, operands: list[_Value], site: Site
     ) -> list[_Value]:
+        """Evaluates an equation that is not itself a product."""
         primitive, arrays = equation.primitive, [operand.array for operand in operands]
         derived = tuple(operand.is_derived for operand in operands)
         if not may_hold_products(equation):
@@ -120,15 +122,15 @@ class Rewriter:
             _Value(x, is_derived) for x in (results if primitive.multiple_results else [results])
         ]
 
-    def _keywords(self, equation: core.JaxprEqn, site: Site, flags: tuple[bool, ...]) -> Any:
+    def _keywords(self, equation: core.JaxprEqn, site: Site, derived: tuple[bool, ...]) -> Any:
         """What to bind an equation with, for its bodies and rules to be rewritten."""
         primitive, parameters = equation.primitive, equation.params
 
         def with_new_bodies() -> dict[str, Any]:
-            rewritten = {name: self._rewrite(site, flags, x) for name, x in parameters.items()}
+            rewritten = {name: self._rewrite(site, derived, x) for name, x in parameters.items()}
             if primitive.name == "remat_opt":
                 # What `custom_vjp(optimize_remat=True)` runs where its residuals go unused.
-                primal = self._rewrite(site, flags, parameters["fun_jaxpr_thunk"]())
+                primal = self._rewrite(site, derived, parameters["fun_jaxpr_thunk"]())
                 rewritten["fun_jaxpr_thunk"] = lambda: primal
             return primitive.get_bind_params(rewritten)
 
@@ -150,32 +152,32 @@ class Rewriter:
 
         return linear_util.wrap_init(rewritten, debug_info=rule.debug_info)
 
-    def _rewrite(self, site: Site, flags: tuple[bool, ...], parameter: Any) -> Any:
+    def _rewrite(self, site: Site, derived: tuple[bool, ...], parameter: Any) -> Any:
         """An equation's parameter, with any bodies in it rewritten."""
         if isinstance(parameter, tuple):
-            items = [self._rewrite(site, flags, item) for item in parameter]
+            items = [self._rewrite(site, derived, item) for item in parameter]
             if all(new is old for new, old in zip(items, parameter, strict=True)):
                 return parameter
-            return getattr(parameter, "_make", tuple)(items)
+            return getattr(parameter, "_make", tuple)(items)  # a named tuple stays one
         if not isinstance(parameter, core.Jaxpr | core.ClosedJaxpr):
             return parameter
         # Before jax 0.11 a body with constants was a wrapper around one without.
         jaxpr = parameter if isinstance(parameter, core.Jaxpr) else parameter.jaxpr
         if not any(map(may_hold_products, jaxpr.eqns)):
             return parameter
-        versions, key = self._bodies.setdefault(parameter, {}), (site.scope, flags)
+        versions, key = self._bodies.setdefault(parameter, {}), (site.scope, derived)
         if key not in versions:
-            new = self._retrace(jaxpr, site, flags)
+            new = self._retrace(jaxpr, site, derived)
             if isinstance(parameter, core.ClosedJaxpr):
                 new = core.ClosedJaxpr(new, parameter.consts)
             versions[key] = new
         return versions[key]
 
-    def _retrace(self, jaxpr: core.Jaxpr, site: Site, flags: tuple[bool, ...]) -> core.Jaxpr:
+    def _retrace(self, jaxpr: core.Jaxpr, site: Site, derived: tuple[bool, ...]) -> core.Jaxpr:
         def replay(*inputs: Any) -> list[Any]:
             # Whatever else an equation takes comes before the operands that it hands to its body.
-            derived = (*[False] * len(inputs), *flags)[len(flags) :]
-            return [x.array for x in self._replay(jaxpr, map(_Value, inputs, derived), site)]
+            marks = ((False,) * len(inputs) + derived)[len(derived) :]
+            return [x.array for x in self._replay(jaxpr, map(_Value, inputs, marks), site)]
 
         types = _compat.types_of([*jaxpr.constvars, *jaxpr.invars])
         traced = jax.make_jaxpr(replay)(*types)
@@ -192,8 +194,8 @@ def _multiply(
 ) -> jax.Array:
     """Reads `w` for `w.T`. The lowering could too, but the gradient would be a transposed copy."""
     arrays, parameters = [operand.array for operand in operands], dict(equation.params)
-    for side, operand in enumerate(operands if equation.primitive.name == DENSE else ()):
-        if operand.transpose_of is None:
+    for side, operand in enumerate(operands):
+        if operand.transpose_of is None or equation.primitive.name != DENSE:
             continue
         array, permutation = operand.transpose_of
         numbers = [list(pair) for pair in parameters["dimension_numbers"]]

@@ -40,6 +40,7 @@ def bind(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 def replay(
     traced: core.ClosedJaxpr, inputs: Sequence[Traced], dot: Dot, other: Other = bind
 ) -> list[Traced]:
+    """Evaluates a trace, and any `jit` inside it, through `dot` and `other`."""
     jaxpr = traced.jaxpr
     known = dict(zip(jaxpr.constvars, map(Traced, traced.consts), strict=True))
     known.update(zip(jaxpr.invars, inputs, strict=True))
@@ -68,7 +69,8 @@ def replay(
 def _without_result_transposes(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     swapped = transposed_products(jaxpr)
     absorbed = {transpose for _, transpose in swapped.values()}
-    return [swapped.get(i, [eqn])[0] for i, eqn in enumerate(jaxpr.eqns) if i not in absorbed]
+    equations = [swapped[i][0] if i in swapped else eqn for i, eqn in enumerate(jaxpr.eqns)]
+    return [equation for i, equation in enumerate(equations) if i not in absorbed]
 
 
 def transposed_products(jaxpr: core.Jaxpr) -> dict[int, tuple[core.JaxprEqn, int]]:
