@@ -143,7 +143,11 @@ def inner_jaxpr(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
 
 def is_library_wrapper(equation: core.JaxprEqn) -> bool:
     """Whether this is the `jit` around a `jax.numpy` function, whose trace all callers share."""
-    return equation.primitive is primitives.jit_p and equation.params["inline"] is _INLINE_LATE
+    if equation.primitive is not primitives.jit_p or equation.params["inline"] is not _INLINE_LATE:
+        return False
+    # A user's `jit` may be inlined too, but then only the equation holds its shardings.
+    shardings = *equation.params["in_shardings"], *equation.params["out_shardings"]
+    return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
 
 
 def only_retypes(primitive: core.Primitive) -> bool:

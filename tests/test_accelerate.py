@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from meshes import cpu_mesh
 from support import (
     BF16,
     F32,
@@ -289,6 +290,12 @@ def test_a_second_eager_call_compiles_nothing_and_sees_new_values(rng, caplog):
         second = mx.accelerate(model, recipe="fp8")(x)
     assert not [record for record in caplog.records if "Compiling" in record.message]
     assert_same_bits(second, first * 4)
+
+
+def test_an_inlined_jit_keeps_its_shardings():
+    sharding, x = jax.NamedSharding(cpu_mesh(x=2), jax.P("x")), np.ones((8, 8), np.float32)
+    layer = jax.jit(lambda x, w: x @ w, inline=True, out_shardings=sharding)
+    assert mx.accelerate(layer)(x, x).sharding == sharding
 
 
 def test_options_are_honoured():
