@@ -35,7 +35,9 @@ def rule(a: Operand, b: Operand, groups: Groups) -> Rule:
     ragged = functools.partial(Rule, pinned=("token", "expert"), work=1 / groups.count)
     if is_along_rows(b):
         result = plain_axes("token", "n")
-        return ragged(operands, (result,), ("expert", "k"), uncut=_channel_blocks(a.T, "k"))
+        # The blocks of a single token may be cut, as they are in a dense product.
+        uncut = _channel_blocks(a.T, "k") if a.format and a.format.rows != 1 else ()
+        return ragged(operands, (result,), ("expert", "k"), uncut=uncut)
     result = plain_axes("expert", "m", "n")
     if a.is_quantized or b.is_quantized:  # a copy with padded groups does not follow the shards
         operands = tuple(tuple(Axis() if x.factor == "token" else x for x in xs) for xs in operands)
@@ -45,8 +47,8 @@ def rule(a: Operand, b: Operand, groups: Groups) -> Rule:
 
 
 def _channel_blocks(x: Operand, factor: str) -> tuple[Axis, ...]:
-    """For pending [channels, tokens]: blocks that span both, which may be cut only along tokens."""
-    if x.is_quantized or x.format is None or x.format.depth == 1:
+    """For pending [channels, tokens]: its blocks, which a `_Window` may cut only along tokens."""
+    if x.is_quantized or x.format is None:
         return ()
     return () if covers(x.format.rows, x.rows) else (Axis(factor, x.format.rows or 1),)
 

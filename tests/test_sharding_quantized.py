@@ -282,3 +282,13 @@ def test_quantized_experts_cut_through_their_blocks(rng):
     y, compiled = run_on(cpu_mesh(e=2, k=2, n=2), product, (x, q), specs, P(None, "n"))
     assert_all_close(y, expected_step(x, w, f64(x), spans(SIZES, 400), "fp8")[0])
     assert all(c.size < 1024 for c in collectives(compiled) if c.kind == "all-gather")
+
+
+def test_a_ragged_weight_gradient_keeps_blocks_of_channels_whole(rng):
+    """Its tokens are the contraction, so this block covers nine channels of one token."""
+    recipe = mx.Recipe(activation_block=(9, 1))
+    layer = arrays(rng, (400, 24), (4, 24, 48), (400, 48))
+    step = with_gradients(functools.partial(mx.ragged_dot, group_sizes=SIZES, recipe=recipe))
+    specs = P(), P(None, None, "n"), P(None, "n")
+    split, whole = (run_on(cpu_mesh(n=n), step, layer, specs)[0][2] for n in (4, 1))
+    assert_all_close(split, f64(whole))
