@@ -68,7 +68,7 @@ class _Blocks:
     """The blocks along an operand's merged rows or depth, as one device sees them.
 
     They run through the `tail` of the factors, and start afresh for each index of the others.
-    `is_whole` means that there is only one, and `is_cut` that the shards cut through several.
+    `is_whole` means that there is one block; `is_cut`, that there are more and shards cut them.
     """
 
     def __init__(self, shard: Shard, factors: Names, block: int | None) -> None:
