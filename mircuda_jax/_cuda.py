@@ -233,7 +233,7 @@ def _extent(operand: Operand, format: Format, has_maxima: bool = False) -> str |
     """The kernel's name for a format's block (see ffi/kernels/quantize.cuh), if it has one."""
 
     def is_128(block: int | None, size: int) -> bool:
-        return block == 128 or (size <= 128 and covers(block, size))
+        return block == 128 or (covers(128, size) and covers(block, size))
 
     if is_128(format.depth, operand.depth) and not has_maxima:
         if format.rows == 1:

@@ -60,4 +60,4 @@ def ragged_product(equation: core.JaxprEqn, site: Site) -> Product:
 
 def suits_a_recipe(n: int, k: int) -> bool:
     """Narrow products (routers, rotary angles) gain nothing, and a vocabulary loses too much."""
-    return k >= 128 and 128 <= n < VOCABULARY
+    return all(isinstance(x, int) for x in (n, k)) and k >= 128 and 128 <= n < VOCABULARY

@@ -59,7 +59,7 @@ def swap_trailing(x: jax.Array, first: int, second: int) -> jax.Array:
 
 def covers(block: int | None, size: int) -> bool:
     """Whether one block spans the whole axis."""
-    return block is None or block >= size
+    return block is None or (isinstance(size, int) and block >= size)
 
 
 @jax.tree_util.register_dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
@@ -73,7 +74,10 @@ def options(
         raise ValueError(f"fallback must be one of {get_args(Fallback)}, not {fallback!r}")
     if batch_invariant is not _INHERIT and not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
-    if max_sms not in (_INHERIT, None) and (type(max_sms) is not int or not 0 < max_sms < 2**31):
-        raise ValueError(f"max_sms must be a positive integer or None, not {max_sms!r}")
+    if max_sms is not _INHERIT and max_sms is not None:
+        is_integer = isinstance(max_sms, numbers.Integral) and not isinstance(max_sms, bool)
+        if not (is_integer and 0 < max_sms < 2**31):
+            raise ValueError(f"max_sms must be a positive integer or None, not {max_sms!r}")
+        max_sms = int(max_sms)
     given = {"fallback": fallback, "batch_invariant": batch_invariant, "max_sms": max_sms}
     return override(**{name: value for name, value in given.items() if value is not _INHERIT})

@@ -204,6 +204,12 @@ class QuantizedArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
 
+    def __matmul__(self, other: Any) -> jax.Array:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return _matmul(other, self)
+
     def __getitem__(self, index: Any) -> Self:
         """Indexes leading axes that no block spans. A product reads `stack[i]` in place."""
         index = index if isinstance(index, tuple) else (index,)
@@ -229,7 +235,8 @@ class QuantizedArray:
         is_scalar = len(index) == 1 and isinstance(index[0], jax.Array) and index[0].ndim == 0
         if is_scalar and jnp.issubdtype(index[0].dtype, jnp.integer):
             # One index for both leaves, so that the lowering can tell that they belong together.
-            i = jnp.where(index[0] < 0, index[0] + len(self), index[0]).astype(np.int32)
+            i = index[0].astype(np.int32)
+            i = jnp.where(i < 0, i + len(self), i)
 
             def entry(x: jax.Array) -> jax.Array:
                 kept = lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False)
@@ -287,3 +294,9 @@ def _as_float(dtype: DTypeLike) -> np.dtype:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"a QuantizedArray stands for a floating-point type, not {np.dtype(dtype)}")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _matmul(a: Any, b: Any) -> jax.Array:
+    from mircuda_jax._products import matmul  # which imports this module
+
+    return matmul(a, b)

@@ -104,6 +104,7 @@ def as_operand(x: Any, axes: Axes) -> Operand:
     x.check()
     stored = x.stored_axes
     values, scales = map(lax.stop_gradient, jax.tree.leaves(x))
+    scales = scales.astype(np.float32)  # a tree-wide cast may have narrowed them
     k_major = axes.is_k_major(x.shape, np.argsort(stored).tolist())
     extents = {}
     for group in axes.groups(k_major):

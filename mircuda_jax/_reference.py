@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mircuda_jax._operands import Format, Operand, block_count
+from mircuda_jax._operands import Format, Operand, block_count, covers
 
 _SIGN, _EXPONENT, _MANTISSA = np.uint32(1 << 31), np.uint32(0x7F800000), np.uint32(0x007FFFFF)
 
@@ -57,7 +57,7 @@ def spread(scales: jax.Array, axis: int, times: int | None, size: int) -> jax.Ar
     """Repeats each scale along an axis, to `size` in all. `None` repeats the only one."""
     if times == 1:
         return scales
-    repeated = jnp.repeat(scales, size if times is None else min(times, size), axis)
+    repeated = jnp.repeat(scales, size if covers(times, size) else times, axis)
     return lax.slice_in_dim(repeated, 0, size, axis=axis)
 
 

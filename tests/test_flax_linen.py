@@ -83,6 +83,8 @@ def test_dense_with_a_recipe_and_an_activation(rng):
     expected = np.maximum(recipe_product(x, w, "fp8") + f64(b), 0)
     for kernel in w, mx.quantize_weight(w):
         assert_rows_close(dense.apply({"params": {"kernel": kernel, "bias": b}}, x), expected)
+    with pytest.raises(ValueError, match=r"\(256, 64\), not \(256, 128\)"):
+        Dense(64, use_bias=False).apply({"params": {"kernel": kernel}}, x)
 
 
 def test_a_hook_of_the_users_own_is_called():

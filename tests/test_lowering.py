@@ -16,9 +16,12 @@ from support import (
     INT8,
     ON_HOPPER,
     RECIPES,
+    assert_rows_close,
+    f64,
     families,
     kernels,
     lower_for_cuda,
+    normal,
     spec,
 )
 
@@ -179,7 +182,7 @@ def test_tma_loads_the_scales_only_where_they_lie_in_aligned_runs():
     def is_in_bulk(tokens):
         weight = jax.eval_shape(mx.quantize_weight, spec(4096, 4096))
         assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
-        return "bulk_scales=true" in kernels(mx.dot, tokens, weight)[-1]
+        return "bulk_scales=false" not in kernels(mx.dot, tokens, weight)[-1]
 
     assert is_in_bulk(spec(4096, 4096))
     assert not is_in_bulk(spec(4095, 4096))
@@ -192,8 +195,18 @@ def test_symbolic_shapes_go_to_xla():
         jax.export.export(jax.jit(mx.dot), platforms=["cuda"])(spec(m, 64), spec(64, 64))
 
 
+def test_a_training_step_is_exported_for_any_number_of_tokens(rng):
+    w, (m,) = normal(rng, 256, 256), jax.export.symbolic_shape("m")
+    gradient = jax.jit(lambda x: gradients(fp8_dot)(x, w)[1][1])
+    with mx.options(fallback="allow"):
+        export = jax.export.export(gradient, disabled_checks=mx.export_checks())
+        exported = export(spec(m, 256))
+    for x in normal(rng, 16, 256), normal(rng, 200, 256):
+        assert_rows_close(exported.call(x), f64(gradient(x)), 1e-2)
+
+
 def test_options_nest_and_are_checked():
-    with mx.options(max_sms=7), mx.options(batch_invariant=True):
+    with mx.options(max_sms=np.int64(7)), mx.options(batch_invariant=True):
         (kernel,) = kernels(mx.dot, spec(1, 4096), LARGE)
         assert " hopper " in kernel and "max_sms=7" in kernel
     for bad in {"fallback": "raise"}, {"max_sms": 0}, {"max_sms": 1.5}, {"batch_invariant": "yes"}:

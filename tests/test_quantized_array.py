@@ -1,5 +1,7 @@
 """QuantizedArray as an array, a pytree and an operand."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +16,10 @@ from support import (
     INT8,
     RECIPES,
     assert_rows_close,
+    assert_same_bits,
     dequantized,
     f64,
+    lower_for_cuda,
     normal,
     recipe_product,
     rounded,
@@ -65,6 +69,24 @@ def test_indexing(rng):
     assert len(list(q)) == 2
     with pytest.raises(IndexError, match="leading axes"):
         q[0, 0, 0]
+
+
+def test_a_narrow_negative_index_does_not_overflow(rng):
+    q = mx.quantize(uneven(rng, 200, 1, 4))
+    np.testing.assert_array_equal(dequantized(q[jnp.int8(-1)]), dequantized(q)[-1])
+
+
+def test_the_matmul_operator(rng):
+    x, q = uneven(rng, 8, 256), mx.quantize_weight(uneven(rng, 256, 128))
+    assert_same_bits(x @ q, mx.dot(x, q))
+    assert_same_bits(jax.jit(lambda x, q: q.T @ x.T)(x, q), mx.dot(q.T, x.T))
+
+
+def test_scales_that_a_cast_of_the_whole_tree_has_narrowed(rng):
+    x, q = uneven(rng, 8, 256), mx.quantize_weight(uneven(rng, 256, 128))
+    q = jax.tree.map(lambda leaf: leaf.astype(BF16) if leaf.dtype == F32 else leaf, q)
+    assert re.search(r"@mircuda.*tensor<[12]x[12]xf32>", lower_for_cuda(mx.dot, x, q))
+    assert_rows_close(mx.dot(x, q), rounded(x, (1, 128)) @ dequantized(q))
 
 
 def test_conversion_to_numpy_and_iteration(rng):

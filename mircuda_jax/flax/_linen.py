@@ -31,9 +31,11 @@ class Dense(linen.Dense):
             return activated(super().__call__(inputs), self.activation)
         # `param` would compare the shapes of a quantized kernel's leaves with the initializer's.
         kernel = linen.meta.unbox(self.get_variable("params", "kernel"))
+        shape = jnp.shape(inputs)[-1], self.features
         if not isinstance(kernel, QuantizedArray):
-            shape = jnp.shape(inputs)[-1], self.features
             kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        elif kernel.shape != shape:
+            raise ValueError(f"this layer needs a kernel of shape {shape}, not {kernel.shape}")
         bias = None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
