@@ -1,5 +1,6 @@
 #include "buffers.h"
 
+#include <bit>
 #include <climits>
 
 #include "driver.h"
@@ -81,15 +82,14 @@ TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access 
   // f32 on its way to the tensor cores is rounded to tf32 by TMA; wgmma would truncate it.
   bool rounds = matrices.type.xla == DataType::F32 && access != Access::store && box.swizzled;
 
-  TensorMap map;
-  static_assert(sizeof(map) == sizeof(CUtensorMap));
-  MIRCUDA_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
+  CUtensorMap map;
+  MIRCUDA_CUDA(cuTensorMapEncodeTiled, &map,
                rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : matrices.type.tma, 3, matrices.data,
                sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                access == Access::stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
                                         : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return map;
+  return std::bit_cast<TensorMap>(map);
 }
 
 }  // namespace

@@ -63,7 +63,8 @@ enum class Access { load, stream, store };
 
 TensorMap tensor_map(const Matrices& matrices, Box box, Access access);
 
-// A map of one matrix as overlapping windows of 64 lines, one from each line on.
+// A map of one matrix as overlapping windows of 64 lines, one from each line on. cuda.h's example
+// has each stride span the axis before it, but neither the driver nor TMA asks for that.
 TensorMap window_map(const Matrices& matrix, Box box);
 
 }  // namespace mircuda

@@ -17,7 +17,7 @@ class Library {
 
   void* find(const char* name) const {
     void* symbol = dlsym(handle_, name);
-    if (!symbol) fail(dlerror(), ". The library is older than CUDA 12.");
+    if (!symbol) fail(dlerror(), ". The library is older than CUDA 12.4.");
     return symbol;
   }
 

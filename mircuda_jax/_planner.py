@@ -106,6 +106,8 @@ def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan
     tiles = plan.tiles(problem) % clusters
     if not tiles or (plan.tile_m, plan.tile_n) not in SPLIT_TILES:
         return None
+    if problem.is_fp8 and problem.scaling == "outer_scaled" and plan.tile_n == 192:
+        return None  # its registers would spill
     helpers, handover = clusters - tiles, _costs.handover_blocks(problem, plan)
     plans = [plan]
     # With one piece more than there are helpers for, each takes a second turn.

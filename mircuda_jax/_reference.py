@@ -57,7 +57,7 @@ def spread(scales: jax.Array, axis: int, times: int | None, size: int) -> jax.Ar
     """Repeats each scale along an axis, to `size` in all. `None` repeats the only one."""
     if times == 1:
         return scales
-    repeated = jnp.repeat(scales, size if covers(times, size) else times, axis)
+    repeated = jnp.repeat(scales, times if times and not covers(times, size) else size, axis)
     return lax.slice_in_dim(repeated, 0, size, axis=axis)
 
 

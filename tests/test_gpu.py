@@ -58,15 +58,16 @@ def test_captured_in_a_cuda_graph(rng, recipe):
         jax.tree.map(assert_same_bits, graphed(x, w), plain(x, w))
 
 
-@pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL,WHILE"], ids=["stream", "graph"])
+@pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL"], ids=["stream", "graph"])
 def test_split_products_reuse_one_workspace(rng, graphs):
     """A flag that one product left raised would give the next one stale sums."""
     xs, w = normal(rng, 24, 256, 16384), normal(rng, 16384, 256)
     on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": graphs}
-    in_turn = jax.jit(lambda xs, w: lax.map(lambda x: mx.dot(x, w), xs), compiler_options=on)
-    with launching("split_k"):
+    # XLA keeps a call that reads a slice in place out of its graphs.
+    in_turn = jax.jit(lambda xs, w: lax.map(lambda x: mx.dot(-x, w), xs), compiler_options=on)
+    with launching("split_k", *["captured"] * bool(graphs)):
         for sign in 1, -1, 1:
-            assert_rows_close(in_turn(xs, sign * w), sign * f64(np.float32(xs) @ np.float32(w)))
+            assert_rows_close(in_turn(xs, sign * w), -sign * f64(np.float32(xs) @ np.float32(w)))
 
 
 @pytest.mark.parametrize("m", [8, 512])

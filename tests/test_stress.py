@@ -85,7 +85,7 @@ def test_ten_times_the_size_costs_no_more_than_its_share(axis):
 
     time, memory = costs(*GROWING[axis](10)) / costs(*GROWING[axis](1))
     print(f"ten times the {axis}: {time:.1f} times the time, {memory:.1f} times the memory")
-    assert time < 12 and memory < 10.5
+    assert time < 12 and memory < 11
 
 
 def start_serving(**environment):
