@@ -30,9 +30,9 @@ _BYTES_IN_FLIGHT = 8 * 2**20
 _FEW_ROWS = (8, 16, 32, 64, 128)
 MOST_ROWS_TO_QUANTIZE = 32
 SPLIT_TILES = ((64, 64), (128, 128), (128, 192), (128, 256))
+_SPILL_IF_SPLIT = (("outer_scaled", 192), ("column_scaled", 256))
 _MOST_PIECES = 15
 _LEAST_SPLIT_GAIN = 0.005  # less is not worth a workspace and another kernel
-_VARIANT = {"block_scaled": 1, "column_scaled": 1}
 
 _Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
 
@@ -95,7 +95,7 @@ def _takes_bulk_scales(problem: Problem, tile_m: int, tile_n: int) -> bool:
     """Large tiles lack the shared-memory cycles for a warp's own loads, and small ones a stage."""
     if problem.fusion and problem.scaling == "column_scaled":
         return False  # the registers go to the epilogue
-    return problem.scales_in_runs and tile_m * tile_n > 128 * 128 and _VARIANT[problem.scaling]
+    return problem.scales_in_runs and tile_m * tile_n > 128 * 128
 
 
 def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan | None:
@@ -106,8 +106,12 @@ def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan
     tiles = plan.tiles(problem) % clusters
     if not tiles or (plan.tile_m, plan.tile_n) not in SPLIT_TILES:
         return None
-    if problem.is_fp8 and problem.scaling == "outer_scaled" and plan.tile_n == 192:
-        return None  # its registers would spill
+    if (
+        problem.is_fp8
+        and not plan.bulk_scales
+        and (problem.scaling, plan.tile_n) in _SPILL_IF_SPLIT
+    ):
+        return None
     helpers, handover = clusters - tiles, _costs.handover_blocks(problem, plan)
     plans = [plan]
     # With one piece more than there are helpers for, each takes a second turn.

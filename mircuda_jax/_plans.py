@@ -166,7 +166,7 @@ class HopperPlan:
         row_bytes = self.tile_n // problem.weights * BYTES[problem.result]
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
         has_columns = problem.scaling in ("column_scaled", "outer_scaled")
-        staged = has_columns * self.tile_n + bool(self.bulk_scales) * self.tile_m
+        staged = has_columns * self.tile_n + self.bulk_scales * self.tile_m
         scales = (self.stages * staged or self.tile_n) * 4
         stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
         return self.stages * stage + stores + scales

@@ -21,7 +21,17 @@ import mircuda_jax as mx
 from mircuda_jax import _ffi, _options, _planner, _quantizer, _runtime, _steps
 from mircuda_jax._device import H100, Device
 from mircuda_jax._operands import Format, Operand
-from mircuda_jax._plans import BULK, SHORT, SIMT, WIDE, FewRowsPlan, HopperPlan, Problem, Side
+from mircuda_jax._plans import (
+    BULK,
+    SHORT,
+    SIMT,
+    WIDE,
+    FewRowsPlan,
+    HopperPlan,
+    Problem,
+    Side,
+    SplitPlan,
+)
 
 pytestmark = pytest.mark.nvrtc
 
@@ -153,10 +163,16 @@ def test_large_products(assemble, kind):
     assert ("UBLKCP" in opcodes(instructions)) == (kind == "raw")
 
 
-@pytest.mark.parametrize("kind", ["bf16_nn", "raw", "column", "int8"])
+@pytest.mark.parametrize("kind", ["bf16_nn", "raw", "outer", "int8"])
 def test_split_products(assemble, kind):
     kernel = product(kind, 8192, 8192, 32768)
     assert kernel.split()[1] == "split_k"
+    assert_runs_on_wgmma(kernel, assemble(kernel))
+
+
+def test_the_weight_gradient_has_registers_to_split(assemble):
+    plan = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
+    kernel = product("column", plan=SplitPlan.of(plan, 50, 16, 1, 8))
     assert_runs_on_wgmma(kernel, assemble(kernel))
 
 

@@ -17,11 +17,11 @@ from support import (
     ON_HOPPER,
     RECIPES,
     assert_rows_close,
-    f64,
     families,
     kernels,
     lower_for_cuda,
     normal,
+    rounded,
     spec,
 )
 
@@ -182,7 +182,7 @@ def test_tma_loads_the_scales_only_where_they_lie_in_aligned_runs():
     def is_in_bulk(tokens):
         weight = jax.eval_shape(mx.quantize_weight, spec(4096, 4096))
         assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
-        return "bulk_scales=false" not in kernels(mx.dot, tokens, weight)[-1]
+        return "bulk_scales=true" in kernels(mx.dot, tokens, weight)[-1]
 
     assert is_in_bulk(spec(4096, 4096))
     assert not is_in_bulk(spec(4095, 4096))
@@ -196,13 +196,17 @@ def test_symbolic_shapes_go_to_xla():
 
 
 def test_a_training_step_is_exported_for_any_number_of_tokens(rng):
-    w, (m,) = normal(rng, 256, 256), jax.export.symbolic_shape("m")
-    gradient = jax.jit(lambda x: gradients(fp8_dot)(x, w)[1][1])
-    with mx.options(fallback="allow"):
-        export = jax.export.export(gradient, disabled_checks=mx.export_checks())
-        exported = export(spec(m, 256))
-    for x in normal(rng, 16, 256), normal(rng, 200, 256):
-        assert_rows_close(exported.call(x), f64(gradient(x)), 1e-2)
+    def weight_gradient(x, g):
+        return jax.vjp(functools.partial(fp8_dot, x), jnp.ones((256, 128), BF16))[1](g)[0]
+
+    (m,) = jax.export.symbolic_shape("m")
+    export = functools.partial(jax.export.export, disabled_checks=mx.export_checks())
+    with mx.options(fallback="allow"), jax.default_device(jax.devices("cpu")[0]):
+        exporter = export(jax.jit(weight_gradient), platforms=["cpu", "cuda"])
+        exported = exporter(spec(m, 256), spec(m, 128))
+        for tokens in 16, 200:
+            x, g = normal(rng, tokens, 256), normal(rng, tokens, 128)
+            assert_rows_close(exported.call(x, g), rounded(x, (128, 1)).T @ rounded(g, (128, 1)))
 
 
 def test_options_nest_and_are_checked():

@@ -39,7 +39,7 @@ __forceinline__ void prefetch_weights(const ArgumentsFor<Config>& arguments, int
 }
 
 // The second half of the quads streams the up projection's scales, which lie as the gate's do.
-template <int Columns, int Bulk>
+template <int Columns, bool Bulk>
 struct GatedBlockScaled : BlockScaled<Columns, Bulk, 2> {
   using Base = BlockScaled<Columns, Bulk, 2>;
   static constexpr int kHalf = Base::kRuns / 2;

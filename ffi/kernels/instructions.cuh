@@ -90,7 +90,8 @@ __forceinline__ void sync_first_threads() {
   asm volatile("barrier.cta.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
-// A branch that is never taken, across which ptxas moves nothing. It must not know `natural`.
+// A loop that never runs, across which ptxas moves nothing. It must not be able to tell that
+// `natural` is not negative.
 __forceinline__ void keep_order(int natural) {
   asm volatile(
       "{ .reg .pred p; setp.lt.s32 p, %0, 0;\n"

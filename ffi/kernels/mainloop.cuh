@@ -125,13 +125,13 @@ struct Mainloop {
     }
   }
 
-  // What a part's promotion wants from the stage is loaded while its wgmma run. Left alone, ptxas
-  // puts the loads and their first use among those, and the tensor cores wait for shared memory.
-  __forceinline__ void read_stage(Factors& factors, int first) const {
+  // Comes after a part's wgmma. Left alone, ptxas puts the loads of scales and their first use
+  // among those, and the tensor cores wait for shared memory. Reading the columns' scales here too
+  // was slower.
+  __forceinline__ void read_stage(Factors& factors, int part) const {
     if constexpr (Scaling::kBulk) {
-      if ((first == 0 || Scaling::kStaged) && (Scaling::kVariant & 2)) keep_order(ring.stage);
-      if (first == 0) factors.rows = staged_row_scales(staged[ring.stage] + kFirstRowScale);
-      if constexpr (Scaling::kStaged) Scaling::read_ahead(factors, first, staged[ring.stage]);
+      if (part == 0 || Scaling::kStaged) keep_order(ring.stage);
+      if (part == 0) factors.rows = staged_row_scales(staged[ring.stage] + kFirstRowScale);
     }
   }
 
@@ -160,7 +160,7 @@ struct Mainloop {
         }
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
-        read_stage(factors[block], part * kWidth);
+        read_stage(factors[block], part);
         if (part == kParts - 1) {
           ring.advance();
           next = after(block);

@@ -147,10 +147,9 @@ struct RowScaled<true> : Unscaled {
 
 // In every block, a scale for each row and one for each 128 columns: one FMA per accumulator.
 // The tile's columns come from so many `Weights`; see gating.cuh.
-template <int Columns, int Bulk, int Weights = 1>
-struct BlockScaled : RowScaled<bool(Bulk)> {
-  static constexpr int kVariant = Bulk;
-  using Rows = RowScaled<bool(Bulk)>;
+template <int Columns, bool Bulk, int Weights = 1>
+struct BlockScaled : RowScaled<Bulk> {
+  using Rows = RowScaled<Bulk>;
   using Rows::b;
 
   // The widest run of a tile's columns that never crosses a multiple of 128.
@@ -201,35 +200,23 @@ struct BlockScaled : RowScaled<bool(Bulk)> {
 };
 
 // In every block, a scale for each row and each column: two operations per accumulator.
-template <int Bulk>
-struct ColumnScaled : RowScaled<bool(Bulk)> {
-  static constexpr int kVariant = Bulk;
+template <bool Bulk>
+struct ColumnScaled : RowScaled<Bulk> {
   static constexpr bool kStaged = true;
-
-  // How many pairs of columns there are registers for, before the partial sums are ready.
-  static constexpr int kAhead = Bulk / 4;
 
   struct Factors {
     float2 rows;
-    float2 columns[kAhead + !kAhead];
   };
 
-  __forceinline__ Factors factors(int block) const { return {RowScaled<bool(Bulk)>::factors(block)}; }
-
-  static __forceinline__ void read_ahead(Factors& factors, int first, const float* staged) {
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) factors.columns[i] = staged_scales(staged, first / 2 + i * 4);
-  }
+  __forceinline__ Factors factors(int block) const { return {RowScaled<Bulk>::factors(block)}; }
 
   template <int Count>
   static __forceinline__ void promote(float* sum, const float (&partial)[Count], int first,
                                       const Factors& factors, const float* staged) {
-    static_assert(kAhead * 4 <= Count);
     float2 rows = factors.rows;
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
-      float2 columns =
-          i / 4 < kAhead ? factors.columns[i / 4] : staged_scales(staged, first / 2 + i);
+      float2 columns = staged_scales(staged, first / 2 + i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         float scale = (j & 2 ? rows.y : rows.x) * (j & 1 ? columns.y : columns.x);
@@ -266,7 +253,7 @@ struct OuterScaled : Unscaled {
   }
 };
 
-template <ScalingKind Kind, int Columns, int Bulk = 0>
+template <ScalingKind Kind, int Columns, bool Bulk = false>
 using ScalingFor = Choose<Kind == block_scaled, BlockScaled<Columns, Bulk>,
                           Choose<Kind == column_scaled, ColumnScaled<Bulk>,
                                  Choose<Kind == outer_scaled, OuterScaled, Unscaled>>>;
