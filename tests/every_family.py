@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from ragged_support import step
-from support import BF16, F32, launching
+from support import BF16, F32, launching, training_step
 
 import mircuda_jax as mx
 from mircuda_jax import _options
@@ -21,11 +21,7 @@ def normal(*shape, dtype=BF16):
 
 
 def training(recipe, m, n, k):
-    def forward_and_backward(x, w):
-        y, pull_back = jax.vjp(functools.partial(mx.dot, recipe=recipe), x, w)
-        return y, pull_back(y)
-
-    return forward_and_backward, normal(m, k), normal(k, n)
+    return training_step(recipe), normal(m, k), normal(k, n)
 
 
 def product(m, n, k, dtype=BF16, **keywords):

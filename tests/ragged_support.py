@@ -8,6 +8,10 @@ from support import RECIPES, assert_rows_close, f64, rounded
 import mircuda_jax as mx
 
 
+def random_sizes(rng, rows, count):
+    return rng.multinomial(rows, rng.dirichlet(np.full(count, 0.5))).astype(np.int32)
+
+
 def spans(sizes, rows):
     ends = np.minimum(np.cumsum(np.maximum(np.asarray(sizes, object), 0)), rows)
     return [slice(int(begin), int(end)) for begin, end in zip([0, *ends], ends, strict=False)]

@@ -1,6 +1,7 @@
 """Random operands, references in NumPy and float64, and row-by-row comparison."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -11,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import pytest
 
+import mircuda_jax as mx
 from mircuda_jax import _ffi
 from mircuda_jax._device import cuda_device
 
@@ -19,6 +22,11 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2, INT8 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8
 
 ON_HOPPER = cuda_device() is not None and cuda_device().is_hopper
+
+alone = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs a quiet machine")
+
+# Compiler options that put even one of our calls in a CUDA graph.
+GRAPHS = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
 
 # Each preset's storage, activation block and weight block.
 RECIPES = {
@@ -117,6 +125,16 @@ def dequantized(q):
 def recipe_product(x, w, recipe):
     storage, activation_block, weight_block = RECIPES[recipe]
     return rounded(x, activation_block, storage) @ rounded(w, weight_block, storage)
+
+
+def training_step(recipe):
+    """A dense product and both gradients. The cotangent is `g`, or else the product itself."""
+
+    def step(x, w, g=None):
+        y, pull_back = jax.vjp(functools.partial(mx.dot, recipe=recipe), x, w)
+        return y, *pull_back(y if g is None else g)
+
+    return step
 
 
 def lower_for_cuda(function, *args):

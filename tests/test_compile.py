@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from cuda import pathfinder
 from ragged_support import step
-from support import BF16, E4M3, E5M2, F16, F32, INT8, kernels, output_of, spec, start_python
+from support import BF16, E4M3, E5M2, F16, F32, INT8, alone, kernels, output_of, spec, start_python
 
 import mircuda_jax as mx
 from mircuda_jax import _ffi, _options, _planner, _quantizer, _runtime, _steps
@@ -385,7 +385,7 @@ def test_a_kernel_is_ready_quickly(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs a quiet machine")
+@alone
 def test_later_kernels_compile_faster_still(tmp_path):
     """On a GPU's host, and alone: a core that is shared can take twice as long."""
     _, warm, _ = seconds_until_ready(tmp_path)

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from support import (
     BF16,
+    GRAPHS,
     assert_rows_close,
     assert_same_bits,
     f64,
@@ -18,6 +19,7 @@ from support import (
     recipe_product,
     spec,
     start_python,
+    training_step,
 )
 
 import mircuda_jax as mx
@@ -25,14 +27,6 @@ from mircuda_jax import _ffi, _options
 
 pytestmark = pytest.mark.gpu
 some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
-
-
-def training_step(recipe):
-    def step(x, w):
-        y, pull_back = jax.vjp(functools.partial(mx.dot, recipe=recipe), x, w)
-        return y, *pull_back(y)
-
-    return step
 
 
 @some_recipes
@@ -49,8 +43,7 @@ def test_sizes_that_broke_other_planners(rng, recipe, m, n, k):
 @some_recipes
 def test_captured_in_a_cuda_graph(rng, recipe):
     x, w = normal(rng, 264, 384), normal(rng, 384, 520)
-    on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
-    graphed = jax.jit(training_step(recipe), compiler_options=on)
+    graphed = jax.jit(training_step(recipe), compiler_options=GRAPHS)
     plain = jax.jit(training_step(recipe), compiler_options={"xla_gpu_enable_command_buffer": ""})
     with launching("captured"):
         jax.block_until_ready([graphed(x, w) for _ in range(3)])
@@ -62,7 +55,7 @@ def test_captured_in_a_cuda_graph(rng, recipe):
 def test_split_products_reuse_one_workspace(rng, graphs):
     """A flag that one product left raised would give the next one stale sums."""
     xs, w = normal(rng, 24, 256, 16384), normal(rng, 16384, 256)
-    on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": graphs}
+    on = {**GRAPHS, "xla_gpu_enable_command_buffer": graphs}
     # XLA keeps a call that reads a slice in place out of its graphs.
     in_turn = jax.jit(lambda xs, w: lax.map(lambda x: mx.dot(-x, w), xs), compiler_options=on)
     with launching("split_k", *["captured"] * bool(graphs)):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import re
 import time
 
@@ -17,6 +16,8 @@ from support import (
     E5M2,
     F16,
     F32,
+    GRAPHS,
+    alone,
     assert_rows_close,
     assert_same_bits,
     f64,
@@ -31,7 +32,6 @@ from mircuda_jax._plans import Problem, Side
 
 pytestmark = pytest.mark.gpu
 some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
-alone = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself")
 
 
 def signs(rng, *shape):
@@ -126,8 +126,7 @@ def test_kernels_that_are_first_used_inside_a_cuda_graph(rng):
         y, pull_back = jax.vjp(lambda w: mx.ragged_dot(tokens, w, sizes), w)
         return y, *pull_back(y)
 
-    on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
-    graphed = jax.jit(program, compiler_options=on)
+    graphed = jax.jit(program, compiler_options=GRAPHS)
     with launching("captured"):
         runs = jax.block_until_ready([graphed(*arguments) for _ in range(3)])
     plain = jax.jit(program, compiler_options={"xla_gpu_enable_command_buffer": ""})(*arguments)

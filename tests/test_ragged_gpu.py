@@ -11,11 +11,12 @@ from ragged_support import (
     assert_all_close,
     expected_step,
     on_dirty_memory,
+    random_sizes,
     spans,
     step,
     with_nan_padding,
 )
-from support import BF16, assert_same_bits, f64, launching, normal, spec, uneven
+from support import BF16, GRAPHS, assert_same_bits, f64, launching, normal, spec, uneven
 
 import mircuda_jax as mx
 from mircuda_jax import _options
@@ -24,10 +25,6 @@ from mircuda_jax._ragged_planner import RaggedPlan
 
 pytestmark = pytest.mark.gpu
 some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
-
-
-def random_sizes(rng, rows, count):
-    return rng.multinomial(rows, rng.dirichlet(np.full(count, 0.5))).astype(np.int32)
 
 
 @pytest.mark.parametrize("axis", ["along_rows", "along_depth"])
@@ -74,8 +71,7 @@ def test_what_an_ampere_card_would_run(rng, recipe):
 @some_recipes
 def test_a_cuda_graph_follows_new_routing(rng, recipe):
     x, w, g = normal(rng, 600, 256), normal(rng, 8, 256, 384), normal(rng, 600, 384)
-    on = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
-    graphed = jax.jit(step(recipe=recipe), compiler_options=on)
+    graphed = jax.jit(step(recipe=recipe), compiler_options=GRAPHS)
     with launching("captured"):
         for rows in 600, 500, 3, 590, 0:
             sizes = random_sizes(rng, rows, 8)

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import os
 import timeit
 
 import jax
@@ -10,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from every_family import PROGRAMS, first_run, training
-from ragged_support import step
-from support import BF16, normal, output_of, start_python
+from ragged_support import random_sizes, step
+from support import BF16, alone, normal, output_of, start_python, training_step
 
-import mircuda_jax as mx
 from mircuda_jax import _runtime
 
 pytestmark = pytest.mark.gpu
@@ -48,18 +46,14 @@ def test_a_full_gpu_repeats_its_bits(recipe, m, n):
 @some_recipes
 def test_uneven_groups_repeat_their_bits(rng, recipe):
     x, w = normal(rng, 4096, 1024), normal(rng, 64, 1024, 1024)
-    sizes = jnp.asarray(rng.multinomial(4000, rng.dirichlet(np.full(64, 0.5))), np.int32)
+    sizes = jnp.asarray(random_sizes(rng, 4000, 64))
     program = functools.partial(step(recipe=recipe), x, w, x, sizes)
     assert_repeats(program, program())
 
 
 def dense_step(m, n, k):
-    def forward_and_backward(x, w, g):
-        y, pull_back = jax.vjp(functools.partial(mx.dot, recipe="fp8"), x, w)
-        return y, pull_back(g)
-
     shapes = (m, k), (k, n), (m, n)
-    return jax.jit(forward_and_backward), *(jnp.ones(shape, BF16) for shape in shapes)
+    return jax.jit(training_step("fp8")), *(jnp.ones(shape, BF16) for shape in shapes)
 
 
 def ragged_step(groups, rows):
@@ -75,7 +69,7 @@ GROWING = {
 }
 
 
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs a quiet machine")
+@alone
 @pytest.mark.parametrize("axis", GROWING)
 def test_ten_times_the_size_costs_no_more_than_its_share(axis):
     def costs(function, *arguments):
