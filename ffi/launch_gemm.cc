@@ -32,6 +32,15 @@ GemmArguments hopper_arguments(const Description& description, const Product& pr
     require(arguments.a.scales.in_fours && (has_runs || arguments.b.scales.in_fours),
             "this kernel needs a scale for each row, in aligned runs of four");
   }
+  if (description.flag("boxed_scales")) {
+    const ScaleView& scales = arguments.a.scales;
+    require(
+        scales.row_shift == 0 && scales.row_stride == arguments.k_blocks && scales.k_stride == 1,
+        "this kernel needs each row's scales together");
+    Matrices matrices{const_cast<float*>(scales.data), element_type("f32"), arguments.a.matrices,
+                      arguments.a.rows, arguments.k_blocks};
+    arguments.a_scales_map = tensor_map(matrices, {4, tile_m, false}, Access::load);
+  }
   if (description.number("aligned_result")) {
     arguments.result_map = store_map(description, product.result);
   }

@@ -153,6 +153,7 @@ class HopperPlan:
     band: int = 8
     head_start: int = 0
     bulk_scales: bool = False
+    boxed_scales: bool = False
 
     def tiles(self, problem: Problem) -> int:
         """How many there are for clusters to take, each with a tile for every block."""
@@ -167,13 +168,14 @@ class HopperPlan:
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
         has_columns = problem.scaling in ("column_scaled", "outer_scaled")
         staged = has_columns * self.tile_n + self.bulk_scales * self.tile_m
-        scales = (self.stages * staged or self.tile_n) * 4
+        scales = (self.stages * staged or self.boxed_scales * self.tile_m * 4 or self.tile_n) * 4
         stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
         return self.stages * stage + stores + scales
 
     def constants(self, problem: Problem) -> Fields:
         return {
-            **_fields(self, "tile_m tile_n stages cluster_m cluster_n store_buffers bulk_scales"),
+            **_fields(self, "tile_m tile_n stages cluster_m cluster_n store_buffers"),
+            **_fields(self, "bulk_scales boxed_scales"),
             "scaling": problem.scaling,
             "aligned_result": problem.aligned_result,
         }

@@ -96,6 +96,7 @@ struct GemmArguments {
   TensorMap a_map;
   TensorMap b_map;
   TensorMap result_map;
+  TensorMap a_scales_map;
   TileOrder order;
   int k_blocks;
   int a_bytes;  // how much the Hopper kernel loads of a's tile

@@ -39,9 +39,9 @@ __forceinline__ void prefetch_weights(const ArgumentsFor<Config>& arguments, int
 }
 
 // The second half of the quads streams the up projection's scales, which lie as the gate's do.
-template <int Columns, bool Bulk>
-struct GatedBlockScaled : BlockScaled<Columns, Bulk, 2> {
-  using Base = BlockScaled<Columns, Bulk, 2>;
+template <int Columns, RowScales Route>
+struct GatedBlockScaled : BlockScaled<Columns, Route, 2> {
+  using Base = BlockScaled<Columns, Route, 2>;
   static constexpr int kHalf = Base::kRuns / 2;
 
   const OperandView& up;

@@ -26,8 +26,8 @@ struct Hopper {
   static constexpr bool kHasGatedRuns = Config::gated && Config::scaling == block_scaled;
 
   using Arguments = ArgumentsFor<Config>;
-  using Scaling = Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n, Config::bulk_scales>,
-                         ScalingFor<Config::scaling, Config::tile_n, Config::bulk_scales>>;
+  using Scaling = Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n, kRowScalesOf<Config>>,
+                         ScalingFor<Config::scaling, Config::tile_n, kRowScalesOf<Config>>>;
   using ATile = OperandTile<Config::a, Config::tile_m, Config::a_k_major>;
   using BTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
 
@@ -48,6 +48,9 @@ struct Hopper {
   static constexpr bool kCopiesScales = Scaling::kStaged && !Scaling::kBulk;
   static_assert(!(Config::fused && Scaling::kStaged && Scaling::kBulk));
 
+  // There is room for one box, which must have been read before the next group's first block loads.
+  static_assert(!Scaling::kBoxed || (kStages <= kGroupBlocks && !Scaling::kStaged));
+
   using Stages = Ring<kStages, kBlocks>;
   using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true>;
 
@@ -55,7 +58,7 @@ struct Hopper {
     ATile a[kStages];
     BTile b[kStages];
     typename Epilogue::WarpStorage stores[kMultiplyingWarps];
-    alignas(16) typename Loop::StageScales scales[Scaling::kStaged || Scaling::kBulk ? kStages : 1];
+    typename Loop::StageScales scales[Scaling::kStaged || Scaling::kBulk ? kStages : 1];
     Barriers<kStages> barriers;
     [[no_unique_address]] typename Scheduler::Storage scheduler;
   };
@@ -68,6 +71,7 @@ struct Hopper {
       prefetch_map(arguments.a_map);
       prefetch_map(arguments.b_map);
       if constexpr (Config::gated) prefetch_map(arguments.up_map);
+      if constexpr (Scaling::kBoxed) prefetch_map(arguments.a_scales_map);
       if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
     }
     if (warp == kMultiplyingWarps + 1) {
@@ -145,7 +149,12 @@ struct Hopper {
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
-        ring.full().arrive_expecting(bytes);
+        bool has_box = Scaling::kBoxed && k % kGroupBlocks == 0;
+        ring.full().arrive_expecting(bytes + has_box * sizeof(storage.scales));
+        if (has_box) {
+          tma_load(storage.scales, arguments.a_scales_map, {k, tile.a_row, tile.a_matrix},
+                   ring.full(), Reuse::likely);
+        }
         if constexpr (Scaling::kBulk) {
           float* scales = storage.scales[ring.stage];
           a_scales.load(scales + Loop::kFirstRowScale, k, ring.full());

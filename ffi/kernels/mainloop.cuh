@@ -15,7 +15,10 @@ struct Mainloop {
   using Factors = typename Scaling::Factors;
   // The columns' scales come first, and then the rows'.
   static constexpr int kFirstRowScale = Scaling::kStaged ? kColumns : 0;
-  using StageScales = float[Scaling::kBulk ? kFirstRowScale + ATile::kRows : kColumns];
+  using StageScales = float[Scaling::kBoxed  ? ATile::kRows * kGroupBlocks
+                            : Scaling::kBulk ? kFirstRowScale + ATile::kRows
+                                             : kColumns];
+  static constexpr bool kReadsRows = Scaling::kBulk || Scaling::kBoxed;
 
   const ATile* a_tiles;
   const BTile* b_tiles;
@@ -112,7 +115,7 @@ struct Mainloop {
       });
     }
 #pragma unroll 1
-    while (k < tile.k_end) {
+    while (!Scaling::kBoxed && k < tile.k_end) {
 #pragma unroll 1
       for (int block = 1; block <= kGroupBlocks && k < tile.k_end; ++block) {
         promote_blocks<1>(sum, factors, ++k == tile.k_end,
@@ -128,10 +131,12 @@ struct Mainloop {
   // Comes after a part's wgmma. Left alone, ptxas puts the loads of scales and their first use
   // among those, and the tensor cores wait for shared memory. Reading the columns' scales here too
   // was slower.
-  __forceinline__ void read_stage(Factors& factors, int part) const {
-    if constexpr (Scaling::kBulk) {
-      if (part == 0 || Scaling::kStaged) keep_order(ring.stage);
-      if (part == 0) factors.rows = staged_row_scales(staged[ring.stage] + kFirstRowScale);
+  __forceinline__ void read_stage(Factors& factors, int block, int part) {
+    if constexpr (kReadsRows) {
+      bool reads = Scaling::kBulk || block == 0;
+      if ((part == 0 && reads) || Scaling::kStaged) keep_order(ring.stage);
+      const float* scales = staged[Scaling::kBulk ? ring.stage : 0] + kFirstRowScale;
+      if (part == 0) factors.rows = scaling.read_rows(scales, block);
     }
   }
 
@@ -160,7 +165,7 @@ struct Mainloop {
         }
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
-        read_stage(factors[block], part);
+        read_stage(factors[block], block, part);
         if (part == kParts - 1) {
           ring.advance();
           next = after(block);
@@ -174,7 +179,7 @@ struct Mainloop {
       unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
       pin(partial[done % kSets]);
       if (releases && !kReadsStage) {
-        if constexpr (Scaling::kBulk) __syncwarp();
+        if constexpr (kReadsRows) __syncwarp();
         ring.release(stages[block]);
       }
       Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],

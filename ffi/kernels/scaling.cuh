@@ -19,6 +19,16 @@ namespace mircuda {
 
 enum ScalingKind { unscaled, block_scaled, column_scaled, outer_scaled };
 
+// How the rows' scales reach the warps that multiply. Each warp may stream its own from global
+// memory. TMA may bring a block's in bulk, if they are one run of memory; or a group's as one box,
+// if each row's lie together.
+enum class RowScales { streamed, bulk, boxed };
+
+template <class Config>
+constexpr RowScales kRowScalesOf = Config::boxed_scales  ? RowScales::boxed
+                                   : Config::bulk_scales ? RowScales::bulk
+                                                         : RowScales::streamed;
+
 constexpr int kGroupBlocks = 4;
 
 // The first of the two rows whose accumulators this thread holds; the other is 8 further on.
@@ -84,10 +94,19 @@ __forceinline__ float2 staged_row_scales(const float* staged) {
   return pair;
 }
 
+// One row's scales for a whole group.
+__forceinline__ void read_boxed_scales(float (&scales)[kGroupBlocks], const float* row) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(scales[0]), "=f"(scales[1]), "=f"(scales[2]), "=f"(scales[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 // No scales. The other scalings inherit the hooks that they do not need.
 struct Unscaled {
   static constexpr bool kStaged = false;
   static constexpr bool kBulk = false;
+  static constexpr bool kBoxed = false;
   static constexpr bool kFinishes = false;  // if so, only the last block's stage has scales
 
   struct Factors {};
@@ -112,7 +131,7 @@ struct Unscaled {
 };
 
 // What the two scalings with a scale for each row in every block share.
-template <bool Bulk>
+template <RowScales Route>
 struct RowScaled : Unscaled {
   ScaleStream rows[2];
 
@@ -139,17 +158,37 @@ struct RowScaled : Unscaled {
 };
 
 template <>
-struct RowScaled<true> : Unscaled {
+struct RowScaled<RowScales::bulk> : Unscaled {
   static constexpr bool kBulk = true;
 
   __forceinline__ float2 factors(int) const { return {}; }
+
+  __forceinline__ float2 read_rows(const float* staged, int) { return staged_row_scales(staged); }
+};
+
+// The box comes with the first block of its group.
+template <>
+struct RowScaled<RowScales::boxed> : Unscaled {
+  static constexpr bool kBoxed = true;
+
+  float rows[2][kGroupBlocks];
+
+  __forceinline__ float2 factors(int) const { return {}; }
+
+  __forceinline__ float2 read_rows(const float* box, int block) {
+#pragma unroll
+    for (int i = 0; i < 2 && block == 0; ++i) {
+      read_boxed_scales(rows[i], box + (accumulator_row() + i * 8) * kGroupBlocks);
+    }
+    return {rows[0][block], rows[1][block]};
+  }
 };
 
 // In every block, a scale for each row and one for each 128 columns: one FMA per accumulator.
 // The tile's columns come from so many `Weights`; see gating.cuh.
-template <int Columns, bool Bulk, int Weights = 1>
-struct BlockScaled : RowScaled<Bulk> {
-  using Rows = RowScaled<Bulk>;
+template <int Columns, RowScales Route, int Weights = 1>
+struct BlockScaled : RowScaled<Route> {
+  using Rows = RowScaled<Route>;
   using Rows::b;
 
   // The widest run of a tile's columns that never crosses a multiple of 128.
@@ -200,15 +239,15 @@ struct BlockScaled : RowScaled<Bulk> {
 };
 
 // In every block, a scale for each row and each column: two operations per accumulator.
-template <bool Bulk>
-struct ColumnScaled : RowScaled<Bulk> {
+template <RowScales Route>
+struct ColumnScaled : RowScaled<Route> {
   static constexpr bool kStaged = true;
 
   struct Factors {
     float2 rows;
   };
 
-  __forceinline__ Factors factors(int block) const { return {RowScaled<Bulk>::factors(block)}; }
+  __forceinline__ Factors factors(int block) const { return {RowScaled<Route>::factors(block)}; }
 
   template <int Count>
   static __forceinline__ void promote(float* sum, const float (&partial)[Count], int first,
@@ -253,9 +292,9 @@ struct OuterScaled : Unscaled {
   }
 };
 
-template <ScalingKind Kind, int Columns, bool Bulk = false>
-using ScalingFor = Choose<Kind == block_scaled, BlockScaled<Columns, Bulk>,
-                          Choose<Kind == column_scaled, ColumnScaled<Bulk>,
+template <ScalingKind Kind, int Columns, RowScales Route = RowScales::streamed>
+using ScalingFor = Choose<Kind == block_scaled, BlockScaled<Columns, Route>,
+                          Choose<Kind == column_scaled, ColumnScaled<Route>,
                                  Choose<Kind == outer_scaled, OuterScaled, Unscaled>>>;
 
 }  // namespace mircuda

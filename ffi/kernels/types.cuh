@@ -32,6 +32,7 @@ using Choose = typename Choice<Condition, Then, Else>::Result;
 // The constants that a description may leave out. That of a fused layer also adds `tail`.
 struct DefaultConfig {
   static constexpr bool bulk_scales = false;
+  static constexpr bool boxed_scales = false;
   static constexpr bool fused = false;
   static constexpr bool gated = false;
   static constexpr bool keeps_products = false;
