@@ -12,7 +12,6 @@ import multiprocessing
 import random
 import statistics
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -20,7 +19,7 @@ import mircuda_jax as mx
 from benchmarks.clock import race
 from benchmarks.suites import normal
 from mircuda_jax import _ffi, _options, _planner, _runtime
-from mircuda_jax._plans import Plan, Problem, Side, describe, product_constants
+from mircuda_jax._plans import Plan, Problem, Side, ceil_div, describe, product_constants
 
 # The width, the width of the joined queries, keys and values, and that of the MLP.
 MODELS = {
@@ -52,8 +51,10 @@ class Case:
         sizes, fp8 = (1, self.m, self.n, self.k), Side("e4m3")
         if self.kind.startswith("bf16"):
             return Problem(*sizes, Side("bf16"), Side("bf16", self.kind == "bf16 w.T"), "bf16")
-        raw_tokens: Any = "bf16" if self.kind == "fp8 weights" else None
-        return Problem(*sizes, fp8, fp8, "bf16", "block_scaled", raw_tokens=raw_tokens)
+        problem = Problem(*sizes, fp8, fp8, "bf16", "block_scaled")
+        if self.kind == "fp8":
+            return dataclasses.replace(problem, scales_in_boxes=ceil_div(self.k, 128) % 4 == 0)
+        return dataclasses.replace(problem, raw_tokens="bf16", scales_in_runs=self.m % 4 == 0)
 
     def plans(self) -> list[Plan]:
         return list(dict.fromkeys(_planner.candidates(self.problem, _options.current().target())))

@@ -23,10 +23,11 @@ GemmArguments hopper_arguments(const Description& description, const Product& pr
   arguments.order = tile_order(product.result, tile_m * cluster_m, tile_n * cluster_n,
                                description.number("band"));
   // A tile starts on a whole vector of rows, and on a whole panel, run of scales or warp of
-  // columns.
+  // columns. One that is split starts on a whole store; see SplitEpilogue::store_own_part.
   bool has_runs = description.word("scaling") == "block_scaled";
-  int step = !product.b.k_major ? 64 : has_runs ? std::gcd(tile_n, 128) : 32;
-  arguments.order.last_row = round_up(std::max(product.a.rows - tile_m, 0), 8);
+  bool is_split = description.family() == "split_k";
+  int step = !product.b.k_major ? 64 : std::gcd(tile_n, has_runs ? 128 : is_split ? 64 : 32);
+  arguments.order.last_row = round_up(std::max(product.a.rows - tile_m, 0), is_split ? 16 : 8);
   arguments.order.last_column = round_up(std::max(product.b.rows - tile_n, 0), step);
   if (description.flag("bulk_scales")) {
     require(arguments.a.scales.in_fours && (has_runs || arguments.b.scales.in_fours),
@@ -47,6 +48,13 @@ GemmArguments hopper_arguments(const Description& description, const Product& pr
   return arguments;
 }
 
+// A wave of whole columns of a band reads the least, which outweighs a few idle multiprocessors
+// unless they cost a wave.
+int persistent_clusters(const TileOrder& order, int resident) {
+  int most = std::min(order.tiles, resident), whole = most - most % order.band_height.value;
+  return whole && ceil_div(order.tiles, whole) == ceil_div(order.tiles, most) ? whole : most;
+}
+
 GroupView take_groups(const Description& description, Buffers& operands) {
   Matrices sizes = operands.next("s32");
   const void* skipped = description.number("skips") ? operands.next("s32").data : nullptr;
@@ -62,24 +70,23 @@ void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buf
   FusedArguments arguments =
       with_layer(description, product, hopper_arguments(description, product, operands), weights,
                  Access::load, operands, results);
-  kernel.launch(stream, std::min(arguments.order.tiles, kernel.resident_clusters()), &arguments);
+  kernel.launch(stream, persistent_clusters(arguments.order, kernel.resident_clusters()),
+                &arguments);
 }
 
 void launch_split_k(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results) {
   const Description& description = kernel.description();
   Product product = take_product(description, operands, results);
   GemmArguments arguments = hopper_arguments(description, product, operands);
-  TileOrder& order = arguments.order;
+  const TileOrder& order = arguments.order;
   int tile_n = description.number("tile_n");
-  // See SplitEpilogue::store_own_part.
-  order.last_row = round_up(order.last_row, 16);
-  order.last_column = round_up(order.last_column, std::gcd(tile_n, 64));
-
   int tiles = description.number("split_tiles"), helpers = description.number("helpers");
   int pieces = description.number("pieces"), blocks = description.number("piece_blocks");
   require(std::min({tiles, helpers, pieces, blocks}) >= 1 && tiles <= order.tiles &&
               1ll * pieces * blocks < arguments.k_blocks,
           "the split does not fit the product's tiles and depth");
+  require(!description.flag("boxed_scales") || blocks % 4 == 0,
+          "a piece of the split must hold whole boxes of scales");
   Matrices sums = results.next("f32");
   int warps = kernel.cluster_blocks() * description.number("tile_m") / 16;
   require(sums.lines / warps >= 1ll * tiles * pieces && sums.length == 16 * tile_n + kFlagFloats,

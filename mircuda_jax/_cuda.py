@@ -21,6 +21,7 @@ from mircuda_jax._plans import (
     FewRowsPlan,
     Fields,
     HopperPlan,
+    Plan,
     PortablePlan,
     Problem,
     Side,
@@ -73,8 +74,7 @@ def tma_operands(
     problem, plan = choice.problem, choice.plan
     if not (isinstance(plan, FewRowsPlan) and plan.quantizes):
         a = conform(a, problem.a, problem, options)
-    if isinstance(plan, HopperPlan) and plan.bulk_scales:
-        a = a.scales_laid(False)
+    a = scales_for_tma(a, plan)
     b = conform_weight(b, choice, options)
     scales, settings = scale_operands(a, b)
     settings |= {**launch_settings(options), **plan.settings(), "indexed": index is not None}
@@ -82,6 +82,12 @@ def tma_operands(
         settings["max_sms"] = options.max_sms or 0
     operands = [padded(a.values, [-1]), padded(b.values, [-1]), *scales]
     return operands if index is None else [*operands, index.astype(np.int32)], settings
+
+
+def scales_for_tma(a: Operand, plan: Plan) -> Operand:
+    if isinstance(plan, HopperPlan) and (plan.bulk_scales or plan.boxed_scales):
+        return a.scales_laid(plan.boxed_scales)
+    return a
 
 
 def conform_weight(b: Operand, choice: Choice, options: Options) -> Operand:

@@ -10,6 +10,7 @@ from mircuda_jax import _costs
 from mircuda_jax._device import Device
 from mircuda_jax._plans import (
     BLOCK_BYTES,
+    BOX_BLOCKS,
     BULK,
     SHORT,
     SIMT,
@@ -77,13 +78,14 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
         is_short = problem.batch * rows * columns <= device.multiprocessors and problem.m <= 1024
         head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
-        in_bulk = _takes_bulk_scales(problem, tile_m, tile_n)
+        by_tma = _takes_scales_by_tma(problem, tile_m, tile_n)
+        in_bulk, in_boxes = by_tma and problem.scales_in_runs, by_tma and problem.scales_in_boxes
+        stages = BOX_BLOCKS if in_boxes else 8
         # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
         for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
             band = 2048 // (tile_m * cluster_m)
-            plan = HopperPlan(
-                tile_m, tile_n, 8, cluster_m, band=band, head_start=head_start, bulk_scales=in_bulk
-            )
+            plan = HopperPlan(tile_m, tile_n, stages, cluster_m, band=band, head_start=head_start)
+            plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
             # A fourth stage is worth more than a second buffer for the result's stores.
             deep, deeper = (
                 deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
@@ -91,11 +93,11 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             yield deeper if deep.stages < min(4, deeper.stages) else deep
 
 
-def _takes_bulk_scales(problem: Problem, tile_m: int, tile_n: int) -> bool:
+def _takes_scales_by_tma(problem: Problem, tile_m: int, tile_n: int) -> bool:
     """Large tiles lack the shared-memory cycles for a warp's own loads, and small ones a stage."""
     if problem.fusion and problem.scaling == "column_scaled":
         return False  # the registers go to the epilogue
-    return problem.scales_in_runs and tile_m * tile_n > 128 * 128
+    return tile_m * tile_n > 128 * 128
 
 
 def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan | None:
@@ -119,6 +121,7 @@ def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan
         # So deep that the helpers end when the owners do.
         turns = ceil_div(tiles * pieces, helpers)
         blocks = int((problem.k_blocks - turns * handover) / (turns + pieces))
+        blocks -= blocks % BOX_BLOCKS * plan.boxed_scales
         if blocks >= 2:
             plans.append(SplitPlan.of(plan, tiles, helpers, pieces, blocks))
     times = {each: _costs.microseconds(problem, each, device) for each in plans}

@@ -21,6 +21,8 @@ Fields = Mapping[str, int | str]
 
 BLOCK_BYTES = 128  # of the contraction, in one pipeline stage
 ALIGNMENT = 16  # TMA and vector loads need rows that are multiples of this many bytes
+BOX_BLOCKS = ALIGNMENT // 4  # how many of a row's scales TMA loads together
+_FLAG_FLOATS = 32  # see ffi/kernels/arguments.h
 
 
 def ceil_div(value: int, step: int) -> int:
@@ -82,6 +84,8 @@ class Problem:
     fusion: Fusion | None = None
     # Whether the scales that change from row to row lie, for each block, in one aligned run.
     scales_in_runs: bool = False
+    # Whether a's lie together for each row, in whole boxes.
+    scales_in_boxes: bool = False
 
     @property
     def weights(self) -> int:
@@ -139,7 +143,8 @@ class HopperPlan:
     """For ffi/kernels/hopper.cuh.
 
     `band` is the height, in clusters, of a band of tiles. `head_start` is how many blocks of K are
-    prefetched before TMA is ready. With `bulk_scales`, TMA loads the scales too.
+    prefetched before TMA is ready. With `bulk_scales` or `boxed_scales`, TMA loads the scales too;
+    see `RowScales` in ffi/kernels/scaling.cuh.
     """
 
     family: ClassVar[str] = "hopper"
@@ -168,7 +173,8 @@ class HopperPlan:
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
         has_columns = problem.scaling in ("column_scaled", "outer_scaled")
         staged = has_columns * self.tile_n + self.bulk_scales * self.tile_m
-        scales = (self.stages * staged or self.boxed_scales * self.tile_m * 4 or self.tile_n) * 4
+        box = self.boxed_scales * self.tile_m * BOX_BLOCKS
+        scales = (self.stages * staged or box or self.tile_n) * 4
         stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
         return self.stages * stage + stores + scales
 
@@ -222,7 +228,7 @@ class SplitPlan(HopperPlan):
     def workspace(self) -> tuple[int, int]:
         """The shape of an f32 array, with a line for each warp's sums of a piece and their flag."""
         warps = self.cluster_m * self.tile_m // 16
-        return self.split_tiles * self.pieces * warps, 16 * self.tile_n + 32
+        return self.split_tiles * self.pieces * warps, 16 * self.tile_n + _FLAG_FLOATS
 
     def settings(self) -> Fields:
         return {**super().settings(), **_fields(self, "split_tiles helpers pieces piece_blocks")}

@@ -13,6 +13,7 @@ from mircuda_jax._operands import Operand, covers, result_shape
 from mircuda_jax._options import Options
 from mircuda_jax._planner import choose_plan
 from mircuda_jax._plans import (
+    BOX_BLOCKS,
     BYTES,
     Fusion,
     Plan,
@@ -125,10 +126,10 @@ def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device
     sides = side(a, types[0]), side(b, types[1])
     raw_tokens = _raw_tokens(a, scaling)
     power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
+    problem = Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
     in_runs = _scales_lie_in_runs(a, b, scaling)
-    return Problem(
-        *sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two, None, in_runs
-    )
+    in_boxes = a.is_quantized and a.scales_k_major and scales_fill_boxes(a, scaling)
+    return dataclasses.replace(problem, scales_in_runs=in_runs, scales_in_boxes=in_boxes)
 
 
 def _scale_count(operand: Operand) -> int:
@@ -194,6 +195,13 @@ def _scales_lie_in_runs(a: Operand, b: Operand, scaling: Scaling) -> bool:
         return False
     assert a.format is not None
     return a.format.rows == 1 and a.rows % 4 == 0 and (scaling == "block_scaled" or b.rows % 4 == 0)
+
+
+def scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
+    """Whether TMA could load a's scales, if they were K-major."""
+    if scaling != "block_scaled" or a.format is None or covers(a.format.depth, a.depth):
+        return False
+    return a.format.rows == 1 and ceil_div(a.depth, 128) % BOX_BLOCKS == 0
 
 
 def _raw_tokens(a: Operand, scaling: Scaling) -> Type | None:

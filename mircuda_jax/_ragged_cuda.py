@@ -13,7 +13,15 @@ from mircuda_jax._groups import PADDING, Groups, is_along_rows, ragged_shape
 from mircuda_jax._operands import Format, Operand, covers
 from mircuda_jax._options import Options
 from mircuda_jax._plans import Problem, Side, describe, product_constants
-from mircuda_jax._problems import DTYPES, LONGEST_AXIS, Choice, NoKernel, choose, pose
+from mircuda_jax._problems import (
+    DTYPES,
+    LONGEST_AXIS,
+    Choice,
+    NoKernel,
+    choose,
+    pose,
+    scales_fill_boxes,
+)
 
 # Up to this many tokens by channels, quantizing all rows costs less than finding the live ones.
 _FEW_VALUES = 2**22
@@ -49,11 +57,20 @@ def choose_ragged(
 
     if along_rows:
         # A group starts on any row, and TMA's innermost axis only on multiples of 16 bytes.
-        problem = dataclasses.replace(problem, a=Side(problem.a.type), raw_tokens=None)
+        # That cuts runs of scales too, so they come in boxes, even if that takes a transposition.
+        problem = dataclasses.replace(
+            problem,
+            a=Side(problem.a.type),
+            raw_tokens=None,
+            scales_in_runs=False,
+            scales_in_boxes=scales_fill_boxes(a, problem.scaling),
+        )
     else:
         # 16-bit tokens are read in place. Others must be K-major, which takes a padded copy.
         a_side, b_side = (Side(side.type, side.bytes != 2) for side in (problem.a, problem.b))
-        problem = dataclasses.replace(problem, k=groups.rows, a=a_side, b=b_side, raw_tokens=None)
+        problem = dataclasses.replace(
+            problem, k=groups.rows, a=a_side, b=b_side, raw_tokens=None, scales_in_boxes=False
+        )
     axis: _ragged_planner.Axis = "along_rows" if along_rows else "along_depth"
     plan = options.plan
     if not (isinstance(plan, _ragged_planner.RaggedPlan) and plan.ragged == axis):
@@ -107,6 +124,7 @@ def product(
         if b.format and not b.is_quantized:
             b, _ = _cuda.quantize(b, b.format, None, options, sizes=groups.sizes)
         a, b = (_cuda.conform(*x, problem, options) for x in ((a, problem.a), (b, problem.b)))
+    a = _cuda.scales_for_tma(a, plan)
     if problem.scaling == "column_scaled":
         b = b.scales_laid(False)
     scales, scale_settings = _cuda.scale_operands(a, b)

@@ -44,8 +44,7 @@ def choose_plan(
 
 
 def candidates(problem: Problem, groups: int, axis: Axis, device: Device) -> Iterator[RaggedPlan]:
-    # Groups start on any row, and so cut the runs.
-    for dense in _planner.hopper_plans(dataclasses.replace(problem, scales_in_runs=False), device):
+    for dense in _planner.hopper_plans(problem, device):
         plan = RaggedPlan(**{**vars(dense), "head_start": 0}, ragged=axis)
         is_short = axis == "along_depth" and problem.k_blocks <= 8 * groups
         if is_short and problem.is_fp8 and plan.store_buffers == 1:

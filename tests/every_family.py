@@ -43,6 +43,7 @@ def layers(m):
 
 
 WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
+BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
 
 # Each one's families, its plan if that is forced, and its function and arguments. Most sums are
@@ -50,6 +51,7 @@ SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
 PROGRAMS = {
     "bf16 training": (["hopper"], None, training(None, 300, 264, 648)),
     "fp8 training": (["hopper", "quantize"], WIDE, training("fp8", 644, 264, 648)),
+    "fp8 with boxes of scales": (["hopper"], BOXED, product(300, 264, 1024, recipe="fp8")),
     "fp8 training on three rows": (["quantize"], None, training("fp8", 3, 136, 128)),
     "bf16 split": (
         ["split_k"],

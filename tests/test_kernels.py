@@ -109,6 +109,20 @@ def test_scales_that_tma_loads_give_the_same_bits(rng, kind, m, n):
     assert_rows_close(in_bulk, expected)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(841, 684, 1536), (67, 300, 512), (333, 200, 912)])
+@pytest.mark.parametrize(("tile_n", "stages"), [(160, 4), (192, 3), (224, 4), (256, 4)])
+def test_scales_in_boxes_give_the_same_bits(rng, m, n, k, tile_n, stages):
+    _, function, arguments, expected = case("block", rng, m, n, k)
+    plan = HopperPlan(128, tile_n, stages, cluster_m=1 + (m > 128))
+    boxed = dataclasses.replace(plan, boxed_scales=True)
+    with mx.options(max_sms=4):
+        result = run(boxed, function, *arguments)
+        assert_same_bits(result, run(plan, function, *arguments))
+    assert_rows_close(result, expected)
+    if k > 1024:
+        assert_rows_close(run(SplitPlan.of(boxed, 5, 3, 2, 4), function, *arguments), expected)
+
+
 @pytest.mark.parametrize("kind", ["nn", "nt", "tn", "block", "column", "outer", "int8"])
 def test_every_split_tile(rng, kind):
     """With whole tiles first or none, helpers that take several turns or none, and moved tiles."""

@@ -178,15 +178,20 @@ def test_sizes_past_a_limit_are_not_given_to_a_kernel(recipe, x, w, reason):
         lower_for_cuda(functools.partial(mx.matmul, recipe=recipe), spec(*x), spec(*w))
 
 
-def test_tma_loads_the_scales_only_where_they_lie_in_aligned_runs():
-    def is_in_bulk(tokens):
-        weight = jax.eval_shape(mx.quantize_weight, spec(4096, 4096))
-        assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
-        return "bulk_scales=true" in kernels(mx.dot, tokens, weight)[-1]
-
-    assert is_in_bulk(spec(4096, 4096))
-    assert not is_in_bulk(spec(4095, 4096))
-    assert not is_in_bulk(jax.eval_shape(mx.quantize, spec(4096, 4096)))
+@pytest.mark.parametrize(
+    ("m", "k", "is_quantized", "routes"),
+    [
+        (4096, 4096, False, ["bulk"]),
+        (4095, 4096, False, []),
+        (4095, 4096, True, ["boxed"]),
+        (4096, 4224, True, []),
+    ],
+)
+def test_tma_loads_the_scales_only_where_they_are_aligned(m, k, is_quantized, routes):
+    tokens = jax.eval_shape(mx.quantize, spec(m, k)) if is_quantized else spec(m, k)
+    weight = jax.eval_shape(mx.quantize_weight, spec(k, 4096))
+    assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
+    assert re.findall(r"(\w+)_scales=true", kernels(mx.dot, tokens, weight)[-1]) == routes
 
 
 def test_symbolic_shapes_go_to_xla():

@@ -53,7 +53,12 @@ def random_problem(random_):
         result = "s32"
     can_be_raw = scaling in ("block_scaled", "column_scaled")
     raw_tokens = random_.choice([None, "bf16", "f32"]) if can_be_raw else None
-    scales = {"raw_tokens": raw_tokens, "scales_in_runs": can_be_raw and sizes[1] % 4 == 0}
+    in_boxes = scaling == "block_scaled" and not raw_tokens and ceil_div(sizes[3], 128) % 4 == 0
+    scales = {
+        "raw_tokens": raw_tokens,
+        "scales_in_runs": can_be_raw and sizes[1] % 4 == 0 and not in_boxes,
+        "scales_in_boxes": in_boxes,
+    }
     return Problem(*sizes, Side(type), Side(type), result, scaling, **scales)
 
 
@@ -72,10 +77,12 @@ def assert_can_run(problem, plan, device):
         assert plan.cluster_n <= ceil_div(problem.n, plan.tile_n), context
         assert plan.band >= 1, context
         assert problem.scales_in_runs or not plan.bulk_scales, context
+        assert (problem.scales_in_boxes and plan.stages <= 4) or not plan.boxed_scales, context
     if isinstance(plan, SplitPlan):
         assert (plan.split_tiles + plan.helpers) * plan.cluster_m <= device.multiprocessors, context
         assert plan.helpers >= 1 and 1 <= plan.split_tiles <= plan.tiles(problem), context
         assert 0 < plan.pieces * plan.piece_blocks < problem.k_blocks, context
+        assert plan.piece_blocks % 4 == 0 or not plan.boxed_scales, context
         assert 4 * math.prod(plan.workspace) <= 64 * 2**20, context
     if isinstance(plan, FewRowsPlan):
         assert problem.a.k_major and problem.m <= plan.tile_m, context

@@ -52,6 +52,26 @@ def test_tilings(rng, axis, recipe, plan):
         assert_all_close(results, expected_step(x, w, g, groups, recipe))
 
 
+@pytest.mark.parametrize(
+    "plan",
+    [
+        RaggedPlan(128, 256, 4, cluster_m=2, boxed_scales=True),
+        RaggedPlan(128, 192, 3, boxed_scales=True),
+        RaggedPlan(128, 256, 3, cluster_m=2, bulk_scales=True, ragged="along_depth"),
+    ],
+    ids=str,
+)
+def test_scales_that_tma_loads(rng, plan):
+    """Groups start on any row, and the last tile overhangs the scales."""
+    x, w, g = uneven(rng, 901, 1000), uneven(rng, 9, 1000, 500), uneven(rng, 901, 500)
+    for sizes in random_sizes(rng, 850, 9), [0, 1, 0, 700, 65, 0, 0, 130, 5]:
+        groups = spans(sizes, 901)
+        arrays = with_nan_padding(x, groups), w, with_nan_padding(g, groups)
+        with _options.override(plan=plan, max_sms=6), launching("ragged"):
+            results = jax.block_until_ready(on_dirty_memory(step(recipe="fp8"), *arrays, sizes))
+        assert_all_close(results, expected_step(x, w, g, groups, "fp8"))
+
+
 @some_recipes
 @pytest.mark.parametrize(("k", "n", "sizes"), [(1408, 1408, [384, 256]), (192, 3072, [128, 256])])
 def test_odd_tile_counts_in_the_weight_gradient(rng, recipe, k, n, sizes):

@@ -36,7 +36,7 @@ struct FewRows {
   using Quantizer = TokenQuantizer<Config::a, Config::a_storage, Config::power_of_two, kTokens>;
   static constexpr int kHelperWarps = kQuantizes ? Quantizer::kWarps : kCopiesScales;
   static constexpr int kThreads = (kMultiplyingWarps + 1 + kHelperWarps) * 32;
-  static constexpr bool kOverlaps = kTokens == 32 || kTokens == 64;  // see Mainloop
+  static constexpr bool kOverlaps = kTokens <= 64;  // see Mainloop
   static constexpr int kMinBlocks = Config::resident;
   static_assert(Config::scaling != block_scaled, "the tokens' scales change from column to column");
   static_assert(kStoringWarps % 4 == 0, "a warpgroup multiplies by one weight");
@@ -44,7 +44,7 @@ struct FewRows {
 
   using WeightTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
   using TokenTile = OperandTile<Config::a_storage, kTokens, true>;
-  using Stages = Ring<kStages>;
+  using Stages = Ring<kStages, 1, Scaling::kStaged>;
   using Sum = float[kTokens / 2];
 
   // A piece is one warp's accumulators for eight tokens. Pieces are dealt out to the cluster's
@@ -156,7 +156,8 @@ struct FewRows {
   }
 
   static __forceinline__ void init_barriers(Storage& storage) {
-    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * kTokens, kMultiplyingWarps);
+    storage.barriers.init(1 + 32 * kCopiesScales + kQuantizes * kTokens,
+                          kMultiplyingWarps * Stages::kArrivals);
     if (kQuantizes && lane_index() < kStages) storage.raw_full[lane_index()].init(1);
     if (kSplit > 1 && lane_index() == 0) storage.inbox_full.init(1);
     publish_barriers();

@@ -19,6 +19,10 @@ struct FewRowsEpilogue {
   const Tile& tile;
   Word biases[2];
   Word residuals[kGroup][4];
+  // Where this thread's first element lies, and how far the result goes on from it.
+  long long corner;
+  int tokens_left;
+  int columns_left;
 
   // Of element `i` of a piece.
   __forceinline__ int token(int piece, int i) const {
@@ -27,12 +31,17 @@ struct FewRowsEpilogue {
 
   __forceinline__ int column(int i) const { return tile.a_row + accumulator_row() + i / 2 * 8; }
 
+  // Works while the first weights are on their way, which shortens the kernel's end.
   __forceinline__ void start() {
+    int m = arguments.a.rows, n = arguments.b.rows;
+    corner = (1ll * tile.batch * m + token(0, 0)) * n + column(0);
+    tokens_left = m - token(0, 0);
+    columns_left = n - column(0);
+    asm volatile("" : "+l"(corner), "+r"(tokens_left), "+r"(columns_left));
     if constexpr (Config::bias != none) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        biases[i] =
-            load_bits<Config::bias>(arguments.bias, min(column(i * 2), arguments.b.rows - 1));
+        biases[i] = load_bits<Config::bias>(arguments.bias, min(column(i * 2), n - 1));
       }
     }
     if constexpr (kFetchesEarly) fetch_residuals(0);
@@ -68,9 +77,9 @@ struct FewRowsEpilogue {
   }
 
   __forceinline__ void put(void* array, int piece, int i, float value) const {
-    int m = arguments.a.rows, n = arguments.b.rows;
-    if (token(piece, i) < m && column(i) < n) {
-      long long at = (static_cast<long long>(tile.batch) * m + token(piece, i)) * n + column(i);
+    int down = piece * 8 + i % 2, across = i / 2 * 8;
+    if (down < tokens_left && across < columns_left) {
+      long long at = corner + 1ll * down * arguments.b.rows + across;
       static_cast<Bits<Config::result>*>(array)[at] = narrow<Config::result>(value);
     }
   }

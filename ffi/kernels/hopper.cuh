@@ -1,9 +1,9 @@
 // The Hopper product: persistent, warp-specialised, on TMA and wgmma.
 //
 // A block has tile_m / 64 warpgroups that multiply, then one that loads: its first warp drives TMA
-// and its second copies the column scales that TMA cannot. In a ragged product
-// its third finds the tiles and its fourth zeroes unused rows. Blocks that are neighbours in a
-// cluster share their operand tiles by multicast.
+// and its second copies the column scales that TMA cannot. In a ragged product its third finds the
+// tiles and its fourth zeroes unused rows. Blocks that are neighbours in a cluster share their
+// operand tiles by multicast.
 #pragma once
 
 #include "fused_epilogue.cuh"
@@ -51,7 +51,7 @@ struct Hopper {
   // There is room for one box, which must have been read before the next group's first block loads.
   static_assert(!Scaling::kBoxed || (kStages <= kGroupBlocks && !Scaling::kStaged));
 
-  using Stages = Ring<kStages, kBlocks>;
+  using Stages = Ring<kStages, kBlocks, Scaling::kStaged || Scaling::kBulk || Scaling::kBoxed>;
   using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true>;
 
   struct Storage {
@@ -75,7 +75,7 @@ struct Hopper {
       if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
     }
     if (warp == kMultiplyingWarps + 1) {
-      storage.barriers.init(kCopiesScales ? 1 + 32 : 1, kMultiplyingWarps * kBlocks);
+      storage.barriers.init(kCopiesScales ? 1 + 32 : 1, kMultiplyingWarps * Stages::kArrivals);
       if constexpr (Scheduler::kRagged) {
         storage.scheduler.init((kMultiplyingWarps + kCopiesScales) * 32 + 1);
       }

@@ -18,7 +18,13 @@ struct Mainloop {
   using StageScales = float[Scaling::kBoxed  ? ATile::kRows * kGroupBlocks
                             : Scaling::kBulk ? kFirstRowScale + ATile::kRows
                                              : kColumns];
-  static constexpr bool kReadsRows = Scaling::kBulk || Scaling::kBoxed;
+
+  // Past 192 columns the partial sums fit the registers only half at a time.
+  static constexpr int kParts = kColumns > 192 ? 2 : 1;
+  // Then a warpgroup's adding takes about as long as the other's wgmma, which has to hide it. So
+  // its work on the barriers is moved under its own wgmma: it waits early and releases late.
+  static constexpr bool kHidesBarriers = kParts > 1;
+  static_assert(!(kHidesBarriers && Overlap));
 
   const ATile* a_tiles;
   const BTile* b_tiles;
@@ -46,7 +52,6 @@ struct Mainloop {
     }
     if constexpr (Scaling::kFinishes) {
       scaling.template finish<ATile::kType>(sum, staged[ring.previous()]);
-      __syncwarp();
       ring.release(ring.previous());
     }
   }
@@ -103,9 +108,10 @@ struct Mainloop {
     constexpr bool kFetchesLate = Unrolled && Overlap;
     if constexpr (!kFetchesLate) scaling.fetch(k + kGroupBlocks, tile);
     Factors factors = scaling.factors(0);
+    if constexpr (kHidesBarriers) ring.wait_until_full();
 #pragma unroll 1
     for (; Unrolled && k + kGroupBlocks <= tile.k_end; k += kGroupBlocks) {
-      promote_blocks<kGroupBlocks>(sum, factors, k + kGroupBlocks == tile.k_end, [&](int block) {
+      promote_blocks<kGroupBlocks>(sum, factors, tile, k, [&](int block) {
         if (kFetchesLate && block == 0) scaling.fetch(k + kGroupBlocks, tile);
         if (block + 1 == kGroupBlocks) {
           scaling.next_group();
@@ -118,7 +124,7 @@ struct Mainloop {
     while (!Scaling::kBoxed && k < tile.k_end) {
 #pragma unroll 1
       for (int block = 1; block <= kGroupBlocks && k < tile.k_end; ++block) {
-        promote_blocks<1>(sum, factors, ++k == tile.k_end,
+        promote_blocks<1>(sum, factors, tile, k++,
                           [&](int) { return scaling.factors(block % kGroupBlocks); });
       }
       if constexpr (Unrolled) break;
@@ -126,31 +132,33 @@ struct Mainloop {
       scaling.fetch(k + kGroupBlocks, tile);
       factors = scaling.factors(0);
     }
+    if constexpr (kHidesBarriers && !Scaling::kFinishes) ring.release(ring.previous());
   }
 
   // Comes after a part's wgmma. Left alone, ptxas puts the loads of scales and their first use
   // among those, and the tensor cores wait for shared memory. Reading the columns' scales here too
   // was slower.
   __forceinline__ void read_stage(Factors& factors, int block, int part) {
+    constexpr bool kReadsRows = Scaling::kBulk || Scaling::kBoxed;
+    bool begins = Scaling::kBoxed ? block == 0 : Scaling::kBulk || kHidesBarriers;
+    if (part == 0 ? begins : Scaling::kBulk && Scaling::kStaged) keep_order(Word(a));
     if constexpr (kReadsRows) {
-      bool reads = Scaling::kBulk || block == 0;
-      if ((part == 0 && reads) || Scaling::kStaged) keep_order(ring.stage);
       const float* scales = staged[Scaling::kBulk ? ring.stage : 0] + kFirstRowScale;
       if (part == 0) factors.rows = scaling.read_rows(scales, block);
     }
   }
 
-  // Takes `Blocks` blocks. Past 192 columns the partial sums
-  // fit the registers only half at a time. While one warpgroup adds, another keeps the tensor cores
+  // Takes `Blocks` blocks from `k` on. While one warpgroup adds, another keeps the tensor cores
   // busy; with `Overlap`, which takes a second set of registers, its own next block does.
   //
   // Any delay between the adding and the next wgmma idles the tensor cores, so each block's factors
   // are fetched a block ahead, by `after`, while a wgmma runs. `next` carries them between calls.
   template <int Blocks, class After>
-  __forceinline__ void promote_blocks(Sum& sum, Factors& next, bool ends_tile, After after) {
-    constexpr int kParts = kColumns > 192 ? 2 : 1, kWidth = kColumns / kParts;
-    constexpr int kUnits = Blocks * kParts, kSets = Overlap ? 2 : 1;
+  __forceinline__ void promote_blocks(Sum& sum, Factors& next, const Tile& tile, int k,
+                                      After after) {
+    constexpr int kWidth = kColumns / kParts, kUnits = Blocks * kParts, kSets = Overlap ? 2 : 1;
     constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;
+    bool begins_tile = k == tile.k_begin, ends_tile = k + Blocks == tile.k_end;
     float partial[kSets][kWidth / 2];
     Factors factors[Blocks];
     int stages[Blocks];
@@ -161,34 +169,31 @@ struct Mainloop {
         if (part == 0) {
           factors[block] = next;
           stages[block] = ring.stage;
-          ring.wait_until_full();
+          if constexpr (!kHidesBarriers) ring.wait_until_full();
         }
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
         read_stage(factors[block], block, part);
+        if (kHidesBarriers && part == 0 && (block > 0 || !begins_tile))
+          ring.release(ring.previous());
         if (part == kParts - 1) {
           ring.advance();
           next = after(block);
+          if (kHidesBarriers && (block < Blocks - 1 || !ends_tile)) ring.wait_until_full();
         }
       }
       int done = unit - Overlap;
       if (done < 0) continue;
       int block = done / kParts, part = done % kParts;
       bool is_held = Scaling::kFinishes && ends_tile && block == Blocks - 1;
-      bool releases = part == kParts - 1 && !is_held;
+      bool releases = !kHidesBarriers && !is_held;
       unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
       pin(partial[done % kSets]);
-      if (releases && !kReadsStage) {
-        if constexpr (kReadsRows) __syncwarp();
-        ring.release(stages[block]);
-      }
+      if (releases && !kReadsStage) ring.release(stages[block]);
       Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],
                        staged[kReadsStage ? stages[block] : 0]);
       pin(sum);
-      if (releases && kReadsStage) {
-        __syncwarp();
-        ring.release(stages[block]);
-      }
+      if (releases && kReadsStage) ring.release(stages[block]);
     }
   }
 };

@@ -102,8 +102,14 @@ struct Barriers {
 
 // One warp's position in the ring. The `Blocks` blocks of a cluster fill one another's stages, so
 // a stage is empty only once all of them have read it.
-template <int Stages, int Blocks = 1>
+//
+// One lane releases a stage for its warp, unless `EveryLane` reads scales there: compute-sanitizer
+// follows a lane's reads only to that lane's own arrival.
+template <int Stages, int Blocks = 1, bool EveryLane = false>
 struct Ring {
+  // On each empty barrier, from the same warp of all the blocks.
+  static constexpr int kArrivals = Blocks + EveryLane * 31;
+
   Barriers<Stages>& barriers;
   int stage = 0;
   Word phase = 0;
@@ -126,7 +132,11 @@ struct Ring {
 
   // Called by every lane of a warp that has finished reading `read`.
   __forceinline__ void release(int read) {
-    if constexpr (Blocks == 1) {
+    if constexpr (EveryLane) {
+      barriers.empty[read].arrive();
+      Word other = (blockIdx.x + 1 + (Blocks > 2 ? lane_index() : 0)) % Blocks;
+      if (Blocks > 1 && lane_index() < Blocks - 1) barriers.empty[read].arrive_in_block(other);
+    } else if constexpr (Blocks == 1) {
       if (lane_index() == 0) barriers.empty[read].arrive();
     } else {
       if (lane_index() < Blocks) barriers.empty[read].arrive_in_block(lane_index());
