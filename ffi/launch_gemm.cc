@@ -139,10 +139,12 @@ void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, B
   int tile_m = description.number("tile_m"), tile_n = tile_columns(description);
   bool quantizes = description.word("a") != description.word("a_storage");
   Product product = take_product(description, operands, results);
-  Box tokens = quantizes ? Box{128, tile_m, false} : operand_box(product.a, tile_m, 1);
+  int loaded_rows = std::min(tile_m, product.a.rows);  // as in `hopper_arguments`
+  Box tokens = quantizes ? Box{128, loaded_rows, false} : operand_box(product.a, loaded_rows, 1);
   Box weights = operand_box(product.b, tile_n, 1);
   GemmArguments of_product =
       gemm_arguments(description, product, tokens, weights, Access::stream, !quantizes, operands);
+  of_product.a_bytes = tokens.length * tokens.lines * product.a.values.type.bytes;
   FusedArguments arguments =
       with_layer(description, product, of_product, weights, Access::stream, operands, results);
   require(product.a.k_major && arguments.k_blocks >= kernel.cluster_blocks(),

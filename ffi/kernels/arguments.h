@@ -99,7 +99,7 @@ struct GemmArguments {
   TensorMap a_scales_map;
   TileOrder order;
   int k_blocks;
-  int a_bytes;  // how much the Hopper kernel loads of a's tile
+  int a_bytes;  // how much of a's tile is loaded
   OperandView a;
   OperandView b;
   void* result;

@@ -145,7 +145,7 @@ struct FewRows {
         own.a_row -= WeightPart<Config>::kRows;  // which `accumulator_row` adds again
       }
     }
-    Mainloop<WeightTile, TokenTile, Scaling, Stages, kOverlaps, kOverlaps> loop{
+    Mainloop<WeightTile, TokenTile, Scaling, Stages, kOverlaps> loop{
         storage.weights, storage.tokens, storage.token_scales, Scaling{weight, arguments.a}, ring};
     Epilogue epilogue{arguments, tile};
     Sum sum;
@@ -174,10 +174,10 @@ struct FewRows {
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
       ring.wait_until_empty();
-      ring.full().arrive_expecting(sizeof(WeightTile) + (kQuantizes ? 0 : sizeof(TokenTile)));
+      ring.full().arrive_expecting(sizeof(WeightTile) + (kQuantizes ? 0 : arguments.a_bytes));
       if constexpr (kQuantizes) {
         Barrier& raw_full = storage.raw_full[ring.stage];
-        raw_full.arrive_expecting(kRawBytes);
+        raw_full.arrive_expecting(arguments.a_bytes);
         tma_load(storage.raw_tokens(ring.stage), arguments.a_map,
                  {k * 128, tile.b_row, tile.b_matrix}, raw_full, Reuse::likely);
       } else {

@@ -52,7 +52,7 @@ struct Hopper {
   static_assert(!Scaling::kBoxed || (kStages <= kGroupBlocks && !Scaling::kStaged));
 
   using Stages = Ring<kStages, kBlocks, Scaling::kStaged || Scaling::kBulk || Scaling::kBoxed>;
-  using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps, true>;
+  using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps>;
 
   struct Storage {
     ATile a[kStages];

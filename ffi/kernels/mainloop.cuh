@@ -6,8 +6,8 @@
 
 namespace mircuda {
 
-// `Overlap` and `Unrolled` are for FP8; see `promote_blocks`.
-template <class ATile, class BTile, class Scaling, class Ring, bool Overlap, bool Unrolled>
+// `Overlap` is for FP8; see `promote_blocks`.
+template <class ATile, class BTile, class Scaling, class Ring, bool Overlap>
 struct Mainloop {
   using Text = WgmmaText<ATile::kType, BTile::kType, ATile::kKMajor, BTile::kKMajor>;
   static constexpr int kColumns = BTile::kRows;
@@ -105,12 +105,12 @@ struct Mainloop {
     scaling.next_group();
     // Measured: wide tiles do best to fetch as soon as a group begins, and narrow ones a block
     // later.
-    constexpr bool kFetchesLate = Unrolled && Overlap;
+    constexpr bool kFetchesLate = Overlap;
     if constexpr (!kFetchesLate) scaling.fetch(k + kGroupBlocks, tile);
     Factors factors = scaling.factors(0);
     if constexpr (kHidesBarriers) ring.wait_until_full();
 #pragma unroll 1
-    for (; Unrolled && k + kGroupBlocks <= tile.k_end; k += kGroupBlocks) {
+    for (; k + kGroupBlocks <= tile.k_end; k += kGroupBlocks) {
       promote_blocks<kGroupBlocks>(sum, factors, tile, k, [&](int block) {
         if (kFetchesLate && block == 0) scaling.fetch(k + kGroupBlocks, tile);
         if (block + 1 == kGroupBlocks) {
@@ -121,16 +121,8 @@ struct Mainloop {
       });
     }
 #pragma unroll 1
-    while (!Scaling::kBoxed && k < tile.k_end) {
-#pragma unroll 1
-      for (int block = 1; block <= kGroupBlocks && k < tile.k_end; ++block) {
-        promote_blocks<1>(sum, factors, tile, k++,
-                          [&](int) { return scaling.factors(block % kGroupBlocks); });
-      }
-      if constexpr (Unrolled) break;
-      scaling.next_group();
-      scaling.fetch(k + kGroupBlocks, tile);
-      factors = scaling.factors(0);
+    for (int block = 1; !Scaling::kBoxed && k < tile.k_end; ++block, ++k) {
+      promote_blocks<1>(sum, factors, tile, k, [&](int) { return scaling.factors(block); });
     }
     if constexpr (kHidesBarriers && !Scaling::kFinishes) ring.release(ring.previous());
   }
