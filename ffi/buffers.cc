@@ -81,14 +81,15 @@ TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access 
                                                  : CU_TENSOR_MAP_SWIZZLE_128B;
   // f32 on its way to the tensor cores is rounded to tf32 by TMA; wgmma would truncate it.
   bool rounds = matrices.type.xla == DataType::F32 && access != Access::store && box.swizzled;
+  // Where rows start inside a sector, reading ahead made small products a tenth slower.
+  bool reads_ahead = access != Access::stream && pitch % 32 == 0;
 
   CUtensorMap map;
-  MIRCUDA_CUDA(cuTensorMapEncodeTiled, &map,
-               rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : matrices.type.tma, 3, matrices.data,
-               sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               access == Access::stream ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                        : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  MIRCUDA_CUDA(
+      cuTensorMapEncodeTiled, &map, rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : matrices.type.tma,
+      3, matrices.data, sizes, strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return std::bit_cast<TensorMap>(map);
 }
 

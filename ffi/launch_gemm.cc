@@ -9,13 +9,16 @@
 namespace mircuda {
 namespace {
 
+// TMA is slow to fill rows past the edge with zeros, and their results are never stored.
+int rows_to_load(const Side& a, int tile_m) {
+  return a.k_major ? std::min(tile_m, a.rows) : tile_m;
+}
+
 GemmArguments hopper_arguments(const Description& description, const Product& product,
                                Buffers& operands) {
   int tile_m = description.number("tile_m"), cluster_m = description.number("cluster_m");
   int tile_n = tile_columns(description), cluster_n = description.number("cluster_n");
-  // TMA is slow to fill rows past the edge with zeros, and their results are never stored.
-  bool loads_whole_rows = product.a.k_major && cluster_n == 1;
-  int loaded_rows = loads_whole_rows ? std::min<int>(tile_m, round_up(product.a.rows, 8)) : tile_m;
+  int loaded_rows = cluster_n == 1 ? rows_to_load(product.a, tile_m) : tile_m;
   GemmArguments arguments =
       gemm_arguments(description, product, operand_box(product.a, loaded_rows, cluster_n),
                      operand_box(product.b, tile_n, cluster_m), Access::load, true, operands);
@@ -139,7 +142,7 @@ void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, B
   int tile_m = description.number("tile_m"), tile_n = tile_columns(description);
   bool quantizes = description.word("a") != description.word("a_storage");
   Product product = take_product(description, operands, results);
-  int loaded_rows = std::min(tile_m, product.a.rows);  // as in `hopper_arguments`
+  int loaded_rows = rows_to_load(product.a, tile_m);
   Box tokens = quantizes ? Box{128, loaded_rows, false} : operand_box(product.a, loaded_rows, 1);
   Box weights = operand_box(product.b, tile_n, 1);
   GemmArguments of_product =

@@ -28,51 +28,56 @@ from mircuda_jax._plans import (
 class Rates:
     """Microseconds. A block is 128 bytes of K; a full tile is 128 x 256."""
 
-    launch: float = 2.5
+    launch: float = 1.8
+    kernel_before: float = 2.8  # to quantize or pad an operand
 
     # Memory.
-    dram_per_mb: float = 0.33
-    l2_per_mb: float = 0.086  # for all multiprocessors together
-    merged_a: float = 0.16  # the share of operand a's requests that costs L2 nothing; see `_served`
-    merged_b: float = 1.0
-    drift: float = 0.001  # how fast those shares fall, for each block after the first wave
-    power_per_mb: float = 0.0034  # reads from L2 draw power, which the clock then lacks
-    load_per_mb: float = 7.9  # into one multiprocessor
+    dram_per_mb: float = 0.31
+    l2_per_mb: float = 0.1  # for all multiprocessors together
+    merged_a: float = 0.12  # the share of a's requests that, like b's, cost L2 nothing
+    drift: float = 0.39  # the share of those that is lost after the first wave
+    dram_in_waves: float = 0.061  # the share that is added if there are several waves
+    power_per_mb: float = 0.0056  # reads from L2 draw power, which the clock then lacks
+    load_per_mb: float = 6.9  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
 
     # One block of K.
     tile_block: float = 0.565  # the tensor cores' time, for a full tile
-    shared_per_row: float = 0.00044  # to move one of its rows through shared memory
-    block_latency: float = 0.088  # the least that a warpgroup spends on it
-    promotion: float = 0.099  # for a full tile
+    shared_per_row: float = 0.00027  # to move one of its rows through shared memory
+    block_latency: float = 0.11  # the least that a warpgroup spends on it
+    promotion: float = 0.016  # for a full tile
     column_promotion: float = 0.2  # the same with a scale for each column
-    unhidden: float = 2.2  # how much more a promotion costs if no other warpgroup hides it
-    block_scales: float = 0.023  # to fetch its row scales
-    run_scale: float = 0.0034  # to fetch the scale of one more run of a tile's columns
+    unhidden: float = 0.2  # more, beside a second promotion's, if no other warpgroup hides it
+    block_scales: float = 0.013  # for the warps to fetch its row scales, if TMA does not
+    run_scale: float = 0.0055  # to fetch the scale of one more run of a tile's columns
 
     # The Hopper kernel.
-    cluster: float = 0.35  # to start a cluster that shares loads
-    multicast_block: float = 0.015  # its members wait for one another, in every block
+    cluster: float = 0.51  # to start a cluster that shares loads
     load_latency: float = 0.31  # which the stages must cover
-    backlog: float = 0.23  # the share of the stages that is still unread when the last load lands
-    tile_latency: float = 0.0035
-    tile_store: float = 1.4  # of a full tile
-    narrow_store: float = 0.2  # the share that is added if it is stored 64 bytes a row at a time
+    backlog: float = 0.89  # the share of the stages that is still unread when the last load lands
+    tile_store: float = 1.8  # of a full tile
+    narrow_store: float = 0.12  # the share that is added if it is stored 64 bytes a row at a time
     tail_instruction: float = 0.12  # one of a fused layer's, for each element of a full tile
 
-    # Splitting its last wave. These two are estimates, from L2's latency and bandwidth.
-    handover_latency: float = 1.2  # for a flag to reach L2, or for it and then the sums to return
-    tile_handover: float = 2.0  # to write a full tile's sums in f32, or to read them
+    # Splitting its last wave.
+    handover_latency: float = 1.3  # for a flag to reach L2, or for it and then the sums to return
+    tile_handover: float = 2.3  # to write a full tile's sums in f32, or to read them
+    split_promotion: float = 0.062  # the share by which its block-scaled loop is slower
 
     # The few-rows kernel.
-    stream_per_mb: float = 0.29  # from DRAM
-    stream_idle: float = 0.088  # the share that is added if no multiprocessor but one has a block
+    stream_per_mb: float = 0.3  # from DRAM
+    stream_idle: float = 0.1  # the share that is added if no multiprocessor but one has a block
+    stream_uneven: float = 0.11  # the same if the busiest has twice the mean of the blocks
+    stream_cluster: float = 0.057  # the same for clusters of more than two
+    stream_block: float = 0.13  # the least time for a block of K
+    stream_promotion: float = 0.66  # more than the Hopper kernel's, for a full tile
+    stream_stage: float = 0.027  # to set up a stage
     stream_latency: float = 0.18  # which the stages must cover
-    stream_backlog: float = 0.3  # as `backlog`
-    split: float = 0.32  # for a cluster that splits K to add its sums
-    token_sum: float = 0.027  # to send, add and store one token's 64 results
-    quantize_latency: float = 0.09  # what quantizing adds to a block's latency
-    token_quantize: float = 0.015  # for one token's block
+    stream_backlog: float = 0.14  # as `backlog`
+    split: float = 0.45  # for a cluster that splits K to add its sums
+    token_sum: float = 0.02  # to send, add and store one token's 64 results
+    quantize_latency: float = 0.036  # what quantizing adds to a block's latency
+    token_quantize: float = 0.012  # for one token's block
 
 
 _H100 = Rates()
@@ -87,7 +92,7 @@ def microseconds(problem: Problem, plan: Plan, device: Device, rates: Rates = _H
     quantizes = isinstance(plan, FewRowsPlan) and plan.quantizes
     # Tokens that the kernel does not quantize, and rows that need padding, cost a kernel more.
     before = (problem.raw_tokens is not None and not quantizes) + problem.unaligned_operands
-    return (1 + before * 0.7) * rates.launch + kernel(problem, plan, device, rates)
+    return rates.launch + before * rates.kernel_before + kernel(problem, plan, device, rates)
 
 
 def _bound(*times: float) -> float:
@@ -128,25 +133,27 @@ def hopper_tiles(
     waves = ceil_div(tiles, device.multiprocessors // cluster * cluster)
     block = _block(problem, plan, shares, rates)
     busy = waves * (blocks * block + _ending(problem, plan, rates))
+    ends = rates.cluster * (cluster > 1) + rates.backlog * min(plan.stages, blocks) * block
     if isinstance(plan, SplitPlan):
         busy += _last_wave_if_split(problem, plan, block, rates) - blocks * block
+        busy *= 1 + rates.split_promotion * (problem.scaling == "block_scaled")
+        ends += plan.pieces * _handover(plan, rates)
     a_mb, b_mb = (tiles * blocks * rows * BLOCK_BYTES / _MB for rows in _fetched(plan, shares))
-    l2 = _served(plan, a_mb, b_mb, (waves - 1) * blocks, rates) * rates.l2_per_mb
-    dram = dram_bytes / _MB * rates.dram_per_mb
-    ends = rates.cluster * (cluster > 1) + rates.backlog * min(plan.stages, blocks) * block
+    l2 = _served(plan, a_mb, b_mb, waves, rates) * rates.l2_per_mb
+    dram = dram_bytes / _MB * rates.dram_per_mb * (1 + rates.dram_in_waves * (waves > 1))
     return ends + _bound(busy, l2, dram) + (a_mb + b_mb) * rates.power_per_mb
 
 
-def _served(plan: HopperPlan, a_mb: float, b_mb: float, later_blocks: float, rates: Rates) -> float:
+def _served(plan: HopperPlan, a_mb: float, b_mb: float, waves: int, rates: Rates) -> float:
     """How much of what is fetched takes L2's time.
 
     Clusters get what L2's bandwidth allows. Lone multiprocessors get up to twice that, as if their
-    equal requests were merged, until they drift out of step. Small tiles do so soonest.
+    equal requests were merged, until they drift out of step.
     """
     if plan.cluster_m * plan.cluster_n > 1:
         return a_mb + b_mb
-    in_step = 1 / (1 + later_blocks * rates.drift / _area(plan) ** 2)
-    return a_mb * (1 - in_step * rates.merged_a) + b_mb * (1 - in_step * rates.merged_b)
+    in_step = 1 - rates.drift * (waves > 1)
+    return a_mb + b_mb - in_step * (a_mb * rates.merged_a + b_mb)
 
 
 def _area(plan: HopperPlan | FewRowsPlan) -> float:
@@ -163,17 +170,18 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
     groups, stage_rows = plan.tile_m // 64, plan.tile_m + plan.tile_n
     promotion = _promotion(problem, problem.scaling == "column_scaled", rates)
     # With registers for one set of partial sums, only a second warpgroup can hide the adding.
-    is_exposed = groups == 1 and plan.tile_n > 128
+    is_exposed = problem.is_fp8 and groups == 1 and plan.tile_n > 128
     pairs = zip(_fetched(plan, shares), problem.pitches, strict=True)
     straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
     time = _bound(
-        _area(plan) * (rates.tile_block + promotion * (1 + rates.unhidden * is_exposed)),
+        _area(plan) * (rates.tile_block + promotion + is_exposed * (promotion + rates.unhidden)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
         stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
-        rates.block_latency + rates.multicast_block * (plan.cluster_m * plan.cluster_n > 1),
+        rates.block_latency,
         rates.load_latency / plan.stages,
     )
-    if problem.scaling in ("block_scaled", "column_scaled"):
+    by_tma = plan.bulk_scales or plan.boxed_scales
+    if problem.scaling in ("block_scaled", "column_scaled") and not by_tma:
         time += rates.block_scales
     if problem.scaling == "block_scaled":
         time += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
@@ -185,7 +193,7 @@ def _ending(problem: Problem, plan: HopperPlan, rates: Rates) -> float:
     has_narrow_stores = plan.tile_n // problem.weights * BYTES[problem.result] % 128 > 0
     store = rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
     tail = problem.fusion.instructions * rates.tail_instruction if problem.fusion else 0
-    return rates.tile_latency + _area(plan) / problem.weights * (store * problem.results + tail)
+    return _area(plan) / problem.weights * (store * problem.results + tail)
 
 
 def _handover(plan: HopperPlan, rates: Rates) -> float:
@@ -200,7 +208,7 @@ def handover_blocks(problem: Problem, plan: HopperPlan) -> float:
 def _last_wave_if_split(problem: Problem, plan: SplitPlan, block: float, rates: Rates) -> float:
     owner = (problem.k_blocks - plan.pieces * plan.piece_blocks) * block
     helper = plan.turns * (plan.piece_blocks * block + _handover(plan, rates))
-    return max(owner, helper) + plan.pieces * _handover(plan, rates)
+    return max(owner, helper)
 
 
 def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates) -> float:
@@ -214,19 +222,27 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
     promotion = _promotion(problem, problem.scaling != "outer_scaled", rates)
     stage_rows = plan.tile_m * (2 if plan.quantizes else 1) + plan.tile_n
     block = _bound(
-        share * area * (rates.tile_block + promotion * (1 + rates.unhidden)),
+        share * area * (rates.tile_block + promotion + problem.is_fp8 * rates.stream_promotion),
         share * stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb,
         share * plan.quantizes * plan.tile_m * rates.token_quantize,
-        waves * (rates.block_latency + area * promotion + plan.quantizes * rates.quantize_latency),
+        waves * (rates.stream_block + area * promotion + plan.quantizes * rates.quantize_latency),
         waves * rates.stream_latency / plan.stages,
     )
     sums = share * plan.tile_m * plan.tile_n / 64 * rates.token_sum
-    ends = waves * (rates.tile_latency + rates.split * (plan.split > 1)) + sums
+    ends = waves * rates.split * (plan.split > 1) + plan.stages * rates.stream_stage + sums
     depth = ceil_div(problem.k_blocks, plan.split)
-    idle = max(0, 1 - blocks / device.multiprocessors)
-    dram = _dram_bytes(problem) / _MB * rates.stream_per_mb * (1 + idle * rates.stream_idle)
+    dram = _dram_bytes(problem) / _MB * _stream_per_mb(plan, blocks / device.multiprocessors, rates)
     backlog = rates.stream_backlog * min(plan.stages, depth) * block
     return ends + backlog + _bound(depth * block, dram)
+
+
+def _stream_per_mb(plan: FewRowsPlan, mean_blocks: float, rates: Rates) -> float:
+    """DRAM is busiest if all multiprocessors have as many blocks, and so end together."""
+    if mean_blocks < 1:
+        loss = (1 - mean_blocks) * rates.stream_idle
+    else:
+        loss = (math.ceil(mean_blocks) / mean_blocks - 1) * rates.stream_uneven
+    return rates.stream_per_mb * (1 + loss + rates.stream_cluster * (plan.split > 2))
 
 
 def _simt(problem: Problem, plan: PortablePlan, device: Device, rates: Rates) -> float:

@@ -76,14 +76,17 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
         if tile_m - 64 >= problem.m or tile_n - step >= problem.weight_rows:
             continue
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
-        is_short = problem.batch * rows * columns <= device.multiprocessors and problem.m <= 1024
+        is_one_wave = problem.batch * rows * columns <= device.multiprocessors
+        is_short = is_one_wave and problem.m <= 1024
         head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
         by_tma = _takes_scales_by_tma(problem, tile_m, tile_n)
         in_bulk, in_boxes = by_tma and problem.scales_in_runs, by_tma and problem.scales_in_boxes
         stages = BOX_BLOCKS if in_boxes else 8
         # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
         for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
-            band = 2048 // (tile_m * cluster_m)
+            # One wave reads all that it needs at once, and does best if neighbours form squares.
+            is_tall = is_one_wave and cluster_m == 1 and rows >= 8
+            band = 4 if is_tall else 2048 // (tile_m * cluster_m)
             plan = HopperPlan(tile_m, tile_n, stages, cluster_m, band=band, head_start=head_start)
             plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
             # A fourth stage is worth more than a second buffer for the result's stores.
@@ -165,7 +168,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
         registers = threads * (48 if tile_m <= 16 else 48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
         registers += threads * 16 * bool(problem.fusion and problem.fusion.residual)
         resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
-        stages = min(max(round(_BYTES_IN_FLIGHT / (blocks * tile_n * BLOCK_BYTES) / 4), 1), 4) * 4
+        stages = _stream_stages(blocks * tile_n, ceil_div(problem.k_blocks, split))
         plan = FewRowsPlan(
             tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n)
         )
@@ -173,6 +176,12 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
         plan = deepest(plan, problem, resident, step=4 if quantizes else 1)
         if plan.stages >= 3:
             yield plan
+
+
+def _stream_stages(rows: int, depth: int) -> int:
+    """For so many rows of weights over the whole grid, each `depth` blocks long. In fours."""
+    fours = round(_BYTES_IN_FLIGHT / (rows * BLOCK_BYTES) / 4)
+    return 4 * min(max(fours, 1), 2 if fours <= 4 else 3, ceil_div(depth, 4))
 
 
 def _head_start(rows: int) -> int:
