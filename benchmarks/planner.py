@@ -105,7 +105,7 @@ def time_plans(case: Case) -> dict[Plan, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
     parser.add_argument("--shapes", type=int, default=40)
-    parser.add_argument("--seed", type=int, default=3, help="0 to 2 went into the planner's rates")
+    parser.add_argument("--seed", type=int, default=9, help="0 to 8 went into the planner's rates")
     parser.add_argument("--save", type=Path, help="a file for every timing, as lines of JSON")
     arguments = parser.parse_args()
     if jax.default_backend() != "gpu":

@@ -1,7 +1,7 @@
 """How long a plan takes on a Hopper GPU, starting from a cold L2.
 
 A kernel is bound by the slowest of a few resources, and `_bound` blends them. The rates were fitted
-to an H100's timings of the candidate plans of 114 problems. They are effective rates, not the
+to an H100's timings of the candidate plans of 323 problems. They are effective rates, not the
 hardware's own: only the order of the plans matters.
 """
 
@@ -28,61 +28,64 @@ from mircuda_jax._plans import (
 class Rates:
     """Microseconds. A block is 128 bytes of K; a full tile is 128 x 256."""
 
-    launch: float = 1.8
-    kernel_before: float = 2.8  # to quantize or pad an operand
+    launch: float = 2.0
+    kernel_before: float = 2.6  # to quantize or pad an operand
 
     # Memory.
-    dram_per_mb: float = 0.31
+    dram_per_mb: float = 0.27
     l2_per_mb: float = 0.1  # for all multiprocessors together
-    merged_a: float = 0.12  # the share of a's requests that, like b's, cost L2 nothing
-    drift: float = 0.39  # the share of those that is lost after the first wave
-    dram_in_waves: float = 0.061  # the share that is added if there are several waves
-    power_per_mb: float = 0.0056  # reads from L2 draw power, which the clock then lacks
-    load_per_mb: float = 6.9  # into one multiprocessor
+    merged_a: float = 0.16  # the share of a's requests that, like b's, cost L2 nothing
+    drift: float = 0.32  # the share of those that is lost after the first wave
+    dram_in_waves: float = 0.057  # the share that is added if there are several waves
+    power_per_mb: float = 0.0079  # reads from L2 draw power, which the clock then lacks
+    load_per_mb: float = 6.5  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
 
     # One block of K.
     tile_block: float = 0.565  # the tensor cores' time, for a full tile
-    shared_per_row: float = 0.00027  # to move one of its rows through shared memory
-    block_latency: float = 0.11  # the least that a warpgroup spends on it
-    promotion: float = 0.016  # for a full tile
-    column_promotion: float = 0.2  # the same with a scale for each column
-    unhidden: float = 0.2  # more, beside a second promotion's, if no other warpgroup hides it
-    block_scales: float = 0.013  # for the warps to fetch its row scales, if TMA does not
-    run_scale: float = 0.0055  # to fetch the scale of one more run of a tile's columns
+    shared_per_row: float = 0.00028  # to move one of its rows through shared memory
+    block_latency: float = 0.1  # the least that a warpgroup spends on it
+    promotion: float = 0.0088  # for a full tile
+    column_promotion: float = 0.32  # the same with a scale for each column
+    unhidden: float = 0.21  # more, beside a second promotion's, if no other warpgroup hides it
+    block_scales: float = 0.01  # for the warps to fetch its row scales, if TMA does not
+    run_scale: float = 0.0049  # to fetch the scale of one more run of a tile's columns
 
     # The Hopper kernel.
-    cluster: float = 0.51  # to start a cluster that shares loads
+    cluster: float = 0.48  # to start a cluster that shares loads
     load_latency: float = 0.31  # which the stages must cover
-    backlog: float = 0.89  # the share of the stages that is still unread when the last load lands
-    tile_store: float = 1.8  # of a full tile
-    narrow_store: float = 0.12  # the share that is added if it is stored 64 bytes a row at a time
+    backlog: float = 0.76  # the share of the stages that is still unread when the last load lands
+    tile_latency: float = 0.19  # from one tile to the next
+    first_scales: float = 0.44  # more, if the warps wait for their first scales
+    tile_store: float = 3.1  # of a full tile
+    narrow_store: float = 0.088  # the share that is added if it is stored 64 bytes a row at a time
     tail_instruction: float = 0.12  # one of a fused layer's, for each element of a full tile
 
     # Splitting its last wave.
-    handover_latency: float = 1.3  # for a flag to reach L2, or for it and then the sums to return
-    tile_handover: float = 2.3  # to write a full tile's sums in f32, or to read them
-    split_promotion: float = 0.062  # the share by which its block-scaled loop is slower
+    handover_latency: float = 0.94  # for a flag to reach L2, or for it and then the sums to return
+    tile_handover: float = 2.7  # to write a full tile's sums in f32, or to read them
+    split_promotion: float = (
+        0.064  # the share by which its loop is slower with scales in every block
+    )
 
     # The few-rows kernel.
-    stream_per_mb: float = 0.3  # from DRAM
-    stream_idle: float = 0.1  # the share that is added if no multiprocessor but one has a block
-    stream_uneven: float = 0.11  # the same if the busiest has twice the mean of the blocks
-    stream_cluster: float = 0.057  # the same for clusters of more than two
-    stream_block: float = 0.13  # the least time for a block of K
-    stream_promotion: float = 0.66  # more than the Hopper kernel's, for a full tile
-    stream_stage: float = 0.027  # to set up a stage
+    stream_per_mb: float = 0.28  # from DRAM
+    stream_idle: float = 0.095  # the share that is added if no multiprocessor but one has a block
+    stream_uneven: float = 0.1  # the same if the busiest has twice the mean of the blocks
+    stream_cluster: float = 0.052  # the same for clusters of more than two
+    stream_block: float = 0.15  # the least time for a block of K
+    stream_promotion: float = 0.41  # more than the Hopper kernel's, for a full tile
     stream_latency: float = 0.18  # which the stages must cover
-    stream_backlog: float = 0.14  # as `backlog`
-    split: float = 0.45  # for a cluster that splits K to add its sums
-    token_sum: float = 0.02  # to send, add and store one token's 64 results
-    quantize_latency: float = 0.036  # what quantizing adds to a block's latency
+    stream_backlog: float = 0.16  # as `backlog`
+    split: float = 0.54  # for a cluster that splits K to add its sums
+    token_sum: float = 0.022  # to send, add and store one token's 64 results
     token_quantize: float = 0.012  # for one token's block
 
 
 _H100 = Rates()
 _MB = 1e6
 _FULL_TILE = 128 * 256
+_BY_BLOCK = ("block_scaled", "column_scaled")
 
 
 def microseconds(problem: Problem, plan: Plan, device: Device, rates: Rates = _H100) -> float:
@@ -132,11 +135,13 @@ def hopper_tiles(
     cluster = plan.cluster_m * plan.cluster_n
     waves = ceil_div(tiles, device.multiprocessors // cluster * cluster)
     block = _block(problem, plan, shares, rates)
-    busy = waves * (blocks * block + _ending(problem, plan, rates))
-    ends = rates.cluster * (cluster > 1) + rates.backlog * min(plan.stages, blocks) * block
+    ending = _ending(problem, plan, rates)
+    between = rates.tile_latency + rates.first_scales * _streams_scales(problem, plan)
+    busy = waves * blocks * block + (waves - 1) * (ending + between)
+    ends = rates.cluster * (cluster > 1) + rates.backlog * min(plan.stages, blocks) * block + ending
     if isinstance(plan, SplitPlan):
         busy += _last_wave_if_split(problem, plan, block, rates) - blocks * block
-        busy *= 1 + rates.split_promotion * (problem.scaling == "block_scaled")
+        busy *= 1 + rates.split_promotion * (problem.scaling in _BY_BLOCK)
         ends += plan.pieces * _handover(plan, rates)
     a_mb, b_mb = (tiles * blocks * rows * BLOCK_BYTES / _MB for rows in _fetched(plan, shares))
     l2 = _served(plan, a_mb, b_mb, waves, rates) * rates.l2_per_mb
@@ -165,6 +170,10 @@ def _fetched(plan: HopperPlan, shares: bool) -> tuple[float, float]:
     return plan.tile_m / plan.cluster_n, plan.tile_n / (plan.cluster_m if shares else 1)
 
 
+def _streams_scales(problem: Problem, plan: HopperPlan) -> bool:
+    return problem.scaling in _BY_BLOCK and not (plan.bulk_scales or plan.boxed_scales)
+
+
 def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> float:
     """The time for one block of K of a tile."""
     groups, stage_rows = plan.tile_m // 64, plan.tile_m + plan.tile_n
@@ -180,8 +189,7 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
         rates.block_latency,
         rates.load_latency / plan.stages,
     )
-    by_tma = plan.bulk_scales or plan.boxed_scales
-    if problem.scaling in ("block_scaled", "column_scaled") and not by_tma:
+    if _streams_scales(problem, plan):
         time += rates.block_scales
     if problem.scaling == "block_scaled":
         time += plan.tile_n // math.gcd(plan.tile_n, 128) * rates.run_scale
@@ -225,11 +233,11 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
         share * area * (rates.tile_block + promotion + problem.is_fp8 * rates.stream_promotion),
         share * stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb,
         share * plan.quantizes * plan.tile_m * rates.token_quantize,
-        waves * (rates.stream_block + area * promotion + plan.quantizes * rates.quantize_latency),
+        waves * (rates.stream_block + area * promotion),
         waves * rates.stream_latency / plan.stages,
     )
     sums = share * plan.tile_m * plan.tile_n / 64 * rates.token_sum
-    ends = waves * rates.split * (plan.split > 1) + plan.stages * rates.stream_stage + sums
+    ends = waves * rates.split * (plan.split > 1) + sums
     depth = ceil_div(problem.k_blocks, plan.split)
     dram = _dram_bytes(problem) / _MB * _stream_per_mb(plan, blocks / device.multiprocessors, rates)
     backlog = rates.stream_backlog * min(plan.stages, depth) * block
