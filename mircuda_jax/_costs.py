@@ -64,9 +64,7 @@ class Rates:
     # Splitting its last wave.
     handover_latency: float = 0.94  # for a flag to reach L2, or for it and then the sums to return
     tile_handover: float = 2.7  # to write a full tile's sums in f32, or to read them
-    split_promotion: float = (
-        0.064  # the share by which its loop is slower with scales in every block
-    )
+    split_promotion: float = 0.064  # the share that its loop is slower, with scales in each block
 
     # The few-rows kernel.
     stream_per_mb: float = 0.28  # from DRAM
