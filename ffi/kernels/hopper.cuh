@@ -50,6 +50,7 @@ struct Hopper {
 
   // There is room for one box, which must have been read before the next group's first block loads.
   static_assert(!Scaling::kBoxed || (kStages <= kGroupBlocks && !Scaling::kStaged));
+  static_assert(!(Scaling::kBoxed && Scheduler::kEmptySums), "K must be whole boxes");
 
   using Stages = Ring<kStages, kBlocks, Scaling::kStaged || Scaling::kBulk || Scaling::kBoxed>;
   using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps>;

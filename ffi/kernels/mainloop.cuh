@@ -18,12 +18,14 @@ struct Mainloop {
   using StageScales = float[Scaling::kBoxed  ? ATile::kRows * kGroupBlocks
                             : Scaling::kBulk ? kFirstRowScale + ATile::kRows
                                              : kColumns];
+  static constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;  // to add each block
 
   // Past 192 columns the partial sums fit the registers only half at a time.
   static constexpr int kParts = kColumns > 192 ? 2 : 1;
   // Then a warpgroup's adding takes about as long as the other's wgmma, which has to hide it. So
   // its work on the barriers is moved under its own wgmma: it waits early and releases late.
-  static constexpr bool kHidesBarriers = kParts > 1;
+  // That gains nothing where the adding is longer still.
+  static constexpr bool kHidesBarriers = kParts > 1 && !kReadsStage;
   static_assert(!(kHidesBarriers && Overlap));
 
   const ATile* a_tiles;
@@ -105,24 +107,24 @@ struct Mainloop {
     scaling.next_group();
     // Measured: wide tiles do best to fetch as soon as a group begins, and narrow ones a block
     // later.
-    constexpr bool kFetchesLate = Overlap;
-    if constexpr (!kFetchesLate) scaling.fetch(k + kGroupBlocks, tile);
+    if constexpr (!Overlap) scaling.fetch(k + kGroupBlocks, tile);
     Factors factors = scaling.factors(0);
     if constexpr (kHidesBarriers) ring.wait_until_full();
 #pragma unroll 1
     for (; k + kGroupBlocks <= tile.k_end; k += kGroupBlocks) {
       promote_blocks<kGroupBlocks>(sum, factors, tile, k, [&](int block) {
-        if (kFetchesLate && block == 0) scaling.fetch(k + kGroupBlocks, tile);
+        if (Overlap && block == 0) scaling.fetch(k + kGroupBlocks, tile);
         if (block + 1 == kGroupBlocks) {
           scaling.next_group();
-          if (!kFetchesLate) scaling.fetch(k + 2 * kGroupBlocks, tile);
+          if (!Overlap) scaling.fetch(k + 2 * kGroupBlocks, tile);
         }
         return scaling.factors((block + 1) % kGroupBlocks);
       });
     }
 #pragma unroll 1
-    for (int block = 1; !Scaling::kBoxed && k < tile.k_end; ++block, ++k) {
-      promote_blocks<1>(sum, factors, tile, k, [&](int) { return scaling.factors(block); });
+    for (int block = 1; !Scaling::kBoxed && block <= kGroupBlocks && k < tile.k_end; ++block, ++k) {
+      promote_blocks<1>(sum, factors, tile, k,
+                        [&](int) { return scaling.factors(block % kGroupBlocks); });
     }
     if constexpr (kHidesBarriers && !Scaling::kFinishes) ring.release(ring.previous());
   }
@@ -133,7 +135,7 @@ struct Mainloop {
   __forceinline__ void read_stage(Factors& factors, int block, int part) {
     constexpr bool kReadsRows = Scaling::kBulk || Scaling::kBoxed;
     bool begins = Scaling::kBoxed ? block == 0 : Scaling::kBulk || kHidesBarriers;
-    if (part == 0 ? begins : Scaling::kBulk && Scaling::kStaged) keep_order(Word(a));
+    if (part == 0 ? begins : Scaling::kBulk && kReadsStage) keep_order(Word(a));
     if constexpr (kReadsRows) {
       const float* scales = staged[Scaling::kBulk ? ring.stage : 0] + kFirstRowScale;
       if (part == 0) factors.rows = scaling.read_rows(scales, block);
@@ -149,7 +151,6 @@ struct Mainloop {
   __forceinline__ void promote_blocks(Sum& sum, Factors& next, const Tile& tile, int k,
                                       After after) {
     constexpr int kWidth = kColumns / kParts, kUnits = Blocks * kParts, kSets = Overlap ? 2 : 1;
-    constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;
     bool begins_tile = k == tile.k_begin, ends_tile = k + Blocks == tile.k_end;
     float partial[kSets][kWidth / 2];
     Factors factors[Blocks];
@@ -178,14 +179,17 @@ struct Mainloop {
       if (done < 0) continue;
       int block = done / kParts, part = done % kParts;
       bool is_held = Scaling::kFinishes && ends_tile && block == Blocks - 1;
-      bool releases = !kHidesBarriers && !is_held;
+      bool releases = !kHidesBarriers && part == kParts - 1 && !is_held;
       unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
       pin(partial[done % kSets]);
       if (releases && !kReadsStage) ring.release(stages[block]);
       Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],
                        staged[kReadsStage ? stages[block] : 0]);
       pin(sum);
-      if (releases && kReadsStage) ring.release(stages[block]);
+      if (releases && kReadsStage) {
+        __syncwarp();  // without which ptxas loads more scales ahead than the registers hold
+        ring.release(stages[block]);
+      }
     }
   }
 };

@@ -133,7 +133,8 @@ struct Ring {
   // Called by every lane of a warp that has finished reading `read`.
   __forceinline__ void release(int read) {
     if constexpr (EveryLane) {
-      barriers.empty[read].arrive();
+      // The condition always holds. With no condition on any arrival, ptxas spills registers.
+      if (Blocks > 1 || threadIdx.y == 0) barriers.empty[read].arrive();
       Word other = (blockIdx.x + 1 + (Blocks > 2 ? lane_index() : 0)) % Blocks;
       if (Blocks > 1 && lane_index() < Blocks - 1) barriers.empty[read].arrive_in_block(other);
     } else if constexpr (Blocks == 1) {
