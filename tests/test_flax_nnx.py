@@ -203,10 +203,23 @@ def test_lora_trains_over_a_quantized_layer(rng):
     assert_rows_close(nnx.jit(gradient)(layer)["lora"]["lora_b"][...], expected, 1e-2)
 
 
+@pytest.mark.parametrize("wrapper", ["WeightNorm", "SpectralNorm"])
+def test_normalized_layers_keep_their_weights(rng, wrapper):
+    rngs, x = nnx.Rngs(0), normal(rng, 4, 128, dtype=F32)
+    first, second = (nnx.Linear(128, 128, rngs=rngs) for _ in range(2))
+    model = nnx.Sequential(getattr(nnx, wrapper)(first, rngs=rngs), second)
+    with pytest.raises(ValueError, match=f"layer_instance.*{wrapper}"):
+        quantize_model(model, where=lambda path: True)
+    expected = nnx.clone(model)(x)
+    assert_rows_close(quantize_model(model)(x), expected, 0.06)
+    assert (is_quantized(first), is_quantized(second)) == (False, True)
+
+
+@pytest.mark.parametrize("names", [(None, "model", None), (None, None, "model")])
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharding_metadata_is_kept(rng, kind):
+def test_sharding_metadata_is_kept(rng, kind, names):
     def build():
-        metadata = {"out_sharding": (None, "model", None), "note": "kept"}
+        metadata = {"out_sharding": names, "note": "kept"}
         return nnx.LinearGeneral(
             128, (4, 64), kernel_metadata=metadata, kernel_init=ramp, rngs=nnx.Rngs(0)
         )

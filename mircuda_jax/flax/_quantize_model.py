@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
+from mircuda_jax import _compat
 from mircuda_jax._listing import suits_a_recipe
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
@@ -29,7 +31,8 @@ def quantize_model(
     Args:
         model: an NNX module, real or from `nnx.eval_shape`. It is returned.
         where: takes a layer's path, such as `("blocks", 0, "up")`. By default the layers are those
-            whose K and N are at least 128, and whose N is under 32000.
+            whose K and N are at least 128 and whose N is under 32000, except inside `WeightNorm`
+            and `SpectralNorm`.
 
     Example:
         >>> quantize_model(model, "fp8", where=lambda path: "head" not in path)
@@ -43,12 +46,18 @@ def quantize_model(
         raise TypeError(f"where must be a function of a layer's path, or None, not {where!r}")
 
     # Every layer is checked before the first is changed.
-    layers = []
+    layers, normalized = [], _normalized(model)
     for path, layer in nnx.iter_graph(model):
         if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
             continue
         k, n = map(math.prod, _features(layer))
-        is_wanted = suits_a_recipe(n, k) if where is None else where(path)
+        is_fixed = id(layer) not in normalized
+        is_wanted = is_fixed and suits_a_recipe(n, k) if where is None else where(path)
+        if is_wanted and not is_fixed:
+            raise ValueError(
+                f"the layer at {path} cannot be quantized: a WeightNorm or SpectralNorm rewrites"
+                " its kernel at every call. Leave it out with `where`."
+            )
         if is_wanted and _needs_quantizing(path, layer, chosen):
             layers.append(layer)
 
@@ -65,6 +74,16 @@ def quantize_model(
             if isinstance(layer, nnx.LinearGeneral):
                 layer.dot_general_cls = None
     return model
+
+
+def _normalized(model: nnx.Module) -> set[int]:
+    """The ids of everything inside a module that normalizes the weights that it wraps."""
+    return {
+        id(inner)
+        for _, module in nnx.iter_graph(model)
+        if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm)
+        for _, inner in nnx.iter_graph(module)
+    }
 
 
 def _features(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -98,17 +117,22 @@ def _quantized_variable(
     kernel = variable.get_value()
     leading = kernel.ndim - len(inputs) - len(outputs)
     shape = (*kernel.shape[:leading], math.prod(inputs), math.prod(outputs))
-    quantize = functools.partial(_quantize, shape=shape, recipe=recipe)
+    runs = len(inputs), len(outputs)
+    quantize = functools.partial(_quantize, shape=shape, runs=runs, recipe=recipe)
     is_abstract = isinstance(kernel, jax.ShapeDtypeStruct)
     value = jax.eval_shape(quantize, kernel) if is_abstract else quantize(kernel)
 
     metadata = {**variable.get_metadata(), "ref": False}
     names = metadata.get("out_sharding")
     if names and shape != kernel.shape:
-        metadata["out_sharding"] = merged_sharding(names, (len(inputs), len(outputs)))
+        metadata["out_sharding"] = merged_sharding(names, runs)
     return type(variable).from_metadata(value, metadata)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "recipe"))
-def _quantize(kernel: jax.Array, shape: tuple[int, ...], recipe: Recipe) -> QuantizedArray:
-    return quantize_weight(kernel.reshape(shape), recipe)
+@functools.partial(jax.jit, static_argnames=("shape", "runs", "recipe"))
+def _quantize(
+    kernel: jax.Array, shape: tuple[int, ...], runs: tuple[int, int], recipe: Recipe
+) -> QuantizedArray:
+    typed = _compat.typed_sharding(jax.typeof(kernel))
+    merged = typed and merged_sharding(typed, runs, kernel.ndim)
+    return quantize_weight(lax.reshape(kernel, shape, out_sharding=merged), recipe)
