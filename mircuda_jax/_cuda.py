@@ -85,6 +85,7 @@ def tma_operands(
 
 
 def scales_for_tma(a: Operand, plan: Plan) -> Operand:
+    """Lays the left operand's scales as the plan's copies want them, if it copies them by TMA."""
     if isinstance(plan, HopperPlan) and (plan.bulk_scales or plan.boxed_scales):
         return a.scales_laid(plan.boxed_scales)
     return a

@@ -167,8 +167,9 @@ struct Mainloop {
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
         read_stage(factors[block], block, part);
-        if (kHidesBarriers && part == 0 && (block > 0 || !begins_tile))
+        if (kHidesBarriers && part == 0 && (block > 0 || !begins_tile)) {
           ring.release(ring.previous());
+        }
         if (part == kParts - 1) {
           ring.advance();
           next = after(block);
