@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from support import (
     BF16,
+    F32,
     GRAPHS,
     assert_rows_close,
     assert_same_bits,
@@ -20,6 +21,7 @@ from support import (
     spec,
     start_python,
     training_step,
+    uneven,
 )
 
 import mircuda_jax as mx
@@ -38,6 +40,31 @@ def test_sizes_that_broke_other_planners(rng, recipe, m, n, k):
     x, w = normal(rng, m, k), normal(rng, k, n)
     expected = recipe_product(x, w, recipe) if recipe else f64(x) @ f64(w)
     assert_rows_close(mx.dot(x, w, recipe=recipe), expected)
+
+
+@pytest.mark.parametrize("tokens", ["bf16", "quantized on the way", "quantized"])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (4096, 2112, 7168),
+        (1536, 4544, 18176),
+        (3001, 4608, 3584),
+        (777, 8192, 2048),
+        (1024, 1024, 1024),
+        (128, 7168, 2048),
+        (16, 24576, 1536),
+        (3, 2112, 7168),
+    ],
+)
+def test_the_planners_choices_at_the_sizes_of_models(rng, tokens, m, n, k):
+    """Too large for NumPy, so the reference is XLA's true f32."""
+    x, w = uneven(rng, m, k), uneven(rng, k, n)
+    if tokens == "bf16":
+        exact = x.astype(F32), w.astype(F32)
+    else:
+        q, w = mx.quantize(x), mx.quantize_weight(w)
+        x, exact = q if tokens == "quantized" else x, (q.dequantize(F32), w.dequantize(F32))
+    assert_rows_close(mx.dot(x, w), jnp.dot(*exact, precision="highest"))
 
 
 @some_recipes

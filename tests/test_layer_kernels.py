@@ -227,6 +227,17 @@ def test_hopper_tiles(rng, kind, gated):
 
 
 @pytest.mark.gpu
+@both_layers
+def test_tiles_whose_scales_come_in_boxes(rng, gated):
+    layer = case(rng, "block", gated, 601, 680, 1024)
+    plans = [plan for plan in layer.plans("hopper") if plan.boxed_scales]
+    with mx.options(max_sms=6):
+        for turn, plan in enumerate(plans):
+            layer.check(plan, keeps=turn % 2 == 0)
+    assert plans
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "gated", "n", "addends", "plan"),
     [
