@@ -165,7 +165,7 @@ def test_large_products(assemble, kind):
 
 @pytest.mark.parametrize("kind", ["bf16_nn", "raw", "outer", "int8"])
 def test_split_products(assemble, kind):
-    kernel = product(kind, 8192, 8192, 32768)
+    kernel = product(kind, 1536, 4544, 32768)
     assert kernel.split()[1] == "split_k"
     assert_runs_on_wgmma(kernel, assemble(kernel))
 
