@@ -1,6 +1,7 @@
-"""Times every candidate plan on shapes that the planner was not fitted to, and scores its choices.
+"""Times every candidate plan of some shapes, and scores the planner's choices.
 
-The shapes are drawn, with a seed, from the layers of public models.
+The shapes are drawn, with a seed, from the layers of public models. The planner was fitted to other
+draws from the same layers, so a new seed repeats some of them.
 """
 
 import argparse
