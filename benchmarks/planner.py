@@ -19,8 +19,10 @@ import jax
 import mircuda_jax as mx
 from benchmarks.clock import race
 from benchmarks.suites import normal
-from mircuda_jax import _ffi, _options, _planner, _runtime
-from mircuda_jax._plans import Plan, Problem, Side, ceil_div, describe, product_constants
+from mircuda_jax import _ffi, _options
+from mircuda_jax._cuda import runtime as _runtime
+from mircuda_jax._planning import planner as _planner
+from mircuda_jax._planning.plans import Plan, Problem, Side, ceil_div, describe, product_constants
 
 # The width, the width of the joined queries, keys and values, and that of the MLP.
 MODELS = {

@@ -13,8 +13,9 @@ from jax import lax
 import mircuda_jax as mx
 from benchmarks import peers, shapes
 from benchmarks.clock import Thunk
-from mircuda_jax import _options, _quantizer, _recipes
-from mircuda_jax._operands import Operand
+from mircuda_jax import _options, _recipes
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._primitives import quantizer as _quantizer
 
 _seeds = itertools.count()
 

@@ -13,20 +13,22 @@ if jax.__version_info__ < (0, 10, 2):
 # In a checkout, this folder hides the installed package, which alone has the compiled module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from mircuda_jax import _compat, _runtime, _serialization
-from mircuda_jax._accelerate import accelerate
-from mircuda_jax._checkpoints import load_safetensors
-from mircuda_jax._explain import Explanation, Product, explain
+from mircuda_jax import _serialization
+from mircuda_jax._checkpoints.loading import load_safetensors
+from mircuda_jax._cuda import runtime as _runtime
+from mircuda_jax._cuda.runtime import export_checks
+from mircuda_jax._jax.versions import hide_own_frames
 from mircuda_jax._layers import gated_linear, linear
-from mircuda_jax._lowering import FallbackError, FallbackWarning
+from mircuda_jax._models.accelerate import accelerate
+from mircuda_jax._models.explain import Explanation, Product, explain
 from mircuda_jax._options import options
 from mircuda_jax._placement import device_put, shard_map
+from mircuda_jax._primitives.lowering import FallbackError, FallbackWarning
 from mircuda_jax._products import dot, dot_general, einsum, matmul
 from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._ragged import ragged_dot
 from mircuda_jax._recipes import Recipe
-from mircuda_jax._runtime import export_checks
 
 __version__ = "0.1.0"
 
@@ -63,6 +65,6 @@ def __getattr__(name: str) -> ModuleType:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_compat.hide_own_frames()
+hide_own_frames()
 _serialization.register()
 _runtime.start()

@@ -13,7 +13,7 @@ import numpy as np
 
 import mircuda_jax as mx
 from mircuda_jax import _precompile
-from mircuda_jax._device import cuda_device
+from mircuda_jax._planning.device import cuda_device
 
 # (M, N, K): three of Llama-3-8B's projections in training, and one in decoding.
 GPU_SHAPES = [(8192, 6144, 4096), (8192, 28672, 4096), (8192, 4096, 14336), (16, 28672, 4096)]

@@ -9,13 +9,17 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from mircuda_jax import _activations, _compat, _fused_lowering, _steps  # noqa: F401 (registers it)
-from mircuda_jax._activations import Activation
-from mircuda_jax._bare_products import TracedProduct
-from mircuda_jax._fused_dot import Layer, Tail, fused_dot, unfused_scope
+from mircuda_jax._core import activations as _activations
+from mircuda_jax._core import steps as _steps
+from mircuda_jax._core.activations import Activation
+from mircuda_jax._core.steps import Unfusable
+from mircuda_jax._jax.avals import Aval
+from mircuda_jax._jax.versions import INLINE_EARLY
+from mircuda_jax._primitives import fused_lowering as _fused_lowering  # noqa: F401
+from mircuda_jax._primitives.bare_products import TracedProduct
+from mircuda_jax._primitives.fused_dot import Layer, Tail, fused_dot, unfused_scope
 from mircuda_jax._products import Factor, matmul, unwrapped
 from mircuda_jax._recipes import RecipeLike, as_recipe
-from mircuda_jax._steps import Unfusable
 
 _FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 
@@ -109,7 +113,7 @@ def _layer(
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
-_layer_jitted = jax.jit(_layer, static_argnums=(4, 5), inline=_compat.INLINE_EARLY)
+_layer_jitted = jax.jit(_layer, static_argnums=(4, 5), inline=INLINE_EARLY)
 
 
 def _fuse(
@@ -162,7 +166,7 @@ def _fuse(
 
 
 def _program(
-    activation: Activation | None, like: _compat.Aval, weights: int, bias: bool, residual: bool
+    activation: Activation | None, like: Aval, weights: int, bias: bool, residual: bool
 ) -> tuple[tuple[_steps.Step, ...], core.ClosedJaxpr | None]:
     """The steps after the products, and the activation's jaxpr."""
     program, traced = _steps.Program(), None

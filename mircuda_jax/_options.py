@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from mircuda_jax._device import H100, Device, cuda_device
-from mircuda_jax._plans import Plan
+from mircuda_jax._planning.device import H100, Device, cuda_device
+from mircuda_jax._planning.plans import Plan
 
 Fallback = Literal["allow", "warn", "error"]
 

@@ -15,7 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mircuda_jax import _ffi, _options, _runtime
+from mircuda_jax import _ffi, _options
+from mircuda_jax._cuda import runtime as _runtime
 from mircuda_jax._products import dot
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._ragged import ragged_dot

@@ -12,11 +12,13 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jax.typing import ArrayLike, DTypeLike
 
-from mircuda_jax import _compat, _options
+from mircuda_jax import _options
+from mircuda_jax._jax.equations import only_retypes
+from mircuda_jax._jax.tracing import Traced, bind, replay
+from mircuda_jax._jax.versions import INLINE_EARLY
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import any_dot, dequantized
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
-from mircuda_jax._tracing import Traced, bind, replay
 
 Factor = ArrayLike | QuantizedArray
 
@@ -140,7 +142,7 @@ def unwrapped(x: Any) -> Any:
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_compat.INLINE_EARLY)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE_EARLY)
 def _run_jitted(
     function: Callable[..., jax.Array], static: Any, recipe: Recipe | None, *operands: Any
 ) -> jax.Array:
@@ -174,6 +176,6 @@ def keep_quantized(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any
             if all(x.full_block[axis] == 1 for axis in axes):
                 rest = [axis for axis in range(x.ndim) if axis not in axes]
                 return [x.transpose([*axes, *rest])[(0,) * len(axes)]]
-        elif _compat.only_retypes(primitive):
+        elif only_retypes(primitive):
             return [jax.tree.map(lambda leaf: bind(equation, [leaf])[0], x)]
     return bind(equation, list(map(dequantized, operands)))

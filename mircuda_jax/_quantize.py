@@ -9,10 +9,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mircuda_jax import _compat, _options, _quantizer, _reference
-from mircuda_jax._operands import Format, Operand
+from mircuda_jax import _options
+from mircuda_jax._core.operands import Format, Operand
+from mircuda_jax._jax.avals import spec_entries, with_auto_axes
+from mircuda_jax._jax.lowering import safe_to_update
+from mircuda_jax._jax.versions import INLINE_EARLY
+from mircuda_jax._primitives import quantizer as _quantizer
 from mircuda_jax._quantized_array import QuantizedArray, fit_block, with_recipe
 from mircuda_jax._recipes import E4M3, Block, RecipeLike, as_recipe, as_storage
+from mircuda_jax._xla import dense as _reference
 
 
 def quantize(
@@ -68,7 +73,7 @@ def _as_floats(x: ArrayLike, function: str) -> jax.Array:
     return x
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=_compat.INLINE_EARLY)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=INLINE_EARLY)
 def _quantize(
     x: jax.Array, block: Block, storage: np.dtype, power_of_two: bool, transposed: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -84,7 +89,7 @@ def _quantize(
     copy, _ = _quantizer.quantize(
         source, format.T if transposed else format, None, _options.current(), True
     )
-    return _compat.safe_to_update((copy.values, copy.scales))
+    return safe_to_update((copy.values, copy.scales))
 
 
 def _quantize_in_xla(
@@ -92,11 +97,11 @@ def _quantize_in_xla(
 ) -> tuple[jax.Array, jax.Array]:
     """For blocks that span more axes than a matrix has."""
     like = jax.typeof(x)
-    entries = _compat.spec_entries(like)
+    entries = spec_entries(like)
     pairs = zip(entries, (1,) * (x.ndim - len(block)) + block, strict=True)
     specs = jax.P(*entries), jax.P(*(names if extent == 1 else None for names, extent in pairs))
 
     def run(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _reference.quantize_blocks(x, block, storage, power_of_two)
 
-    return _compat.with_auto_axes(run, like, specs)(x)
+    return with_auto_axes(run, like, specs)(x)

@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mircuda_jax import _compat, _reference
-from mircuda_jax._operands import block_count
+from mircuda_jax._core.operands import block_count
+from mircuda_jax._jax.avals import with_auto_axes
 from mircuda_jax._recipes import Block, Recipe, as_block, as_storage
+from mircuda_jax._xla import dense as _reference
 
 
 class Static(NamedTuple):
@@ -192,7 +193,7 @@ class QuantizedArray:
 
         values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
         like = jax.typeof(values)
-        return _compat.with_auto_axes(multiply, like, like.sharding.spec)(values, scales)
+        return with_auto_axes(multiply, like, like.sharding.spec)(values, scales)
 
     def __len__(self) -> int:
         return self.shape[0]

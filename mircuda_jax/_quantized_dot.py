@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mircuda_jax import _compat, _reference, _training  # noqa: F401 (registers the derivatives)
-from mircuda_jax._operands import (
+from mircuda_jax._core.operands import (
     Axes,
     Format,
     Operand,
@@ -23,19 +22,22 @@ from mircuda_jax._operands import (
     swap_trailing,
     swapped_axes,
 )
+from mircuda_jax._jax.avals import Aval, spec_entries, typed_sharding, with_auto_axes, with_entries
+from mircuda_jax._jax.tracing import Dot, Traced
 from mircuda_jax._options import Options
-from mircuda_jax._plain_dot import plain_dot
+from mircuda_jax._primitives import training as _training  # noqa: F401
+from mircuda_jax._primitives.plain_dot import plain_dot
+from mircuda_jax._primitives.scaled_dot import Context, scaled_dot
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import PRESETS, Recipe, activation_format, name_of, weight_format
-from mircuda_jax._scaled_dot import Context, scaled_dot
-from mircuda_jax._tracing import Dot, Traced
+from mircuda_jax._xla import dense as _reference
 
 
 def dequantized(x: Any) -> Any:
     return x.dequantize() if isinstance(x, QuantizedArray) else x
 
 
-def can_quantize(pair: Sequence[Any], result: _compat.Aval) -> bool:
+def can_quantize(pair: Sequence[Any], result: Aval) -> bool:
     """Only a product that is not empty, and gives floats of at most 32 bits."""
     is_narrow_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize <= 4
     return is_narrow_float and all(x.size for x in pair)
@@ -47,9 +49,7 @@ def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) ->
     The weight is the operand with the later position. With none, both are scaled as activations.
     """
 
-    def dot(
-        lhs: Traced, rhs: Traced, parameters: dict[str, Any], result: _compat.Aval
-    ) -> jax.Array:
+    def dot(lhs: Traced, rhs: Traced, parameters: dict[str, Any], result: Aval) -> jax.Array:
         pair = lhs.value, rhs.value
         (contracted, _), _ = numbers = parameters["dimension_numbers"]
         is_asked = recipe or any(isinstance(x, QuantizedArray) for x in pair)
@@ -67,7 +67,7 @@ def _product(
     pair: Sequence[Any],
     dimension_numbers: Any,
     weight_is_first: bool,
-    result: _compat.Aval,
+    result: Aval,
     recipe: Recipe | None,
     options: Options,
     has_weight: bool,
@@ -84,13 +84,13 @@ def _product(
     tokens = tokens.replace(format=tokens.format or activation_format(recipe))
     second_format = weight_format(recipe) if has_weight else activation_format(recipe)
     weight = weight.replace(format=weight.format or second_format)
-    context = Context(recipe, options, _compat.typed_sharding(result))
+    context = Context(recipe, options, typed_sharding(result))
     if is_swapped == weight_is_first:
         return scaled_dot(tokens, weight, result.dtype, context)
     # The tokens are the right operand, so the product is computed transposed.
     order = swapped_axes(result.ndim, weight.row_axes, tokens.row_axes)
-    entries = [_compat.spec_entries(result)[axis] for axis in order]
-    context = context.giving(context.sharding and _compat.with_entries(context.sharding, entries))
+    entries = [spec_entries(result)[axis] for axis in order]
+    context = context.giving(context.sharding and with_entries(context.sharding, entries))
     y = scaled_dot(tokens, weight, result.dtype, context)
     return swap_trailing(y, tokens.row_axes, weight.row_axes)
 
@@ -128,7 +128,7 @@ def _spread(scales: jax.Array, axis: int, times: int | None, count: int) -> jax.
         return _reference.spread(scales, axis, times, count)
 
     like = jax.typeof(scales)
-    return _compat.with_auto_axes(spread, like, like.sharding.spec)(scales)
+    return with_auto_axes(spread, like, like.sharding.spec)(scales)
 
 
 def _mergeable_block(x: QuantizedArray, group: Sequence[int]) -> list[int | None]:

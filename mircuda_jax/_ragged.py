@@ -12,18 +12,20 @@ from jax import lax
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
-from mircuda_jax import _compat, _options
-from mircuda_jax._compat import RAGGED
-from mircuda_jax._groups import Groups
-from mircuda_jax._operands import Axes, flatten, merge_axes
+from mircuda_jax import _options
+from mircuda_jax._core.groups import Groups
+from mircuda_jax._core.operands import Axes, flatten, merge_axes
+from mircuda_jax._jax.avals import typed_sharding, types_of, with_auto_axes
+from mircuda_jax._jax.equations import RAGGED, unknown_dot_parameters
+from mircuda_jax._jax.tracing import Traced, bind, replay
+from mircuda_jax._jax.versions import INLINE_EARLY
 from mircuda_jax._options import Options
-from mircuda_jax._plain_dot import plain_dot
+from mircuda_jax._primitives.plain_dot import plain_dot
+from mircuda_jax._primitives.ragged_dot import ragged_product
 from mircuda_jax._products import Factor, keep_quantized, stand_in
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import agreed_recipe, as_operand, can_quantize, dequantized
-from mircuda_jax._ragged_dot import ragged_product
 from mircuda_jax._recipes import Recipe, RecipeLike, activation_format, as_recipe, weight_format
-from mircuda_jax._tracing import Traced, bind, replay
 
 _INT32 = np.iinfo(np.int32)
 
@@ -96,13 +98,13 @@ def _checked_offset(offset: Any, sizes: Any, experts: Sequence[int]) -> Any:
     return offset.reshape(())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=_compat.INLINE_EARLY)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=INLINE_EARLY)
 def _run(
     static: Any, recipe: Recipe | None, lhs: Any, rhs: Any, sizes: jax.Array, offset: Any
 ) -> jax.Array:
     keywords, skipped, options = dict(static), None, _options.current()
     if offset is not None:
-        if sharding := _compat.typed_sharding(jax.typeof(sizes)):
+        if sharding := typed_sharding(jax.typeof(sizes)):
             sizes = jax.reshard(sizes, sharding.update(spec=jax.P()))
         groups = Groups(sizes, None, lhs.shape[0]).of_experts(offset, rhs.shape[0])
         sizes, skipped = groups.sizes, groups.skipped
@@ -138,13 +140,13 @@ def replace_ragged_dot(
     skipped: jax.Array | None = None,
 ) -> jax.Array:
     """Evaluates one of JAX's `ragged_dot_general` equations with our products."""
-    parameters, (result,) = dict(equation.params), _compat.types_of(equation.outvars)
+    parameters, (result,) = dict(equation.params), types_of(equation.outvars)
     numbers = parameters.pop("ragged_dot_dimension_numbers")
     (ragged,), (contracted, batch) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
     *pair, sizes = operands
-    if ragged in batch[0] or _compat.unknown_dot_parameters(parameters):
+    if ragged in batch[0] or unknown_dot_parameters(parameters):
         if skipped is not None or recipe or any(isinstance(x, QuantizedArray) for x in pair):
-            names = _compat.unknown_dot_parameters(parameters) or ["a ragged batch axis"]
+            names = unknown_dot_parameters(parameters) or ["a ragged batch axis"]
             raise ValueError(f"{names[0]} cannot be combined with group_offset or quantization")
         return bind(equation, list(operands))[0]
 
@@ -175,9 +177,9 @@ def replace_ragged_dot(
 
     if all(len(x.free) == len(x.contracted) == 1 for x in axes) and not batch[0]:
         groups = Groups(_integers(sizes, "group_sizes"), skipped, pair[0].shape[ragged])
-        return multiply(pair, axes, groups, sharding=_compat.typed_sharding(result))
+        return multiply(pair, axes, groups, sharding=typed_sharding(result))
     # Other forms are reshaped, which sharding types cannot follow.
-    return _compat.with_auto_axes(product, result, result.sharding.spec)(*pair, sizes, skipped)
+    return with_auto_axes(product, result, result.sharding.spec)(*pair, sizes, skipped)
 
 
 def _axes(rank: int, batch: Sequence[int], contracted: Sequence[int]) -> Axes:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from mircuda_jax._operands import Format
+from mircuda_jax._core.operands import Format
 
 E4M3, E5M2, INT8 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2), np.dtype(np.int8)
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from mircuda_jax import _compat
-from mircuda_jax._listing import suits_a_recipe
+from mircuda_jax._jax.avals import typed_sharding
+from mircuda_jax._models.listing import suits_a_recipe
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
@@ -133,6 +133,6 @@ def _quantized_variable(
 def _quantize(
     kernel: jax.Array, shape: tuple[int, ...], runs: tuple[int, int], recipe: Recipe
 ) -> QuantizedArray:
-    typed = _compat.typed_sharding(jax.typeof(kernel))
+    typed = typed_sharding(jax.typeof(kernel))
     merged = typed and merged_sharding(typed, runs, kernel.ndim)
     return quantize_weight(lax.reshape(kernel, shape, out_sharding=merged), recipe)

@@ -1,0 +1,1 @@
+"""Checkpoint files, read into plain and quantized arrays."""

@@ -1,0 +1,225 @@
+"""Operands: the two sides of a product, flattened to matrices that remember how they lie."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mircuda_jax._planning.plans import ceil_div
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A quantized type: one scale covers `rows` by `depth` values, `None` meaning all of them."""
+
+    storage: np.dtype
+    rows: int | None
+    depth: int | None
+    power_of_two: bool = False
+
+    @property
+    def T(self) -> Self:
+        return dataclasses.replace(self, rows=self.depth, depth=self.rows)
+
+    def scale_shape(self, rows: int, depth: int) -> tuple[int, int]:
+        return block_count(rows, self.rows), block_count(depth, self.depth)
+
+
+def block_count(size: int, block: int | None) -> int:
+    return 1 if block is None else ceil_div(size, block)
+
+
+def first_blocked_axis(shape: Sequence[int], block: int) -> int:
+    """Blocks run through axes as if merged. This is the last axis that they all start afresh on."""
+    axes = range(len(shape) - 1, 0, -1)
+    return next((axis for axis in axes if math.prod(shape[axis:]) % block == 0), 0)
+
+
+def block_counts(shape: Sequence[int], block: int | None) -> tuple[int, ...]:
+    """The shape of the scales along axes that merge into one, keeping apart as many as it can."""
+    if block is None or not shape:
+        return (1,) * len(shape)
+    first = first_blocked_axis(shape, block)
+    count = block_count(math.prod(shape[first:]), block)
+    return (*shape[:first], count, *[1] * (len(shape) - first - 1))
+
+
+def swapped_axes(rank: int, first: int, second: int) -> tuple[int, ...]:
+    """The permutation that swaps the last `second` axes with the `first` before them."""
+    start, middle = rank - first - second, rank - second
+    return (*range(start), *range(middle, rank), *range(start, middle))
+
+
+def swap_trailing(x: jax.Array, first: int, second: int) -> jax.Array:
+    return x.transpose(swapped_axes(x.ndim, first, second))
+
+
+def covers(block: int | None, size: int) -> bool:
+    """Whether one block spans the whole axis."""
+    return block is None or (isinstance(size, int) and block >= size)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A [rows, depth] matrix or a batch of them, where `depth` is the contraction.
+
+    `values` and `scales` each end in (rows, depth) if K-major, and in (depth, rows) if not. Without
+    a batch axis, an operand serves every entry of the other's batch. With a `format` but no
+    `scales`, it is pending: the product will quantize it. It `is_padded` if its contraction runs
+    over tokens whose groups have been padded; see `_groups.py`.
+
+    A primitive's operand may keep its rows, depth and batch as any number of axes each, because two
+    sharded axes cannot be merged without moving data. Kernels take `merged()` operands.
+    """
+
+    values: Any
+    scales: Any = None
+    format: Format | None = dataclasses.field(default=None, metadata={"static": True})
+    k_major: bool = dataclasses.field(default=True, metadata={"static": True})
+    scales_k_major: bool = dataclasses.field(default=True, metadata={"static": True})
+    is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
+    row_axes: int = dataclasses.field(default=1, metadata={"static": True})
+    depth_axes: int = dataclasses.field(default=1, metadata={"static": True})
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self._parts(self.values, self.k_major)[0]
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self._parts(self.values, self.k_major)[1 if self.k_major else 2]
+
+    @property
+    def depth_shape(self) -> tuple[int, ...]:
+        return self._parts(self.values, self.k_major)[2 if self.k_major else 1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.depth_shape)
+
+    def ranks(self, k_major: bool) -> tuple[int, int]:
+        """How many axes each side of the matrix has, if it lies that way."""
+        return (self.row_axes, self.depth_axes) if k_major else (self.depth_axes, self.row_axes)
+
+    def _parts(self, x: Any, k_major: bool) -> list[tuple[int, ...]]:
+        shape, (first, second) = tuple(x.shape), self.ranks(k_major)
+        start, middle = len(shape) - first - second, len(shape) - second
+        return [shape[:start], shape[start:middle], shape[middle:]]
+
+    def merged(self) -> Self:
+        """The same memory, with one axis each for the rows, the depth and any batch."""
+
+        def merge(x: Any, k_major: bool) -> Any:
+            batch, *matrix = self._parts(x, k_major)
+            return x.reshape(list(map(math.prod, [batch, *matrix] if batch else matrix)))
+
+        scales = merge(self.scales, self.scales_k_major) if self.is_quantized else None
+        values = merge(self.values, self.k_major)
+        return self.replace(values=values, scales=scales, row_axes=1, depth_axes=1)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def T(self) -> Self:
+        """The same memory, to be contracted along its other axis."""
+        return self.replace(
+            format=self.format and self.format.T,
+            k_major=not self.k_major,
+            scales_k_major=not self.scales_k_major,
+            row_axes=self.depth_axes,
+            depth_axes=self.row_axes,
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def laid(self, k_major: bool) -> Self:
+        """The operand with its values lying that way, which is a copy if they did not."""
+        if k_major == self.k_major:
+            return self
+        values = swap_trailing(self.values, *self.ranks(self.k_major))
+        return self.replace(values=values, k_major=k_major)
+
+    def scales_laid(self, k_major: bool) -> Self:
+        if k_major == self.scales_k_major or self.scales is None:
+            return self
+        scales = swap_trailing(self.scales, *self.ranks(self.scales_k_major))
+        return self.replace(scales=scales, scales_k_major=k_major)
+
+
+def result_shape(a: Operand, b: Operand) -> tuple[int, ...]:
+    return (*(a.batch or b.batch), *a.row_shape, *b.row_shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """What each axis of a `dot_general` operand is for."""
+
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    contracted: tuple[int, ...]
+
+    def groups(self, k_major: bool) -> list[tuple[int, ...]]:
+        """The axes that merge into each axis of the operand."""
+        matrix = [self.free, self.contracted] if k_major else [self.contracted, self.free]
+        return [self.batch, *matrix] if self.batch else matrix
+
+    def merge_in_place(self, shape: Sequence[int], k_major: bool) -> bool:
+        """Whether flattening a row-major array is only a reshape."""
+        spread = [axis for group in self.groups(k_major) for axis in group if shape[axis] != 1]
+        return spread == sorted(spread)
+
+    def is_k_major(self, shape: Sequence[int], order: Sequence[int]) -> bool:
+        """For an array whose axes lie in memory in `order`. Axes of one element lie anywhere."""
+        spread = [axis for axis in order if shape[axis] != 1 and axis not in self.batch]
+        return not spread or spread[-1] in self.contracted
+
+
+def split_axes(dimension_numbers: Any, ranks: Sequence[int]) -> tuple[Axes, Axes]:
+    """Both operands' axes, with the contracted ones in the right operand's order."""
+    contracted, batch = dimension_numbers
+    pairs = sorted(zip(*contracted, strict=True), key=lambda pair: pair[1])
+
+    def axes(side: int) -> Axes:
+        taken = (*batch[side], *contracted[side])
+        return Axes(
+            tuple(map(int, batch[side])),
+            tuple(axis for axis in range(ranks[side]) if axis not in taken),
+            tuple(int(pair[side]) for pair in pairs),
+        )
+
+    return axes(0), axes(1)
+
+
+def merge_axes(array: jax.Array, groups: Sequence[Sequence[int]]) -> jax.Array:
+    """Makes one axis of each group of axes."""
+    sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
+    return group_axes(array, groups).reshape(sizes)
+
+
+def group_axes(array: jax.Array, groups: Sequence[Sequence[int]]) -> jax.Array:
+    return array.transpose([axis for group in groups for axis in group])
+
+
+def arrange(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) -> Operand:
+    """An unquantized operand, with no copy if the axes of each kind lie together in `order`."""
+    k_major = axes.is_k_major(array.shape, range(array.ndim) if order is None else order)
+    values = group_axes(array, axes.groups(k_major))
+    return Operand(
+        values, k_major=k_major, row_axes=len(axes.free), depth_axes=len(axes.contracted)
+    )
+
+
+def flatten(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) -> Operand:
+    """As `arrange`, with one axis each for the rows, the depth and any batch."""
+    return arrange(array, axes, order).merged()

@@ -1,0 +1,213 @@
+"""From a product's types and layouts to the problem that our kernels solve, or why none can."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax._core.operands import Operand, covers, result_shape
+from mircuda_jax._options import Options
+from mircuda_jax._planning.device import Device
+from mircuda_jax._planning.planner import choose_plan
+from mircuda_jax._planning.plans import (
+    BOX_BLOCKS,
+    BYTES,
+    Fusion,
+    Plan,
+    PortablePlan,
+    Problem,
+    Scaling,
+    Side,
+    Type,
+    ceil_div,
+)
+
+DTYPES: dict[Type, np.dtype] = {
+    "bf16": np.dtype(jnp.bfloat16),
+    "f16": np.dtype(np.float16),
+    "f32": np.dtype(np.float32),
+    "e4m3": np.dtype(jnp.float8_e4m3fn),
+    "e5m2": np.dtype(jnp.float8_e5m2),
+    "s8": np.dtype(np.int8),
+    "s32": np.dtype(np.int32),
+}
+TYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+_FLOATS = ("bf16", "f16", "f32")
+_FP8 = ("e4m3", "e5m2")
+
+LONGEST_AXIS = 2**31 - 4096
+_MOST_TILES = 2**30
+_LONGEST_INT8_SUM = 2**17 - 1  # of products up to 128 * 128, in 31 bits
+
+# The algorithms that a kernel implements: the operands' type, and whether it is true f32.
+_ALGORITHMS: dict[Any, tuple[Type, bool]] = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: ("bf16", False),
+    lax.DotAlgorithmPreset.F16_F16_F32: ("f16", False),
+    lax.DotAlgorithmPreset.TF32_TF32_F32: ("f32", False),
+    lax.DotAlgorithmPreset.F32_F32_F32: ("f32", True),
+}
+
+
+class NoKernel(Exception):
+    """Says why none of our kernels runs a product."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    problem: Problem
+    plan: Plan
+    unfused: str | None = None  # why XLA applies the tail of a fused layer
+
+    def __str__(self) -> str:
+        problem = self.problem
+        types = "x".join(dict.fromkeys((problem.a.type, problem.b.type)))
+        types = "tf32" if types == "f32" and getattr(self.plan, "tensor_cores", True) else types
+        scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
+        text = f"{self.plan}, {types}{scaling}"
+        if problem.fusion:
+            return f"{text}, fused{' and gated' if problem.fusion.gated else ''}"
+        return f"{text}; unfused: {self.unfused}" if self.unfused else text
+
+
+def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Options) -> Choice:
+    """How a product runs on CUDA; raises `NoKernel` if XLA must. Only shapes and types are read."""
+    device = options.target()
+    problem = pose(a, b, dtype, precision, device)
+    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    return Choice(problem, plan)
+
+
+def choose_fused(bare: Choice, fusion: Fusion, dtype: np.dtype, options: Options) -> Choice:
+    """How a layer with a result of `dtype` runs, given how its product would by itself."""
+    if bare.problem.result == "s32":
+        return dataclasses.replace(bare, unfused="the kernel's sums are integers")
+    problem = dataclasses.replace(bare.problem, result=TYPES[dtype], fusion=fusion)
+    device = options.target()
+    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    if isinstance(plan, PortablePlan):
+        return dataclasses.replace(bare, unfused="the portable kernels have no epilogue")
+    return Choice(problem, plan)
+
+
+def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device) -> Problem:
+    """The problem that a product is to a device's kernels; raises `NoKernel` if it is none."""
+    if not 80 <= device.capability <= 90:
+        raise NoKernel(f"there are kernels for sm_80 to sm_90, and this is sm_{device.capability}")
+    *batch, m, n = result_shape(a, b)
+    sizes = math.prod(batch), m, n, a.depth
+    if not all(isinstance(size, int) for size in sizes):
+        raise NoKernel("its shape is symbolic")
+    if max(sizes) > LONGEST_AXIS:
+        raise NoKernel(f"an axis is longer than {LONGEST_AXIS}")
+    if sizes[0] * ceil_div(m, 8) * ceil_div(n, 32) >= _MOST_TILES:  # of the smallest that there are
+        raise NoKernel("its result has 2^30 tiles or more")
+    if any(_scale_count(operand) >= 2**31 for operand in (a, b)):
+        raise NoKernel("an operand has 2^31 scales or more")
+
+    scaling: Scaling = "unscaled"
+    true_f32 = False
+    if a.format is None:
+        types, true_f32 = _plain_types(a, b, dtype, precision, device)
+    else:
+        types, scaling = _quantized_types(a, b, dtype, device)
+    result: Type = TYPES[dtype] if TYPES.get(dtype) in _FLOATS else "f32"
+    if types[0] == "s8" and scaling == "unscaled":
+        result = "s32"
+
+    # Hopper's tensor cores transpose only 16-bit operands; a single row lies either way.
+    def side(operand: Operand, type: Type) -> Side:
+        any_layout = BYTES[type] == 2 or true_f32 or not device.is_hopper
+        return Side(type, operand.k_major or operand.rows == 1 or not any_layout)
+
+    sides = side(a, types[0]), side(b, types[1])
+    raw_tokens = _raw_tokens(a, scaling)
+    power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
+    problem = Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
+    in_runs = _scales_lie_in_runs(a, b, scaling)
+    in_boxes = a.is_quantized and a.scales_k_major and scales_fill_boxes(a, scaling)
+    return dataclasses.replace(problem, scales_in_runs=in_runs, scales_in_boxes=in_boxes)
+
+
+def _scale_count(operand: Operand) -> int:
+    if operand.format is None:
+        return 0
+    return math.prod((*operand.batch, *operand.format.scale_shape(operand.rows, operand.depth)))
+
+
+def _plain_types(
+    a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device
+) -> tuple[tuple[Type, Type], bool]:
+    """The types to multiply in, by JAX's rules, and whether that is true f32."""
+    first, second = TYPES.get(a.values.dtype), TYPES.get(b.values.dtype)
+    if dtype not in TYPES and not (first == second == "s8" and dtype == np.int16):
+        raise NoKernel(f"no kernel gives {dtype} results")
+    if precision in _ALGORITHMS and TYPES.get(dtype) in _FLOATS:
+        type, true_f32 = _ALGORITHMS[precision]
+        return (type, type), true_f32
+    if precision not in (None, lax.DotAlgorithmPreset.DEFAULT) and not isinstance(precision, tuple):
+        raise NoKernel(f"no kernel implements the algorithm {precision}")
+
+    if first != second and not (first in _FP8 and second in _FP8):
+        first = second = TYPES[dtype]  # mixed operands are converted to the result's type
+    if first is None or second is None or first == "s32":
+        raise NoKernel(f"no kernel multiplies {a.values.dtype} by {b.values.dtype}")
+    if first == "s8":
+        if not device.is_hopper:
+            raise NoKernel("int8 kernels need Hopper")
+        if a.depth > _LONGEST_INT8_SUM and not np.issubdtype(dtype, np.integer):
+            raise NoKernel("so long a sum of int8 products could overflow 32 bits")
+    elif np.issubdtype(dtype, np.integer):
+        raise NoKernel(f"no kernel gives {dtype} results from floating-point operands")
+    if first in _FP8 and not device.is_hopper:
+        first = second = "bf16"  # which holds every FP8 value exactly
+    highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+    return (first, second), first == "f32" and highest
+
+
+def _quantized_types(
+    a: Operand, b: Operand, dtype: np.dtype, device: Device
+) -> tuple[tuple[Type, Type], Scaling]:
+    """The storage types and how to scale them; or, if no kernel can, a type to widen both to."""
+    assert a.format is not None and b.format is not None
+    first, second = TYPES.get(a.format.storage), TYPES.get(b.format.storage)
+    depths = [depth for depth in (a.format.depth, b.format.depth) if not covers(depth, a.depth)]
+    is_fp8 = first in _FP8 and second in _FP8
+    is_int8 = first == second == "s8" and a.depth <= _LONGEST_INT8_SUM
+    if device.is_hopper and first and second:
+        blocks_suit = all(depth is None or depth % 128 == 0 for depth in depths)
+        wide_columns = covers(b.format.rows, b.rows) or (b.format.rows or 0) % 128 == 0
+        # A single block of K is still the 128-wide recipe, which the few-rows kernel can quantize.
+        if is_fp8 and blocks_suit and (depths or a.format.depth == 128):
+            return (first, second), "block_scaled" if wide_columns else "column_scaled"
+        if (is_fp8 or is_int8) and not depths:
+            return (first, second), "outer_scaled"
+    wide: Type = "bf16" if dtype == DTYPES["bf16"] else "f32"
+    return (wide, wide), "unscaled"
+
+
+def _scales_lie_in_runs(a: Operand, b: Operand, scaling: Scaling) -> bool:
+    """`_cuda.conform_weight` lays b's scales that way, and our quantizers any that they make."""
+    if scaling not in ("block_scaled", "column_scaled") or (a.is_quantized and a.scales_k_major):
+        return False
+    assert a.format is not None
+    return a.format.rows == 1 and a.rows % 4 == 0 and (scaling == "block_scaled" or b.rows % 4 == 0)
+
+
+def scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
+    """Whether TMA could load a's scales, if they were K-major."""
+    if scaling != "block_scaled" or a.format is None or covers(a.format.depth, a.depth):
+        return False
+    return a.format.rows == 1 and ceil_div(a.depth, 128) % BOX_BLOCKS == 0
+
+
+def _raw_tokens(a: Operand, scaling: Scaling) -> Type | None:
+    is_pending = a.format is not None and not a.is_quantized
+    if not (is_pending and a.k_major and scaling in ("block_scaled", "column_scaled")):
+        return None
+    assert a.format is not None
+    type = TYPES.get(a.values.dtype)
+    return type if type in _FLOATS and (a.format.rows, a.format.depth) == (1, 128) else None

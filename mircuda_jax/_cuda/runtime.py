@@ -1,0 +1,67 @@
+"""Connects the C++ runtime to JAX, and to the compiler and headers on this machine."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from cuda import pathfinder
+
+from mircuda_jax import _ffi
+from mircuda_jax._jax.versions import has_cuda_plugin
+
+FAMILIES = ("hopper", "split_k", "few_rows", "ragged", "portable", "quantize", "quantize_groups")
+
+_ADVICE = (
+    "Install NVRTC and the CUDA headers with: pip install 'jax[cuda13]'"
+    " (the packages nvidia-cuda-nvrtc and nvidia-cuda-runtime)."
+)
+
+
+def target(family: str) -> str:
+    """The custom-call target of a kernel family."""
+    return f"mircuda_{family}"
+
+
+def call(
+    description: str, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
+) -> Sequence[jax.Array]:
+    """Emits the custom call that runs the described kernel."""
+    family = description.split()[1]
+    return jax.ffi.ffi_call(target(family), list(results))(*operands, kernel=description)
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept."""
+    if chosen := os.environ.get("MIRCUDA_JAX_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mircuda_jax")
+
+
+def find_toolchain() -> None:
+    """Tells the runtime how to compile. Whatever is missing is reported when a kernel needs it."""
+    headers = Path(_ffi.__file__).parent / "include"
+    folders = [headers / "kernels", headers / "cccl", headers]
+    try:
+        nvrtc = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+    except pathfinder.DynamicLibNotFoundError:
+        nvrtc = ""
+    if cuda_headers := pathfinder.find_nvidia_header_directory("cudart"):
+        folders.append(Path(cuda_headers))
+    versioned = [*sorted((headers / "kernels").glob("*.*")), headers / "cutlass" / "version.h"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in versioned)).hexdigest()
+    _ffi.set_toolchain(nvrtc, _ADVICE, list(map(str, folders)), digest, str(cache_folder()))
+
+
+def start() -> None:
+    """Makes the kernels callable. An exported module needs nothing but this, done on import."""
+    for family in FAMILIES:
+        jax.ffi.register_ffi_target(target(family), _ffi.handlers(), platform="CUDA")
+    if has_cuda_plugin():
+        find_toolchain()
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export.export` accept this library's custom calls."""
+    return [jax.export.DisabledSafetyCheck.custom_call(target(family)) for family in FAMILIES]

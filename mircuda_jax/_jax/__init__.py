@@ -1,0 +1,1 @@
+"""Every reliance on a detail of JAX that may change between releases, each with its reason."""

@@ -1,0 +1,88 @@
+"""Reading JAX's equations, and registering the rules of our own primitives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.export
+import jax.extend.mlir
+from jax.extend import core
+from jax.extend.core import primitives
+from jax.interpreters import partial_eval
+
+from mircuda_jax._jax.avals import types_of
+from mircuda_jax._jax.versions import INLINE_LATE
+
+# The names of JAX's own products. It does not export the ragged one's primitive.
+DENSE, RAGGED = "dot_general", "ragged_dot_general"
+
+
+def inner_jaxpr(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The body of a `jit`, which `jax.numpy` wraps around most of its functions."""
+    return equation.params["jaxpr"] if equation.primitive is primitives.jit_p else None
+
+
+def is_library_wrapper(equation: core.JaxprEqn) -> bool:
+    """Whether this is the `jit` around a `jax.numpy` function, whose trace all callers share."""
+    if equation.primitive is not primitives.jit_p or equation.params["inline"] is not INLINE_LATE:
+        return False
+    # A user's `jit` may be inlined too, but then only the equation holds its shardings.
+    shardings = *equation.params["in_shardings"], *equation.params["out_shardings"]
+    return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+
+
+def only_retypes(primitive: core.Primitive) -> bool:
+    """`shard_map` marks operands as varying with primitives that JAX does not export."""
+    return primitive.name in ("pvary", "reduced_vary_cast_p")
+
+
+def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:
+    """What a newer JAX asks of a `dot_general` that we cannot honour, such as `reduction_order`."""
+    known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
+    return [name for name, value in parameters.items() if name not in known and value is not None]
+
+
+def run_eagerly_through_jit(primitive: core.Primitive) -> None:
+    """JAX's own way to run a primitive outside `jit` is private."""
+
+    def bind(*operands: Any, parameters: tuple[tuple[str, Any], ...]) -> Any:
+        return primitive.bind(*operands, **dict(parameters))
+
+    jitted = jax.jit(bind, static_argnames="parameters")
+
+    def run(*operands: Any, **parameters: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(*operands, parameters=tuple(parameters.items()))
+
+    primitive.def_impl(run)
+
+
+def treat_as_dot_in_remat(
+    primitive: core.Primitive, as_dot: Callable[[core.JaxprEqn], dict[str, Any]]
+) -> None:
+    """Lets policies such as `dots_saveable` see `primitive` as a `dot_general`.
+
+    They compare primitives by identity, so the rule asks them about JAX's own, with the parameters
+    that `as_dot` gives. The verdict's types are private; an offloaded result is simply saved.
+    """
+
+    def rule(policy: Any, unknown: Any, available: Any, equation: core.JaxprEqn) -> Any:
+        pairs = zip(equation.invars, available, strict=True)
+        needed = [var for var, there in pairs if isinstance(var, core.Var) and not there]
+        yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
+        if any(unknown):
+            return None, equation, yes, yes, needed
+        avals = types_of(equation.invars)
+        verdict = policy(primitives.dot_general_p, *avals[:2], **as_dot(equation))
+        if verdict is True or type(verdict).__name__ in ("SaveableType", "Offloadable"):
+            return equation, None, no, no, []
+        return equation, equation, no, yes, needed
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def on_dead_results(
+    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+) -> None:
+    """Registers a rule for dead-code elimination. jax 0.12 passes one more argument, in between."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

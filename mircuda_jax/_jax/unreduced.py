@@ -1,0 +1,54 @@
+"""Results whose sum over some mesh axes is still to come, as jax 0.12 and later represent them.
+
+There, before lowering, such an array becomes an ordinary one with a leading axis for each of those
+mesh axes, which holds the terms. Every primitive that can make one has to say how.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from mircuda_jax._jax.avals import Aval
+from mircuda_jax._jax.equations import run_eagerly_through_jit
+
+# The operands of another primitive -> the stacked terms of its `result`.
+_terms_p = core.Primitive("mircuda_terms")
+
+
+def stacked_type(aval: Aval) -> Aval:
+    """The type that a result has while lowering."""
+    return aval.lo_ty()[0]
+
+
+def allow(
+    primitive: core.Primitive,
+    sharding_of: Callable[[dict[str, Any]], jax.NamedSharding | None],
+    lower: Callable[..., Any],
+) -> None:
+    """For a primitive whose rule `lower` returns values of the `stacked_type`."""
+
+    def is_stacked(*avals: Any, **parameters: Any) -> bool:
+        sharding = sharding_of(parameters)
+        is_unreduced = sharding is not None and bool(sharding.spec.unreduced)
+        return is_unreduced and primitive.abstract_eval(*avals, **parameters)[0].is_high
+
+    def to_stacked(*operands: jax.Array, **parameters: Any) -> Any:
+        result, _ = primitive.abstract_eval(*map(jax.typeof, operands), **parameters)
+        given = tuple(parameters.items())
+        return result.raise_val(_terms_p.bind(*operands, lower=lower, result=result, given=given))
+
+    primitive.is_high, primitive.to_lojax = is_stacked, to_stacked  # type: ignore[method-assign]
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, *values: Any, lower: Any, result: Any, given: Any
+) -> Any:
+    return lower(context.replace(avals_out=[result]), *values, **dict(given))
+
+
+_terms_p.def_abstract_eval(lambda *_, result, **__: stacked_type(result))
+run_eagerly_through_jit(_terms_p)
+mlir.register_lowering(_terms_p, _lower, cacheable=False)

@@ -1,0 +1,1 @@
+"""Whole programs: `accelerate` rewrites their products, and `explain` lists them."""

@@ -1,0 +1,119 @@
+"""Lets a traced call update Flax NNX objects, which may only change in the trace that made them."""
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from mircuda_jax._jax.tracing import split_leaves
+
+
+class Wrapper:
+    """A function or method that hands each `Call` of `function` to `run`."""
+
+    def __init__(self, function: Callable[..., Any], run: Callable[["Call"], Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.run = function, run
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(Call.of(self.function, args, kwargs))
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+@jax.tree_util.register_pytree_node_class
+class Call:
+    """A call as a pytree, whose leaves include what methods and partial functions are bound to."""
+
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "Call":
+        while True:
+            if isinstance(function, types.MethodType):
+                function, args = function.__func__, (function.__self__, *args)
+            elif type(function) is functools.partial:
+                args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+                function = function.func
+            elif isinstance(function, Wrapper):
+                function, args = function.run, (cls.of(function.function, args, kwargs),)
+                return cls(function, args, {})
+            else:
+                return cls(function, args, kwargs)
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.function, self.args, list(self.kwargs.values())), tuple(self.kwargs)
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, children: Any) -> "Call":
+        function, args, values = children
+        return cls(function, args, dict(zip(names, values, strict=True)))
+
+
+def is_node(x: Any) -> bool:
+    """Whether this is an NNX object, which must not be flattened: its copy would take updates."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -> Any:
+    """`transform(call)`, for a transform that traces a function of no arguments and runs it."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return transform(call)
+
+    def snapshot(nodes: list[Any]) -> tuple[Any, dict[Any, Any], dict[Any, list[Any]]]:
+        """The structure, and for each path in the state its entry and that entry's arrays."""
+        with nnx.split_context() as context:
+            graph, state = context.split(nodes)
+        entries = dict(nnx.to_flat_state(state))
+        arrays = {path: jax.tree.leaves(entry) for path, entry in entries.items()}
+        return (graph, jax.tree.structure(state)), entries, arrays
+
+    nodes, rebuild_call = split_leaves(call, is_node)
+    variables = [x for _, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)]
+    # References may change in any trace, and copies of them would take their updates.
+    if not nodes or any(getattr(x, kind, False) for x in variables for kind in ("ref", "hijax")):
+        return transform(call)
+    tag = object()
+
+    def on_copies() -> Any:
+        with nnx.merge_context(tag, True) as context:
+            copies = context.merge(*given)
+        structure, _, before = snapshot(copies)
+        result = rebuild_call(copies)()
+        new_structure, entries, after = snapshot(copies)
+        returned, rebuild = split_leaves(result, is_node)
+        if structure == new_structure and all(isinstance(x, nnx.Variable) for x in returned):
+            # Only what changed goes back: a model that is only read may belong to an outer trace.
+            changed = [p for p in after if any(map(operator.is_not, before[p], after[p]))]
+            return result, {path: entries[path] for path in changed}, None
+        with nnx.split_context(tag) as context:
+            return rebuild([_Returned()] * len(returned)), None, context.split((copies, returned))
+
+    with nnx.update_context(tag):
+        with nnx.split_context(tag) as context:
+            given = context.split(nodes)
+        result, changes, everything = transform(on_copies)
+        if everything is None:
+            nnx.update(nodes, nnx.from_flat_state(changes))
+            return result
+        # If the objects may not change here, fail now: merging would first empty them.
+        for variable in variables:
+            variable.set_raw_value(variable.get_raw_value())
+        with nnx.merge_context(tag, False) as context:
+            _, returned = context.merge(*everything)
+    return split_leaves(result, lambda x: isinstance(x, _Returned))[1](returned)
+
+
+class _Returned:
+    """Holds the place of an NNX object in a result."""

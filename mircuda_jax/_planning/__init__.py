@@ -1,0 +1,1 @@
+"""Which kernel and tiling suit a problem on a device. Nothing here traces or touches an array."""

@@ -1,0 +1,206 @@
+"""Chooses a kernel and its tiling: a pure function of the problem and the device."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar
+
+from mircuda_jax._planning import costs as _costs
+from mircuda_jax._planning.device import Device
+from mircuda_jax._planning.plans import (
+    BLOCK_BYTES,
+    BOX_BLOCKS,
+    BULK,
+    SHORT,
+    SIMT,
+    WIDE,
+    FewRowsPlan,
+    HopperPlan,
+    Plan,
+    PortablePlan,
+    Problem,
+    SplitPlan,
+    ceil_div,
+)
+
+# A Hopper multiprocessor's shared memory, of which each resident block gives 1 KiB to the system.
+_SHARED_BYTES = 228 * 1024
+# Enough requests to keep DRAM busy. More only lengthen the queue that everything else waits in.
+_BYTES_IN_FLIGHT = 8 * 2**20
+_FEW_ROWS = (8, 16, 32, 64, 128)
+MOST_ROWS_TO_QUANTIZE = 32
+SPLIT_TILES = ((64, 64), (128, 128), (128, 192), (128, 256))
+_SPILL_IF_SPLIT = (("outer_scaled", 192), ("column_scaled", 256))
+_MOST_PIECES = 15
+_LEAST_SPLIT_GAIN = 0.005  # less is not worth a workspace and another kernel
+
+_Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_plan(
+    problem: Problem, device: Device, batch_invariant: bool = False, max_sms: int | None = None
+) -> Plan:
+    """The plan that the cost model expects to be fastest."""
+    if problem.true_f32:
+        return SIMT
+    if not device.is_hopper:
+        return _portable_plan(problem)
+    if max_sms is not None:
+        device = Device(device.capability, min(device.multiprocessors, max_sms))
+    # The Hopper family alone takes any size of grid, and sums in one order whatever the tile.
+    plans = hopper_plans if batch_invariant or max_sms is not None else candidates
+    return min(plans(problem, device), key=lambda plan: _costs.microseconds(problem, plan, device))
+
+
+def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
+    """Every plan that a Hopper device could run the problem with."""
+    for plan in hopper_plans(problem, device):
+        yield plan
+        if split := _best_split(problem, plan, device):
+            yield split
+    yield from few_rows_plans(problem, device)
+    if problem.a.bytes > 1 and problem.unaligned_operands and not problem.fusion:
+        yield SIMT
+
+
+def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
+    step = (32 if problem.b.k_major else 64) * problem.weights
+    widths = range(step, 257, step)
+    for tile_m, tile_n in itertools.product((64, 128, 192), widths):
+        if tile_m == 192 and (problem.is_fp8 or tile_n > 192):
+            continue  # three warpgroups have 160 registers a thread
+        if tile_n > _widest_with_tail(problem, tile_m):
+            continue
+        if tile_m - 64 >= problem.m or tile_n - step >= problem.weight_rows:
+            continue
+        rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
+        is_one_wave = problem.batch * rows * columns <= device.multiprocessors
+        is_short = is_one_wave and problem.m <= 1024
+        head_start = _head_start(problem.batch * rows * columns * tile_n) if is_short else 0
+        by_tma = _takes_scales_by_tma(problem, tile_m, tile_n)
+        in_bulk, in_boxes = by_tma and problem.scales_in_runs, by_tma and problem.scales_in_boxes
+        stages = BOX_BLOCKS if in_boxes else 8
+        # Pairs that share their tile of b. Sharing a's instead, or more widely, was not faster.
+        for cluster_m in range(1, 1 + min(2, rows, device.multiprocessors)):
+            # One wave reads all that it needs at once, and does best if neighbours form squares.
+            is_tall = is_one_wave and cluster_m == 1 and rows >= 8
+            band = 4 if is_tall else 2048 // (tile_m * cluster_m)
+            plan = HopperPlan(tile_m, tile_n, stages, cluster_m, band=band, head_start=head_start)
+            plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
+            # A fourth stage is worth more than a second buffer for the result's stores.
+            deep, deeper = (
+                deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
+            )
+            yield deeper if deep.stages < min(4, deeper.stages) else deep
+
+
+def _takes_scales_by_tma(problem: Problem, tile_m: int, tile_n: int) -> bool:
+    """Large tiles lack the shared-memory cycles for a warp's own loads, and small ones a stage."""
+    if problem.fusion and problem.scaling == "column_scaled":
+        return False  # the registers go to the epilogue
+    return tile_m * tile_n > 128 * 128
+
+
+def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan | None:
+    """The plan with its last wave shared among all clusters, if that should be faster."""
+    if problem.fusion or problem.result == "s32" or _has_few_rows(problem):
+        return None
+    clusters = device.multiprocessors // plan.cluster_m
+    tiles = plan.tiles(problem) % clusters
+    if not tiles or (plan.tile_m, plan.tile_n) not in SPLIT_TILES:
+        return None
+    if (
+        problem.is_fp8
+        and not plan.bulk_scales
+        and (problem.scaling, plan.tile_n) in _SPILL_IF_SPLIT
+    ):
+        return None
+    helpers, handover = clusters - tiles, _costs.handover_blocks(problem, plan)
+    plans = [plan]
+    # With one piece more than there are helpers for, each takes a second turn.
+    for pieces in range(1, min(helpers // tiles + 1, _MOST_PIECES) + 1):
+        # So deep that the helpers end when the owners do.
+        turns = ceil_div(tiles * pieces, helpers)
+        blocks = int((problem.k_blocks - turns * handover) / (turns + pieces))
+        blocks -= blocks % BOX_BLOCKS * plan.boxed_scales
+        if blocks >= 2:
+            plans.append(SplitPlan.of(plan, tiles, helpers, pieces, blocks))
+    times = {each: _costs.microseconds(problem, each, device) for each in plans}
+    best = min(plans, key=times.__getitem__)
+    pays = times[best] < (1 - _LEAST_SPLIT_GAIN) * times[plan]
+    return best if isinstance(best, SplitPlan) and pays else None
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    return problem.m <= _FEW_ROWS[-1] and problem.a.k_major
+
+
+def _widest_with_tail(problem: Problem, tile_m: int) -> int:
+    """The widest tile that leaves a fused layer's epilogue the registers that it needs."""
+    fusion, is_int8 = problem.fusion, problem.a.type == "s8"
+    if fusion is None:
+        return 256
+    if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
+        if not fusion.gated:
+            return 160
+        return 192 if fusion.keeps_products or problem.scaling == "column_scaled" else 256
+    if tile_m == 192:
+        return 160 if fusion.residual or is_int8 else 192
+    return 192 if fusion.residual and (is_int8 or not problem.aligned_result) else 256
+
+
+def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
+    if not _has_few_rows(problem):
+        return
+    tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
+    quantizes = problem.raw_tokens is not None and tile_m <= MOST_ROWS_TO_QUANTIZE
+    step = 64 * problem.weights
+    for tile_n, split in itertools.product(range(step, 129, step), (1, 2, 3, 4, 8)):
+        if split > min(problem.k_blocks, device.multiprocessors):
+            continue
+        if tile_n - step >= problem.weight_rows:
+            continue
+        blocks = problem.batch * ceil_div(problem.weight_rows, tile_n) * split
+        # Blocks that all run at once finish together; registers limit how many can.
+        threads = tile_n * 2 + 32 + (min(tile_m, 16) * 16 if quantizes else 32)
+        registers = threads * (48 if tile_m <= 16 else 48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
+        registers += threads * 16 * bool(problem.fusion and problem.fusion.residual)
+        resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
+        stages = _stream_stages(blocks * tile_n, ceil_div(problem.k_blocks, split))
+        plan = FewRowsPlan(
+            tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n)
+        )
+        # The warps that quantize take the stages in turn, four at a time.
+        plan = deepest(plan, problem, resident, step=4 if quantizes else 1)
+        if plan.stages >= 3:
+            yield plan
+
+
+def _stream_stages(rows: int, depth: int) -> int:
+    """For so many rows of weights over the whole grid, each `depth` blocks long. In fours."""
+    fours = round(_BYTES_IN_FLIGHT / (rows * BLOCK_BYTES) / 4)
+    return 4 * min(max(fours, 1), 2 if fours <= 4 else 3, ceil_div(depth, 4))
+
+
+def _head_start(rows: int) -> int:
+    """How many blocks of K to prefetch, for so many rows of weights over the whole grid."""
+    return min(max(round(_BYTES_IN_FLIGHT / 2 / (rows * BLOCK_BYTES)), 1), 4)
+
+
+def deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 1) -> _Pipelined:
+    """The plan with as many of its stages as shared memory holds."""
+    while plan.stages > 1 and plan.shared_bytes(problem) > _SHARED_BYTES // resident - 1024:
+        plan = dataclasses.replace(plan, stages=plan.stages - step)
+    return plan
+
+
+def _portable_plan(problem: Problem) -> PortablePlan:
+    """A rule of thumb for sm_80 to sm_89; no cost model was measured there."""
+    is_small = problem.batch * problem.m * problem.n * problem.k < 2**25
+    if is_small and (problem.unaligned_operands or not problem.aligned_result):
+        return SIMT
+    if problem.m > 32:
+        return BULK
+    return WIDE if problem.n >= 8192 or not problem.a.k_major else SHORT

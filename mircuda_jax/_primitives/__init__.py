@@ -1,0 +1,1 @@
+"""Our JAX primitives, each with its types, derivatives, batching and lowering."""

@@ -1,0 +1,81 @@
+"""One device's view of a split operation: where its part lies, and its collectives."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax._sharding.splits import Rule, Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """What a per-device function is given, before its arrays. Their padding, if any, is zero."""
+
+    rule: Rule
+    split: Split
+    on_cuda: bool
+
+    def is_split(self, *factors: str) -> bool:
+        return self.split.parts(*factors) > 1
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether this device's result is only a term of the sum."""
+        return self.is_split(*self.rule.summed)
+
+    def shape(self, *factors: str) -> tuple[int, ...]:
+        return tuple(map(self.split.length, factors))
+
+    def result_shape(self) -> tuple[int, ...]:
+        """Of this device's term of the first result, whose axes are all plain."""
+        return self.shape(*(axis.factor for axis in self.rule.results[0] if axis.factor))
+
+    def part_of(self, shape: Sequence[int], result: int) -> tuple[int, ...]:
+        """This device's shape of a result that is not summed."""
+        pairs = zip(shape, self.split.spec(self.rule.results[result]), strict=True)
+        return tuple(-(-size // self.split.devices(names)) for size, names in pairs)
+
+    def start(self, factor: str) -> jax.Array | int:
+        """The first of this device's indices."""
+        if not self.is_split(factor):
+            return 0
+        return lax.axis_index(self.split.over([factor])) * self.split.length(factor)
+
+    def indices(self, factor: str) -> jax.Array:
+        return self.start(factor) + lax.iota(np.int32, self.split.length(factor))
+
+    def sum(self, y: jax.Array) -> jax.Array:
+        """Adds up the devices' terms of a result, leaving each with its own part of the sum."""
+        split, dtype = self.split, y.dtype
+        names = [name for name in split.over(self.rule.summed) if name not in split.unreduced]
+        if names and dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
+            y = y.astype(np.float32)  # FP8 is too coarse to add in
+        for position, axis in enumerate(self.rule.results[0]):
+            if scattered := axis.factor and split.scattered.get(axis.factor):
+                y = lax.psum_scatter(y, scattered, scatter_dimension=position, tiled=True)
+                names = [name for name in names if name not in scattered]
+        y = lax.psum(y, tuple(names)) if names else y
+        # Whoever reduces the result later must meet each term once.
+        if repeated := tuple(n for n in split.unreduced if n not in split.over(self.rule.summed)):
+            y = jnp.where(lax.axis_index(repeated) == 0, y, 0)
+        return y.astype(dtype)
+
+    def max(self, magnitudes: jax.Array, factors: Sequence[str]) -> jax.Array:
+        """The largest over the devices that share these factors. As integers, NaN is not lost."""
+        if not self.is_split(*factors):
+            return magnitudes
+        bits = lax.pmax(lax.bitcast_convert_type(magnitudes, np.uint32), self.split.over(factors))
+        return lax.bitcast_convert_type(bits, np.float32)
+
+    def without_padding(self, x: jax.Array, operand: int) -> jax.Array:
+        """An operand with zeros for whatever XLA pads an uneven shard with."""
+        for position, axis in enumerate(self.rule.operands[operand]):
+            if axis.factor and self.split.is_padded(axis.factor) and not self.split.cuts(axis):
+                is_real = self.indices(axis.factor) < self.split.sizes[axis.factor]
+                mask = lax.broadcast_in_dim(is_real, x.shape, (position,))
+                x = lax.select(mask, x, jnp.zeros_like(x))
+        return x

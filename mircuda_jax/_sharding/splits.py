@@ -1,0 +1,202 @@
+"""Chooses how an operation is split over a mesh: a pure function of its rule and its shardings."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+
+from mircuda_jax._sharding.resharding import Mesh, Names, Spec, mesh_axes, received
+
+# Roughly the multiplications that an H100 does while NVLink brings it one byte.
+_PRODUCTS_PER_BYTE = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """An array's axis in a `Rule`. Without a `factor`, every device has all of it.
+
+    Each entry stands for `block` indices of the factor, as a scale does. A block that runs through
+    further factors names them as `inner`. If shards cut through blocks, devices get every entry.
+    """
+
+    factor: str | None = None
+    block: int | Fraction = 1
+    inner: Names = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.factor is not None and self.block == 1 and not self.inner
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Names the axes of an operation's arrays, as the subscripts of `einsum` do.
+
+    Attributes:
+        summed: the factors that each device has only part of the sum over, if they are split.
+        late: the operands that are used only after that sum, and so are split as its result is.
+        pinned: factors whose mesh axes stay in use, by one of them, even if gathering costs less.
+        uncut: blocks that each device needs whole.
+        work: the time for each combination of the factors' indices, in multiplications.
+    """
+
+    operands: tuple[tuple[Axis, ...], ...]
+    results: tuple[tuple[Axis, ...], ...]
+    summed: Names = ()
+    late: tuple[int, ...] = ()
+    pinned: Names = ()
+    uncut: tuple[Axis, ...] = ()
+    work: float = 1
+
+    @property
+    def arrays(self) -> tuple[tuple[Axis, ...], ...]:
+        return self.operands + self.results
+
+    def is_late(self, array: int) -> bool:
+        return array in self.late or array >= len(self.operands)
+
+
+def plain_axes(*factors: str | None) -> tuple[Axis, ...]:
+    return tuple(map(Axis, factors))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """An array, as the program around the operation has it or wants it."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    spec: Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How the devices share an operation's work.
+
+    Attributes:
+        sizes: each factor's size.
+        names: the mesh axes that each factor is split over.
+        scattered: for a factor of the result, the summed mesh axes that split it after the sum.
+        unreduced: the mesh axes over which the sum is left to whatever takes the result.
+    """
+
+    mesh: Mesh
+    sizes: Mapping[str, int]
+    names: Mapping[str, Names]
+    scattered: Mapping[str, Names] = dataclasses.field(default_factory=dict)
+    unreduced: Names = ()
+
+    def devices(self, names: Sequence[str]) -> int:
+        return math.prod(self.mesh[name] for name in names)
+
+    def over(self, factors: Sequence[str]) -> Names:
+        return tuple(name for factor in factors for name in self.names.get(factor, ()))
+
+    def parts(self, *factors: str) -> int:
+        """Into how many parts these factors are split, together."""
+        return self.devices(self.over(factors))
+
+    def length(self, factor: str) -> int:
+        """How many indices a device has. If they do not divide, the last shards are padded."""
+        return -(-self.sizes[factor] // self.parts(factor))
+
+    def is_padded(self, factor: str) -> bool:
+        return self.sizes[factor] % self.parts(factor) != 0
+
+    def cuts(self, axis: Axis) -> bool:
+        """Whether any of an axis's blocks lies on several devices."""
+        if axis.factor is None:
+            return False
+        if self.parts(*axis.inner) > 1:
+            return True
+        if axis.block == 1 or self.parts(axis.factor) == 1:
+            return False
+        return self.is_padded(axis.factor) or self.length(axis.factor) % axis.block != 0
+
+    def spec(self, axes: Sequence[Axis], is_late: bool = False) -> Spec:
+        extra = self.scattered if is_late else {}
+        return tuple(
+            ()
+            if axis.factor is None or self.cuts(axis)
+            else self.over([axis.factor]) + extra.get(axis.factor, ())
+            for axis in axes
+        )
+
+    def specs(self, rule: Rule) -> list[Spec]:
+        return [self.spec(axes, rule.is_late(i)) for i, axes in enumerate(rule.arrays)]
+
+
+def factor_sizes(rule: Rule, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    return {
+        axis.factor: size
+        for axes, shape in zip(rule.arrays, shapes, strict=True)
+        for axis, size in zip(axes, shape, strict=True)
+        if axis.factor is not None and axis.is_plain
+    }
+
+
+def choose_split(rule: Rule, arrays: Sequence[Placed], mesh: Mesh, unreduced: Names = ()) -> Split:
+    """The split that should take the least time. `arrays` are the operands, then the results."""
+    whole = Split(mesh, factor_sizes(rule, [x.shape for x in arrays]), {}, {}, unreduced)
+    pinned = {n for f in rule.pinned for names in _choices(rule, arrays, whole, f) for n in names}
+
+    def rank(split: Split) -> tuple[bool, int, float]:
+        idle = split.devices(list(pinned - set(split.over(rule.pinned))))
+        return any(map(split.cuts, rule.uncut)), idle, _cost(rule, arrays, split)
+
+    return min(_candidates(rule, arrays, whole), key=rank)
+
+
+def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
+    """Each combination of `_choices`, and again with its sum scattered if the result suits."""
+    result = zip(rule.results[0], arrays[len(rule.operands)].spec, strict=True)
+    wanted = {axis.factor: names for axis, names in result if axis.factor}
+    for choice in itertools.product(*(_choices(rule, arrays, whole, f) for f in whole.sizes)):
+        used = [name for names in choice for name in names]
+        if len(used) != len(set(used)):
+            continue
+        split = dataclasses.replace(whole, names=dict(zip(whole.sizes, choice, strict=True)))
+        yield split
+        summed, scattered = split.over(rule.summed), {}
+        for factor, names in wanted.items():
+            extra = tuple(name for name in names if name in summed)
+            if extra and whole.sizes[factor] % whole.devices(split.names[factor] + extra) == 0:
+                scattered[factor] = extra
+        if scattered:
+            yield dataclasses.replace(split, scattered=scattered)
+
+
+def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) -> list[Names]:
+    """Every prefix of the mesh axes that some array splits a factor over, unless all agree."""
+    found = [
+        names
+        for i, (axes, x) in enumerate(zip(rule.arrays, arrays, strict=True))
+        if i not in rule.late and all(axis.is_plain for axis in axes)
+        for axis, names in zip(axes, x.spec, strict=True)
+        if axis.factor == factor
+    ]
+    if factor not in rule.summed:
+        found = [tuple(name for name in names if name not in whole.unreduced) for names in found]
+    is_free = factor in (*rule.pinned, *(axis.factor for axis in rule.uncut))
+    if not is_free and len(found) > 1 and len(set(found)) == 1:
+        return found[:1]
+    prefixes = [names[:n] for names in found for n in range(len(names), 0, -1)]
+    return list(dict.fromkeys([*prefixes, ()]))
+
+
+def _cost(rule: Rule, arrays: Sequence[Placed], split: Split) -> float:
+    """The bytes that a device receives, plus its own work in the same unit of time."""
+    cost = rule.work * math.prod(map(split.length, split.sizes)) / _PRODUCTS_PER_BYTE
+    summed = split.devices([n for n in split.over(rule.summed) if n not in split.unreduced])
+    scattered = split.devices(sum(split.scattered.values(), ()))
+    for i, (x, spec) in enumerate(zip(arrays, split.specs(rule), strict=True)):
+        size = math.prod(x.shape) * x.itemsize
+        if i < len(rule.operands):
+            cost += size * received(x.spec, spec, x.shape, split.mesh)
+        else:
+            kept = 1 / split.devices(mesh_axes(spec))
+            # What a reduce-scatter and an all-reduce would bring, as rings.
+            reduction = kept * (scattered - 1 + 2 * (1 - scattered / summed))
+            cost += size * (reduction + received(spec, x.spec, x.shape, split.mesh))
+    return cost

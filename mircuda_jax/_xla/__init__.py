@@ -1,0 +1,1 @@
+"""One device's work in plain JAX, for wherever our kernels do not run."""

@@ -1,0 +1,176 @@
+"""Quantization and quantized products in plain JAX, for wherever our kernels do not run.
+
+`quantize` gives the same bytes as ffi/kernels/rounding.cuh, on any backend. XLA's own f32 division,
+FP8 conversion and maximum each differ between backends, so none of them is relied on.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax._core.operands import Format, Operand, block_count, covers
+
+_SIGN, _EXPONENT, _MANTISSA = np.uint32(1 << 31), np.uint32(0x7F800000), np.uint32(0x007FFFFF)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.uint32)
+
+
+def _floats(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, np.float32)
+
+
+def _flush_subnormals(x: jax.Array) -> jax.Array:
+    bits = _bits(x)
+    return _floats(jnp.where(bits & _EXPONENT == 0, bits & _SIGN, bits))
+
+
+def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """The correctly rounded f32 quotient: f64 has bits enough to hide the reciprocal's error."""
+    one = jnp.ones_like(y)
+    with jax.enable_x64():
+        reciprocal = one.astype(np.float64) / y.astype(np.float64)
+        return (x.astype(np.float64) * reciprocal).astype(np.float32)
+
+
+def _largest(storage: np.dtype) -> float:
+    return 127.0 if storage == np.int8 else float(jnp.finfo(storage).max)
+
+
+def _round(x: jax.Array, storage: np.dtype) -> jax.Array:
+    """Rounds to nearest even in f32, which leaves the conversion nothing to round."""
+    if storage == np.int8:
+        return jnp.round(x).astype(storage)
+    info = jnp.finfo(storage)
+    binade = jnp.maximum(_floats(_bits(x) & _EXPONENT), np.float32(info.smallest_normal))
+    step = binade * np.float32(info.eps)
+    inverse_step = _floats(np.uint32(254 << 23) - _bits(step))
+    return (jnp.round(x * inverse_step) * step).astype(storage)
+
+
+def spread(scales: jax.Array, axis: int, times: int | None, size: int) -> jax.Array:
+    """Repeats each scale along an axis, to `size` in all. `None` repeats the only one."""
+    if times == 1:
+        return scales
+    repeated = jnp.repeat(scales, times if times and not covers(times, size) else size, axis)
+    return lax.slice_in_dim(repeated, 0, size, axis=axis)
+
+
+def block_maxima(x: jax.Array, block: tuple[int | None, ...]) -> jax.Array:
+    """The largest magnitude in each block of the trailing axes, NaN if the block has one."""
+    magnitudes = _bits(x.astype(np.float32)) & ~_SIGN
+    leading = x.ndim - len(block)
+    shape, padding = list(x.shape[:leading]), [(0, 0)] * leading
+    for size, extent in zip(x.shape[leading:], block, strict=True):
+        count = block_count(size, extent)
+        length = size if extent is None or count == 1 else extent
+        shape += [count, length]
+        padding.append((0, count * length - size))
+    blocks = jnp.pad(magnitudes, padding).reshape(shape)
+    return _floats(blocks.max(tuple(range(leading + 1, len(shape), 2)), initial=0))
+
+
+def scales_of(maxima: jax.Array, storage: np.dtype, power_of_two: bool) -> jax.Array:
+    scales = _flush_subnormals(_divide(maxima, jnp.full_like(maxima, _largest(storage))))
+    if power_of_two:
+        rounded = _floats(_bits(scales) + _MANTISSA & _EXPONENT)
+        scales = jnp.where(jnp.isfinite(scales), rounded, scales)
+    return scales
+
+
+def scaled_down(x: jax.Array, each: jax.Array, storage: np.dtype) -> jax.Array:
+    """The quantized values, given the scale of each."""
+    largest = _largest(storage)
+    quotients = _divide(_flush_subnormals(x.astype(np.float32)), each)
+    usable = (each > 0) & jnp.isfinite(each)
+    return _round(jnp.where(usable, jnp.clip(quotients, -largest, largest), 0), storage)
+
+
+def quantize_blocks(
+    x: jax.Array,
+    block: tuple[int | None, ...],
+    storage: np.dtype,
+    power_of_two: bool,
+    maxima: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The values and scales of `x`, with blocks on its trailing axes, given any known `maxima`."""
+    scales = scales_of(block_maxima(x, block) if maxima is None else maxima, storage, power_of_two)
+    return scaled_down(x, spread_blocks(scales, block, x.shape), storage), scales
+
+
+def spread_blocks(
+    scales: jax.Array, block: tuple[int | None, ...], shape: tuple[int, ...]
+) -> jax.Array:
+    """The scale of every value."""
+    for axis, extent in enumerate(block, len(shape) - len(block)):
+        scales = spread(scales, axis, extent, shape[axis])
+    return scales
+
+
+def dequantize_blocks(
+    values: jax.Array, scales: jax.Array, block: tuple[int | None, ...], dtype: Any
+) -> jax.Array:
+    """`values * scales`. Rounding up must not turn a number near the largest into infinity."""
+    wide, each = values.astype(np.float32), spread_blocks(scales, block, values.shape)
+    largest = float(jnp.finfo(jnp.bfloat16 if dtype == jnp.bfloat16 else np.float32).max)
+    is_finite = jnp.isfinite(wide) & jnp.isfinite(each)
+    return jnp.where(is_finite, jnp.clip(wide * each, -largest, largest), wide * each).astype(dtype)
+
+
+def quantize(operand: Operand, format: Format, maxima: jax.Array | None = None) -> Operand:
+    """A K-major quantized copy, whose scales lie as the operand's values did."""
+    laid = format if operand.k_major else format.T
+    values, scales = quantize_blocks(
+        operand.values, (laid.rows, laid.depth), format.storage, format.power_of_two, maxima
+    )
+    return Operand(values, scales, format, operand.k_major, operand.k_major).laid(True)
+
+
+def quantize_both_ways(
+    operand: Operand,
+    forward: Format | None,
+    backward: Format | None,
+    scales_k_major: bool,
+    maxima: Sequence[jax.Array | None] = (None, None),
+) -> tuple[Any, Any]:
+    """A copy of the operand in `forward` and one of its transpose in `backward`, where wanted."""
+    return (
+        forward and quantize(operand, forward, maxima[0]).scales_laid(scales_k_major),
+        backward and quantize(operand.T, backward, maxima[1]).scales_laid(scales_k_major),
+    )
+
+
+def dequantize(operand: Operand, dtype: Any) -> Operand:
+    """What an operand stands for, lying as its values do. A pending one is quantized first."""
+    if operand.format is None:
+        return operand.replace(values=operand.values.astype(dtype))
+    k_major = operand.k_major
+    laid = operand.format if k_major else operand.format.T
+    if not operand.is_quantized:
+        operand = quantize(operand, operand.format).laid(k_major)
+    scales = operand.scales_laid(k_major).scales
+    values = dequantize_blocks(operand.values, scales, (laid.rows, laid.depth), dtype)
+    return Operand(values, k_major=k_major)
+
+
+def dimension_numbers(a: Operand, b: Operand) -> Any:
+    """For the `dot_general` of two operands that both have the batch axes."""
+    batch = tuple(range(len(a.batch)))
+    starts = [len(batch) + x.row_axes * x.k_major for x in (a, b)]
+    return tuple(tuple(range(start, start + a.depth_axes)) for start in starts), (batch, batch)
+
+
+def with_common_batch(a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    batch = a.batch or b.batch
+    a, b = (x if x.batch else jax.tree.map(lambda y: lax.broadcast(y, batch), x) for x in (a, b))
+    return a, b
+
+
+def product(a: Operand, b: Operand, dtype: Any, precision: lax.Precision) -> jax.Array:
+    a, b = with_common_batch(dequantize(a, np.float32), dequantize(b, np.float32))
+    return lax.dot_general(a.values, b.values, dimension_numbers(a, b), precision).astype(dtype)

@@ -1,0 +1,93 @@
+"""Small programs that between them reach every kernel family. Running this file runs each once:
+
+compute-sanitizer --tool racecheck python tests/every_family.py
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from support import BF16, F32, launching, training_step
+from support.ragged import step
+
+import mircuda_jax as mx
+from mircuda_jax import _options
+from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, SplitPlan
+
+
+def normal(*shape, dtype=BF16):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype)
+
+
+def training(recipe, m, n, k):
+    return training_step(recipe), normal(m, k), normal(k, n)
+
+
+def product(m, n, k, dtype=BF16, **keywords):
+    operands = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+    return functools.partial(mx.dot, **keywords), *operands
+
+
+def experts(recipe, sizes):
+    arrays = normal(300, 272), normal(5, 272, 144), normal(300, 144)
+    return step(recipe=recipe), *arrays, np.array(sizes, np.int32)
+
+
+def layers(m):
+    def both(x, w, up, bias):
+        y = mx.gated_linear(x, w, up, recipe="fp8")
+        return mx.linear(x, w, bias, activation=jax.nn.gelu, residual=y)
+
+    return both, normal(m, 648), normal(648, 200), -normal(648, 200), normal(200)
+
+
+WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
+BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
+SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
+
+# Each one's families, its plan if that is forced, and its function and arguments. Most sums are
+# longer than the ring of stages, and most edges are ragged.
+PROGRAMS = {
+    "bf16 training": (["hopper"], None, training(None, 300, 264, 648)),
+    "fp8 training": (["hopper", "quantize"], WIDE, training("fp8", 644, 264, 648)),
+    "fp8 with boxes of scales": (["hopper"], BOXED, product(300, 264, 1024, recipe="fp8")),
+    "fp8 training on three rows": (["quantize"], None, training("fp8", 3, 136, 128)),
+    "bf16 split": (
+        ["split_k"],
+        SplitPlan.of(HopperPlan(128, 128, 4, 2), **SPLIT),
+        product(300, 264, 648),
+    ),
+    "fp8 split": (
+        ["split_k"],
+        SplitPlan.of(WIDE, **SPLIT),
+        product(300, 264, 1168, recipe="fp8"),
+    ),
+    "bf16 decode": (["few_rows"], FewRowsPlan(16, 64, 4, split=2), product(13, 200, 1168)),
+    "fp8 decode": (
+        ["few_rows"],
+        FewRowsPlan(16, 64, 4, split=2, quantizes=True),
+        product(13, 200, 1680, recipe="fp8"),
+    ),
+    "int8 decode": (["few_rows"], FewRowsPlan(16, 64, 4), product(13, 200, 1168, recipe="int8")),
+    "true f32": (["portable"], None, product(70, 33, 50, F32, precision="highest")),
+    "bf16 experts": (["ragged"], None, experts(None, [-5, 40, 0, 129, 2**31 - 1])),
+    "fp8 experts": (["ragged", "quantize_groups"], None, experts("fp8", [1, 7, 0, 129, 64])),
+    "fused layers": (["hopper"], HopperPlan(128, 128, 4), layers(300)),
+    "fused decode": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), layers(13)),
+}
+
+
+def first_run(name):
+    """The compiled program, ready to call, and its result."""
+    families, plan, (function, *arguments) = PROGRAMS[name]
+    arguments = list(map(jnp.asarray, arguments))
+    with _options.override(plan=plan), launching(*families):
+        compiled = jax.jit(function).lower(*arguments).compile()
+        return functools.partial(compiled, *arguments), jax.block_until_ready(compiled(*arguments))
+
+
+if __name__ == "__main__":
+    for name in PROGRAMS:
+        first_run(name)
+        print(name, flush=True)

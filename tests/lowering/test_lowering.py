@@ -1,0 +1,270 @@
+"""What is emitted for a GPU, checked without one."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    INT8,
+    ON_HOPPER,
+    RECIPES,
+    assert_rows_close,
+    families,
+    kernels,
+    lower_for_cuda,
+    normal,
+    rounded,
+    spec,
+)
+
+import mircuda_jax as mx
+from mircuda_jax import _options
+from mircuda_jax._planning.device import H100, Device
+
+LARGE = spec(4096, 4096)
+fp8_dot = functools.partial(mx.dot, recipe="fp8")
+
+
+def weight(*shape, recipe="fp8"):
+    return jax.eval_shape(functools.partial(mx.quantize_weight, recipe=recipe), spec(*shape))
+
+
+def gradients(dot):
+    return lambda x, w: jax.value_and_grad(lambda *args: dot(*args).sum(), (0, 1))(x, w)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32, E4M3, INT8])
+def test_each_type_is_one_call(dtype):
+    text = lower_for_cuda(mx.dot, spec(4096, 4096, dtype=dtype), spec(4096, 4096, dtype=dtype))
+    assert re.findall(r"custom_call @(\w+)", text) in (["mircuda_hopper"], ["mircuda_split_k"])
+    assert "dot_general" not in text
+    assert len(text) < 3000
+
+
+@pytest.mark.parametrize(
+    ("function", "layouts"),
+    [
+        (mx.dot, [("true", "false")]),
+        (lambda x, w: mx.dot(x.T, w.T), [("false", "true")]),
+        (functools.partial(mx.einsum, "km,nk->mn"), [("false", "true")]),
+        (gradients(mx.dot), [("true", "false"), ("false", "false"), ("true", "true")]),
+    ],
+)
+def test_operands_are_read_as_they_lie(function, layouts):
+    found = [tuple(re.findall(r"_k_major=(\w+)", k)) for k in kernels(function, LARGE, LARGE)]
+    assert sorted(found) == sorted(layouts)
+
+
+def test_gradients_need_no_transpose():
+    assert "stablehlo.transpose" not in lower_for_cuda(gradients(mx.dot), LARGE, LARGE)
+    assert "stablehlo.transpose" not in lower_for_cuda(gradients(fp8_dot), LARGE, LARGE)
+
+
+def test_training_reads_each_tensor_once():
+    found = kernels(gradients(fp8_dot), LARGE, LARGE)
+    quantizers = [kernel for kernel in found if " quantize " in kernel]
+    assert len(quantizers) == 3 and not any("no_copy" in kernel for kernel in quantizers)
+    scalings = re.findall(r"a=e4m3 .* b=e4m3 .* scaling=(\w+)", "\n".join(found))
+    assert sorted(scalings) == ["block_scaled", "block_scaled", "column_scaled"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_multiplies_in_8_bits(recipe):
+    (product,) = kernels(mx.dot, LARGE, weight(4096, 4096, recipe=recipe))[1:]
+    assert ("a=s8" if recipe == "int8" else "a=e4m3") in product
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: jax.vmap(f, (0, None)),
+        lambda f: lambda xs, w: lax.map(lambda x: f(x, w), xs),
+        lambda f: jax.grad(lambda xs, w: jax.checkpoint(f)(xs, w).sum()),
+    ],
+    ids=["vmap", "scan", "remat"],
+)
+def test_fp8_stays_on_our_kernels(wrap):
+    text = lower_for_cuda(wrap(fp8_dot), spec(2, 4096, 4096), LARGE)
+    assert "a=e4m3" in text and "stablehlo.dot_general" not in text
+
+
+@pytest.mark.parametrize("m", [1, 16])
+def test_decode_is_one_kernel_on_the_stored_weight(m):
+    stored = mx.QuantizedArray(spec(576, 7168, dtype=E4M3), spec(5, 56, dtype=F32), (128, 128))
+    for q in stored.T, weight(7168, 576):
+        text = lower_for_cuda(mx.dot, spec(m, 7168), q)
+        assert re.findall(r"stablehlo\.(\w+(?: @\w+)?)", text) == [
+            "custom_call @mircuda_few_rows",
+            "optimization_barrier",
+        ]
+    assert families(mx.dot, spec(m, 4096), LARGE) == ["few_rows"]
+
+
+def test_a_stack_is_passed_whole():
+    for stack in weight(3, 512, 512), spec(3, 512, 512):
+        arguments = spec(8, 512), stack, spec(dtype=np.int32)
+        for function in (lambda x, s, i: mx.dot(x, s[i])), (lambda x, s, i: mx.dot(x, s[1])):
+            (kernel,) = kernels(function, *arguments)
+            assert "indexed=true" in kernel
+
+
+def test_a_slice_whose_axes_must_be_reordered_is_not_read_in_place():
+    def product(x, stack):
+        return mx.einsum("bk,hkd->bhd", x, stack[1].reshape(2, 256, 128))
+
+    (kernel,) = kernels(product, spec(8, 256), spec(3, 256, 256))
+    assert "indexed=false" in kernel
+
+
+def test_large_unaligned_products_are_padded_onto_the_fast_path():
+    assert families(mx.dot, spec(4096, 768), spec(768, 50257)) == ["hopper"]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "name"),
+    [
+        (16, 4096, 4096, "short"),
+        (16, 16384, 4096, "wide"),
+        (512, 512, 512, "bulk"),
+        (9, 105, 107, "simt"),
+    ],
+)
+def test_older_cards_take_the_portable_kernels(capability, m, n, k, name):
+    with _options.override(device=Device(capability, 108)):
+        (product,) = mx.explain(mx.dot, spec(m, k), spec(k, n))
+        assert name in product.kernel
+        assert families(fp8_dot, spec(m, k), spec(k, n)) == ["portable"]
+
+
+@pytest.mark.parametrize("capability", [75, 100, 120])
+def test_other_cards_go_to_xla_and_say_so(capability):
+    with _options.override(device=Device(capability, 148)):
+        with pytest.raises(mx.FallbackError, match=f"sm_{capability}"):
+            lower_for_cuda(fp8_dot, LARGE, LARGE)
+        with mx.options(fallback="allow"):
+            assert families(fp8_dot, LARGE, LARGE) == []
+            assert f"sm_{capability}" in mx.explain(mx.dot, LARGE, LARGE)[0].reason
+
+
+def test_fallback_is_part_of_the_jit_key():
+    x, product = spec(8, 8, dtype=np.int32), jax.jit(mx.dot)
+    with mx.options(fallback="allow"):
+        assert "stablehlo.dot_general" in lower_for_cuda(product, x, x)
+    with mx.options(fallback="warn"), pytest.warns(mx.FallbackWarning, match="8x8x8.*int32"):
+        lower_for_cuda(product, x, x)
+    with pytest.raises(mx.FallbackError, match="int32"):
+        lower_for_cuda(product, x, x)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "x", "w", "reason"),
+    [
+        (None, (1, 2**31), (2**31, 1), "longer than"),
+        (None, (2**30, 2, 8), (2**30, 8, 2), r"2\^30 tiles"),
+        ("fp8", (2**26, 4096), (4096, 8), r"2\^31 scales"),
+    ],
+)
+def test_sizes_past_a_limit_are_not_given_to_a_kernel(recipe, x, w, reason):
+    with pytest.raises(mx.FallbackError, match=reason):
+        lower_for_cuda(functools.partial(mx.matmul, recipe=recipe), spec(*x), spec(*w))
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "is_quantized", "routes"),
+    [
+        (4096, 4096, False, ["bulk"]),
+        (4095, 4096, False, []),
+        (4095, 4096, True, ["boxed"]),
+        (4096, 4224, True, []),
+    ],
+)
+def test_tma_loads_the_scales_only_where_they_are_aligned(m, k, is_quantized, routes):
+    tokens = jax.eval_shape(mx.quantize, spec(m, k)) if is_quantized else spec(m, k)
+    weight = jax.eval_shape(mx.quantize_weight, spec(k, 4096))
+    assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
+    assert re.findall(r"(\w+)_scales=true", kernels(mx.dot, tokens, weight)[-1]) == routes
+
+
+def test_symbolic_shapes_go_to_xla():
+    (m,) = jax.export.symbolic_shape("m")
+    with mx.options(fallback="warn"), pytest.warns(mx.FallbackWarning, match="symbolic"):
+        jax.export.export(jax.jit(mx.dot), platforms=["cuda"])(spec(m, 64), spec(64, 64))
+
+
+def test_a_training_step_is_exported_for_any_number_of_tokens(rng):
+    def weight_gradient(x, g):
+        return jax.vjp(functools.partial(fp8_dot, x), jnp.ones((256, 128), BF16))[1](g)[0]
+
+    (m,) = jax.export.symbolic_shape("m")
+    export = functools.partial(jax.export.export, disabled_checks=mx.export_checks())
+    with mx.options(fallback="allow"), jax.default_device(jax.devices("cpu")[0]):
+        exporter = export(jax.jit(weight_gradient), platforms=["cpu", "cuda"])
+        exported = exporter(spec(m, 256), spec(m, 128))
+        for tokens in 16, 200:
+            x, g = normal(rng, tokens, 256), normal(rng, tokens, 128)
+            assert_rows_close(exported.call(x, g), rounded(x, (128, 1)).T @ rounded(g, (128, 1)))
+
+
+def test_options_nest_and_are_checked():
+    with mx.options(max_sms=np.int64(7)), mx.options(batch_invariant=True):
+        (kernel,) = kernels(mx.dot, spec(1, 4096), LARGE)
+        assert " hopper " in kernel and "max_sms=7" in kernel
+    for bad in {"fallback": "raise"}, {"max_sms": 0}, {"max_sms": 1.5}, {"batch_invariant": "yes"}:
+        with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+            mx.options(**bad)
+
+
+def test_explain_lists_every_product():
+    def model(x, ws, scale):
+        with jax.named_scope("layers"):
+            h, _ = lax.scan(lambda h, w: (fp8_dot(h, w) * scale, None), x, ws)
+        scores = mx.einsum("bqd,bkd->bqk", h, h)
+        return jnp.matmul(scores, h), "not an array"
+
+    with _options.override(device=H100):
+        table = mx.explain(model, spec(2, 300, 256), spec(3, 256, 256), scale=0.5)
+    layer, scores, plain = table
+    assert (layer.m, layer.n, layer.k, layer.batch, layer.recipe) == (600, 256, 256, (), "fp8")
+    assert (scores.m, scores.n, scores.k, scores.batch, scores.recipe) == (
+        300,
+        300,
+        256,
+        (2,),
+        None,
+    )
+    assert "layers" in layer.scope and "e4m3" in layer.kernel and layer.reason is None
+    assert plain.kernel is None and "JAX's own" in plain.reason
+    first = model.__code__.co_firstlineno
+    assert [p.source for p in table] == [f"{__file__}:{first + i}" for i in (2, 3, 4)]
+    assert len(str(table).splitlines()) == 4 and layer.kernel in str(table)
+
+
+def test_explain_sees_derivatives():
+    reverse = mx.explain(gradients(fp8_dot), spec(512, 256), spec(256, 128))
+    assert sorted((p.m, p.n, p.k) for p in reverse) == [
+        (256, 128, 512),
+        (512, 128, 256),
+        (512, 256, 128),
+    ]
+    assert all(p.source.startswith(__file__) for p in reverse)
+    forward = mx.explain(lambda x, w: jax.jvp(fp8_dot, (x, w), (x, w)), LARGE, LARGE)
+    assert [p.recipe for p in forward] == ["fp8", None, None]
+
+
+def test_explain_tells_the_truth_about_this_machine():
+    (product,) = mx.explain(mx.dot, LARGE, LARGE)
+    if ON_HOPPER:
+        assert product.kernel.startswith("hopper")
+    elif jax.default_backend() == "cpu":
+        assert (
+            product.kernel is None and "no CUDA device (an H100 would run hopper" in product.reason
+        )

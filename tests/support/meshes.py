@@ -1,0 +1,158 @@
+"""Meshes of CPU devices, and what a program compiled for them holds."""
+
+import contextlib
+import math
+import re
+import sys
+from typing import NamedTuple
+
+import jax
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import mircuda_jax as mx
+from mircuda_jax import _ffi
+from mircuda_jax._cuda import runtime as _runtime
+from support import assert_rows_close
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+
+# On axes "data" and "model": the specs of tokens [B, S, K], of a weight, and of their product.
+PARALLELISMS = {
+    "data": (P(("data", "model")), P(), P(("data", "model"))),
+    "column": (P("data"), P(None, "model"), P("data", None, "model")),
+    "row": (P("data", None, "model"), P("model"), P("data")),
+    "sequence": (P("data", "model"), P(), P("data", "model")),
+    "sequence and column": (P("data", "model"), P(None, "model"), P("data", None, "model")),
+    "row and sequence": (P("data", None, "model"), P("model"), P("data", "model")),
+    "fsdp": (P(("data", "model")), P(("data", "model")), P(("data", "model"))),
+    "fsdp and column": (P("data"), P("data", "model"), P("data", None, "model")),
+}
+
+# Most of a test's time would go to optimizing CPU code that runs once.
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+_COLLECTIVES = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+
+
+def cpu_mesh(kind=AUTO, **sizes):
+    kinds = kind if isinstance(kind, tuple) else (kind,) * len(sizes)
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)
+
+
+def place(mesh, arrays, specs):
+    pairs = zip(arrays, specs, strict=True)
+    return [mx.device_put(jax.device_get(x), jax.NamedSharding(mesh, spec)) for x, spec in pairs]
+
+
+class Collective(NamedTuple):
+    """`size` is the bytes of its results; `received` is what a device receives in a ring."""
+
+    kind: str
+    size: int
+    received: float
+
+
+def collectives(compiled):
+    """In the order of the text. One inside a loop counts once."""
+    found = []
+    pattern = rf"= (\(.*?\)|\S+) ({_COLLECTIVES})(?:-start)?\((.*)"
+    for types, kind, rest in re.findall(pattern, compiled.as_text()):
+        size = sum(_bytes(*array) for array in re.findall(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]", types))
+        devices = _group_size(rest)
+        share = {"all-reduce": 2, "reduce-scatter": devices}.get(kind, 1)
+        found.append(Collective(kind, size, size * share * (1 - 1 / devices)))
+    return found
+
+
+def _bytes(bits, shape):
+    return int(bits) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+
+
+def _group_size(text):
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", text):
+        return listed[1].count(",") + 1
+    if counted := re.search(r"replica_groups=\[\d+,(\d+)\]", text):
+        return int(counted[1])
+    if named := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", text):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", named[1]))
+        parts = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", named[2])
+        return math.prod(int(part or sizes[name]) for name, part in parts)
+    assert "source_target_pairs" in text, text
+    return math.inf
+
+
+def kinds(compiled):
+    return sorted(collective.kind for collective in collectives(compiled))
+
+
+def traffic(compiled):
+    return sum(collective.received for collective in collectives(compiled))
+
+
+@contextlib.contextmanager
+def lowering_for_cuda():
+    """Programs compiled here for CPU devices hold our custom calls, and must not be run."""
+    for family in _runtime.FAMILIES:
+        jax.ffi.register_ffi_target(_runtime.target(family), _ffi.handlers(), platform="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("mircuda_jax") and "lowering_platforms" in vars(module):
+                patch.setattr(module, "lowering_platforms", lambda _: ("cuda",))
+        yield
+
+
+def kernel_calls(text):
+    """The family and the result shapes of each of our custom calls in compiled HLO."""
+    calls = re.findall(r'= (.*) custom-call\(.*custom_call_target="mircuda_(\w+)"', text)
+    return [(family, re.findall(r"\w+\[[\d,]*\]", types)) for types, family in calls]
+
+
+def with_gradients(product):
+    """A function of the operands and then a cotangent, which gives the result and the gradients."""
+
+    def step(*arrays):
+        y, pull_back = jax.vjp(product, *arrays[:-1])
+        return y, *pull_back(arrays[-1])
+
+    return step
+
+
+def compile_on(mesh, function, arrays, specs, out_specs=None):
+    """The compiled function, and its arguments. With no `out_specs`, XLA chooses them."""
+    arguments = place(mesh, arrays, specs)
+    with jax.set_mesh(mesh):
+        keywords = {} if out_specs is None else {"out_shardings": out_specs}
+        return jax.jit(function, **keywords).lower(*arguments).compile(QUICKLY), arguments
+
+
+def run_on(mesh, function, arrays, specs, out_specs=None):
+    """The results, and the compiled function."""
+    compiled, arguments = compile_on(mesh, function, arrays, specs, out_specs)
+    return compiled(*arguments), compiled
+
+
+def kernels_on(mesh, function, arrays, specs, out_specs=None):
+    """What each GPU would call, with `kernel_calls`. No product may be left to XLA."""
+    with lowering_for_cuda():
+        text = compile_on(mesh, lambda *xs: function(*xs), arrays, specs, out_specs)[0].as_text()
+    assert " dot(" not in text
+    return kernel_calls(text)
+
+
+def products(calls):
+    """The first result's type of each call that is not a quantizer, in sorted order."""
+    return sorted(types[0] for family, types in calls if not family.startswith("quantize"))
+
+
+def giving(mesh, spec):
+    """The keywords that give a product's result this spec on Explicit axes."""
+    return {"out_sharding": spec} if mesh.explicit_axes else {}
+
+
+def assert_all_close(actual, expected, tolerance=1e-5):
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_rows_close(x, y, tolerance)
