@@ -24,6 +24,8 @@ class Product:
         kernel: the kernel that runs it, or `None` with a `reason`.
         reason: beside a kernel, why the rest of its layer is not fused into it.
         groups: how many groups a ragged product has, or else `None`.
+        why_no_recipe: why `accelerate` did not give it the recipe, or else `None`.
+        copies: each copy, conversion or widening of an array that our kernel needs, as text.
     """
 
     m: int
@@ -36,6 +38,8 @@ class Product:
     kernel: str | None = None
     reason: str | None = None
     groups: int | None = None
+    why_no_recipe: str | None = None
+    copies: tuple[str, ...] = ()
 
 
 def dense_product(equation: core.JaxprEqn, site: Site) -> Product:
