@@ -6,6 +6,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Beside a driver NVRTC keeps a cache of its own, whose hits take no time and have no report.
 os.environ["CUDA_CACHE_DISABLE"] = "1"
+# On a CPU, a quarter of the time would go to optimizing code that runs once.
+if not os.path.exists("/dev/nvidiactl"):
+    quickly = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    os.environ["XLA_FLAGS"] = f"{quickly} {os.environ.get('XLA_FLAGS', '')}"
 
 import numpy as np
 import pytest
