@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import os
 
 # Several test processes may share one GPU, and the sharding tests want eight CPU devices.
@@ -14,6 +15,7 @@ if not os.path.exists("/dev/nvidiactl"):
 import numpy as np
 import pytest
 from support import ON_HOPPER
+from support.interpreter import interpreting
 
 import mircuda_jax as mx
 
@@ -21,6 +23,11 @@ import mircuda_jax as mx
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
     parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
+    parser.addoption(
+        "--interpret",
+        action="store_true",
+        help="run the GPU's lowering on the CPU; with `-m gpu`, that of the GPU's own tests",
+    )
 
 
 def thinned(items, most):
@@ -34,8 +41,9 @@ def thinned(items, most):
 def pytest_collection_modifyitems(config, items):
     if most := config.getoption("cases"):
         items[:] = thinned(items, most)
+    interprets_gpu_tests = config.getoption("interpret") and config.getoption("markexpr") == "gpu"
     for item in items:
-        if item.get_closest_marker("gpu") and not ON_HOPPER:
+        if item.get_closest_marker("gpu") and not (ON_HOPPER or interprets_gpu_tests):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
@@ -43,6 +51,12 @@ def pytest_collection_modifyitems(config, items):
 def no_fallback():
     """On a GPU, a product that reached XLA fails its test, unless the test allows that."""
     with mx.options(fallback="error"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def interpreted_if_asked(request):
+    with interpreting() if request.config.getoption("interpret") else contextlib.nullcontext():
         yield
 
 

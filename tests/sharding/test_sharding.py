@@ -11,6 +11,7 @@ import pytest
 from jax import P, lax
 from sharding_sweep import random_case, random_spec, traffic_ratio
 from support import F32, f64, lower_for_cuda, recipe_product, spec, uneven
+from support.interpreter import interpreting
 from support.meshes import (
     AUTO,
     EXPLICIT,
@@ -23,7 +24,6 @@ from support.meshes import (
     giving,
     kernels_on,
     kinds,
-    lowering_for_cuda,
     place,
     products,
     run_on,
@@ -141,7 +141,7 @@ def test_padding_of_uneven_shards_is_never_summed(layer):
 @both_kinds
 def test_a_transposed_weight_is_not_copied(kind):
     mesh, arrays = cpu_mesh(kind, model=4), (jnp.ones((256, 128), "bfloat16"),) * 2
-    with lowering_for_cuda():
+    with interpreting():
         compiled, _ = compile_on(mesh, lambda x, w: mx.dot(x, w.T), arrays, (P(), P("model")))
     text = compiled.as_text()
     assert "b_k_major=true" in text and " transpose(" not in text and " copy(" not in text
@@ -250,7 +250,7 @@ def test_vmap_over_any_sharded_operands(rng):
 
 def test_on_one_device_unmerged_axes_cost_no_copy():
     step = jax.jit(with_gradients(functools.partial(mx.dot, recipe="fp8")))
-    with lowering_for_cuda(), jax.default_device(jax.devices("cpu")[0]):
+    with interpreting(), jax.default_device(jax.devices("cpu")[0]):
         lowered = step.lower(spec(4, 256, 512), spec(512, 256), spec(4, 256, 256))
     operations = set(re.findall(r"[})] ([a-z-]+)\(", lowered.compile().as_text()))
     assert operations - {"parameter", "tuple", "get-tuple-element", "bitcast"} == {"custom-call"}

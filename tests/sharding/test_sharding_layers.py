@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax import P
 from support import F32, dequantized, f64, rounded, spec, uneven
+from support.interpreter import interpreting
 from support.meshes import (
     AUTO,
     EXPLICIT,
@@ -17,7 +18,6 @@ from support.meshes import (
     cpu_mesh,
     giving,
     kinds,
-    lowering_for_cuda,
     run_on,
     traffic,
     with_gradients,
@@ -71,7 +71,7 @@ def test_each_device_fuses_unless_k_is_split(kind, name, is_fused):
     def layer(x, w):
         return mx.gated_linear(x, w, -w, recipe="fp8", **giving(mesh, result))
 
-    with lowering_for_cuda():
+    with interpreting():
         text = compile_on(mesh, layer, arrays, (tokens, weight), result)[0].as_text()
     assert text.count('"mircuda_hopper"') == (1 if is_fused else 2)
     assert ("gated=true" in text) == is_fused and " dot(" not in text

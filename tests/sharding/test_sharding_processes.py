@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 import pytest
 from support import assert_rows_close, output_of, recipe_product, start_python, uneven
-from support.meshes import QUICKLY, kernel_calls, kinds, lowering_for_cuda, place
+from support.interpreter import interpreting
+from support.meshes import QUICKLY, kernel_calls, kinds, place
 
 import mircuda_jax as mx
 
@@ -143,7 +144,7 @@ def test_the_example_compiles_to_our_kernels_on_each_shard():
     example = runpy.run_path(str(EXAMPLE))
     mesh = example["make_mesh"](jax.devices("cpu"))
     weights, batch = example["types"](example["Sizes"](), mesh)
-    with jax.set_mesh(mesh), lowering_for_cuda():
+    with jax.set_mesh(mesh), interpreting():
         compiled = example["train_step"].lower(weights, batch, batch).compile(QUICKLY)
     assert_every_product_is_ours(compiled.as_text(), 8192, 4096, 3584)
     assert set(kinds(compiled)) == {"all-gather", "all-reduce", "reduce-scatter"}

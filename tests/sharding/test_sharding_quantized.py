@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from support import F32, assert_same_bits, dequantized, f64, numpy_quantize, rounded, uneven
+from support.interpreter import interpreting
 from support.meshes import (
     AUTO,
     EXPLICIT,
@@ -20,7 +21,6 @@ from support.meshes import (
     giving,
     kernels_on,
     kinds,
-    lowering_for_cuda,
     place,
     products,
     run_on,
@@ -121,7 +121,7 @@ def test_a_checkpoints_weight_cut_through_its_blocks(rng, shape, devices, spec):
     y, compiled = run_on(mesh, product, (x, q), specs)
     assert_all_close(y, rounded(x, (1, 128)) @ dequantized(q))
     assert kinds(compiled) == ["all-reduce"] * 2 * is_summed  # the tokens' maxima, and the sum
-    with lowering_for_cuda():
+    with interpreting():
         text = compile_on(mesh, lambda *pair: product(*pair), (x, q), specs)[0].as_text()
     assert "b=e4m3" in text and " dot(" not in text
 

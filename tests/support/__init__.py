@@ -17,6 +17,7 @@ import pytest
 import mircuda_jax as mx
 from mircuda_jax import _ffi
 from mircuda_jax._planning.device import cuda_device
+from support import interpreter
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2, INT8 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8
@@ -144,7 +145,7 @@ def lower_for_cuda(function, *args):
 
 def kernels(function, *args):
     """The description of each kernel that a function calls on a GPU."""
-    return re.findall(r'kernel = "(v1 [^"]*)"', lower_for_cuda(function, *args))
+    return re.findall(r'kernel = "(v\d+ [^"]*)"', lower_for_cuda(function, *args))
 
 
 def families(function, *args):
@@ -153,11 +154,13 @@ def families(function, *args):
 
 @contextlib.contextmanager
 def launching(*names):
-    """On Hopper, fails unless the block launches a kernel of each of these families."""
-    before = _ffi.launch_counts()
+    """Where kernels run or are interpreted, fails unless the block launches each family."""
+    is_interpreted = interpreter.is_interpreting()
+    launch_counts = interpreter.launch_counts if is_interpreted else _ffi.launch_counts
+    before = launch_counts()
     yield
-    after = _ffi.launch_counts()
-    for name in names if ON_HOPPER else ():
+    after = launch_counts()
+    for name in names if ON_HOPPER or is_interpreted else ():
         assert after.get(name, 0) > before.get(name, 0), f"no {name} kernel ran"
 
 

@@ -1,9 +1,7 @@
 """Meshes of CPU devices, and what a program compiled for them holds."""
 
-import contextlib
 import math
 import re
-import sys
 from typing import NamedTuple
 
 import jax
@@ -12,9 +10,8 @@ from jax import P
 from jax.sharding import AxisType
 
 import mircuda_jax as mx
-from mircuda_jax import _ffi
-from mircuda_jax._cuda import runtime as _runtime
 from support import assert_rows_close
+from support.interpreter import interpreting
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
@@ -93,18 +90,6 @@ def traffic(compiled):
     return sum(collective.received for collective in collectives(compiled))
 
 
-@contextlib.contextmanager
-def lowering_for_cuda():
-    """Programs compiled here for CPU devices hold our custom calls, and must not be run."""
-    for family in _runtime.FAMILIES:
-        jax.ffi.register_ffi_target(_runtime.target(family), _ffi.handlers(), platform="cpu")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("mircuda_jax") and "lowering_platforms" in vars(module):
-                patch.setattr(module, "lowering_platforms", lambda _: ("cuda",))
-        yield
-
-
 def kernel_calls(text):
     """The family and the result shapes of each of our custom calls in compiled HLO."""
     calls = re.findall(r'= (.*) custom-call\(.*custom_call_target="mircuda_(\w+)"', text)
@@ -137,7 +122,7 @@ def run_on(mesh, function, arrays, specs, out_specs=None):
 
 def kernels_on(mesh, function, arrays, specs, out_specs=None):
     """What each GPU would call, with `kernel_calls`. No product may be left to XLA."""
-    with lowering_for_cuda():
+    with interpreting():
         text = compile_on(mesh, lambda *xs: function(*xs), arrays, specs, out_specs)[0].as_text()
     assert " dot(" not in text
     return kernel_calls(text)

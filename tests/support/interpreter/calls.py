@@ -1,0 +1,79 @@
+"""A custom call as a launcher sees it: a description (ffi/description.h) and named buffers."""
+
+import ml_dtypes
+import numpy as np
+
+from support.interpreter.v1 import upgraded
+
+DTYPES = {
+    "bf16": ml_dtypes.bfloat16,
+    "f16": np.float16,
+    "f32": np.float32,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "s8": np.int8,
+    "s32": np.int32,
+}
+
+
+class Refused(Exception):
+    """On a GPU this call would fail to build or to launch, or give a wrong result."""
+
+
+def ceil_div(value, step):
+    return -(-value // step)
+
+
+class Call:
+    def __init__(self, description, operands, results):
+        self.description = upgraded(description)
+        version, self.family, *words = self.description.split()
+        self.require(version == "v2", "the format is not v2")
+        self.fields = dict(word.split("=") for word in words if word != ";")
+        self._untaken = {}
+        for kind, arrays in ("operands", operands), ("results", results):
+            names = self.word(kind).split(",")
+            self.require(len(set(names)) == len(names) == len(arrays), f"each of the {kind} once")
+            self._untaken |= zip(names, arrays, strict=True)
+        self._slots = set(self._untaken)
+        self.number("max_sms"), self.number("dependent_launch")
+
+    def require(self, condition, message):
+        if not condition:
+            raise Refused(f"{message}, in: {self.description}")
+
+    def word(self, key):
+        self.require(key in self.fields, f"the description lacks '{key}'")
+        return self.fields[key]
+
+    def number(self, key):
+        word = self.word(key)
+        return int({"true": 1, "false": 0}.get(word, word))
+
+    def flag(self, key):
+        return key in self.fields and bool(self.number(key))
+
+    def has(self, slot):
+        return slot in self._slots
+
+    def take(self, slot, type):
+        """A buffer as a stack of matrices, [count, lines, length]."""
+        self.require(slot in self._untaken, f"the call lacks the buffer '{slot}'")
+        array = self._untaken.pop(slot)
+        self.require(array.dtype == DTYPES[type], f"'{slot}' is {array.dtype}, not {type}")
+        self.require(array.ndim <= 3, f"'{slot}' has more than three axes")
+        self.require(array.size, f"'{slot}' is empty")
+        return array.reshape((1,) * (3 - array.ndim) + array.shape)
+
+    def take_integer(self, slot):
+        array = self.take(slot, "s32")
+        self.require(array.size == 1, f"'{slot}' is not one number")
+        return array.item()
+
+    def require_aligned(self, name, matrices):
+        """As TMA and vector loads do."""
+        pitch = matrices.shape[-1] * matrices.itemsize
+        self.require(pitch % 16 == 0, f"the rows of '{name}' are {pitch} bytes long")
+
+    def require_all_taken(self):
+        self.require(not self._untaken, f"the kernel has no use for {list(self._untaken)}")

@@ -1,0 +1,307 @@
+"""The families of products, after ffi/product.cc, ffi/launch_gemm.cc and their kernels."""
+
+import dataclasses
+
+import numpy as np
+
+from support.interpreter import quantizers
+from support.interpreter.calls import ceil_div
+from support.interpreter.steps import run_steps
+
+_FP8 = ("e4m3", "e5m2")
+_FLAG_FLOATS = 32
+
+
+@dataclasses.dataclass
+class Side:
+    """An operand. Its buffers are seen as [count, rows, K], whichever way they lie."""
+
+    values: np.ndarray
+    k_major: bool
+    scales: np.ndarray | None = None
+    scales_k_major: bool = True
+    scale_rows: int = 1
+    index: int | None = None
+
+    @property
+    def depth(self):
+        return self.values.shape[2]
+
+    @property
+    def has_scales_in_fours(self):
+        _, rows, blocks = self.scales.shape
+        is_run = not self.scales_k_major or blocks == 1
+        return is_run and self.scale_rows == 1 and rows % 4 == 0
+
+    def matrix(self, batch):
+        return min(batch if self.index is None else max(self.index, 0), len(self.values) - 1)
+
+    def read(self, matrix, depth, rounds=True):
+        """So much of K of one matrix, scaled and in float64. TMA reads zeros past the edge."""
+        values = self.values[matrix, :, :depth]
+        if rounds and values.dtype == np.float32:
+            values = _as_tf32(values)
+        values = np.pad(values.astype(np.float64), [(0, 0), (0, depth - values.shape[1])])
+        if self.scales is None:
+            return values
+        return values * quantizers.spread(self.scales[matrix], self.scale_rows, values.shape)
+
+
+def _as_tf32(x):
+    rounded = ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    return np.where(np.isfinite(x), rounded, x)
+
+
+def _take_side(call, slot, rows, batch, like=None, aligned=True):
+    """`batch` is `None` for a stack of any height. `up` is described `like` b."""
+    values = call.take(slot, call.word(like or slot))
+    k_major = bool(call.number(f"{like or slot}_k_major"))
+    if aligned:
+        call.require_aligned(slot, values)
+    values = values if k_major else values.mT
+    index = call.take_integer(f"{slot}_index") if call.has(f"{slot}_index") else None
+    count_fits = batch is None or index is not None or len(values) in (1, batch)
+    call.require(values.shape[1] >= rows and count_fits, f"'{slot}' does not fit the result")
+    return Side(values[:, :rows], k_major, index=index)
+
+
+def _take_scales(call, slot, side, k_blocks, like=None):
+    scales = call.take(f"{slot}_scales", "f32")
+    side.scales_k_major = bool(call.number(f"{like or slot}_scales_k_major"))
+    side.scale_rows = 128 if call.number(f"{like or slot}_scale_rows") == 128 else 1
+    side.scales = scales if side.scales_k_major else scales.mT
+    count, rows, blocks = side.scales.shape
+    call.require(
+        count == len(side.values)
+        and rows in (1, ceil_div(side.values.shape[1], side.scale_rows))
+        and blocks in (1, k_blocks),
+        f"the scales of '{slot}' do not fit its shape",
+    )
+    if call.word("scaling") == "outer_scaled":
+        call.require(blocks == 1, "an outer scale holds for all of K")
+    if call.word("scaling") == "block_scaled" and slot != "a":
+        call.require(rows == 1 or side.scale_rows == 128, "a block scale holds for 128 columns")
+
+
+class Product:
+    """What the families on wgmma share."""
+
+    def __init__(self, call, b_is_a_stack=False, a_storage=None):
+        self.call = call
+        self.result = call.take("result", call.word("result"))
+        self.batch, self.m, self.n = self.result.shape
+        self.a = _take_side(call, "a", self.m, self.batch)
+        self.b = _take_side(call, "b", self.n, None if b_is_a_stack else self.batch)
+        self.block = 128 // self.b.values.itemsize
+        self.k_blocks = ceil_div(min(self.a.depth, self.b.depth), self.block)
+        self.scaling = call.word("scaling")
+        self._check_types(a_storage or call.word("a"), call.word("b"), call.word("result"))
+        if a_storage:
+            self._quantize_tokens(a_storage)
+        elif self.scaling != "unscaled":
+            _take_scales(call, "a", self.a, self.k_blocks)
+        if self.scaling != "unscaled":
+            _take_scales(call, "b", self.b, self.k_blocks)
+        call.number("head_start")
+
+    def _check_types(self, a, b, result):
+        require = self.call.require
+        require(a == b or (a in _FP8 and b in _FP8), f"wgmma cannot multiply {a} by {b}")
+        is_k_major = self.a.k_major and self.b.k_major
+        require(is_k_major or b in ("bf16", "f16"), "only 16-bit operands may be transposed")
+        types = {"block_scaled": _FP8, "column_scaled": _FP8, "outer_scaled": (*_FP8, "s8")}
+        require(self.scaling == "unscaled" or b in types[self.scaling], f"{b} has no such scales")
+        sums_integers = b == "s8" and self.scaling == "unscaled"
+        results = ["s32"] if sums_integers else ["bf16", "f16", "f32"]
+        require(result in results, f"the sums cannot be stored as {result}")
+
+    def _quantize_tokens(self, storage):
+        x = self.a.values[..., : self.k_blocks * 128].astype(np.float32)
+        maxima = quantizers.largest_magnitudes(x, 1)
+        scales = quantizers.scales_for(maxima, storage, self.call.number("power_of_two"))
+        codes = quantizers.codes_for(x, quantizers.spread(scales, 1, x.shape), storage)
+        self.a = Side(codes, True, scales)
+
+    def read(self, side, matrix):
+        return side.read(matrix, self.k_blocks * self.block)
+
+    def sums(self, weight):
+        def one(i):
+            return self.read(self.a, self.a.matrix(i)) @ self.read(weight, weight.matrix(i)).T
+
+        return np.stack([one(i) for i in range(self.batch)])
+
+
+def _store(array, sums):
+    """Sums are f32, or s32 that wrap around, before they are rounded to the result's type."""
+    array[...] = np.asarray(sums).astype(np.int64 if array.dtype == np.int32 else np.float32)
+
+
+def _check_hopper(call, product):
+    """What the persistent kernel asks of the result and of scales that come by TMA."""
+    a, b = product.a, product.b
+    call.number("band")
+    columns = call.number("tile_n") // (2 if call.flag("gated") else 1)
+    call.require(columns % (32 if b.k_major else 64) == 0, "the tile does not hold whole panels")
+    if call.number("aligned_result"):
+        call.require_aligned("result", product.result)
+    if call.flag("bulk_scales"):
+        sides = [a] if product.scaling == "block_scaled" else [a, b]
+        in_fours = product.scaling != "unscaled" and all(x.has_scales_in_fours for x in sides)
+        call.require(in_fours, "bulk scales must lie in aligned runs of four")
+        is_staged = product.scaling == "column_scaled"
+        call.require(not (call.flag("fused") and is_staged), "a fused layer has no bulk columns")
+    if call.flag("boxed_scales"):
+        call.require(product.scaling == "block_scaled", "only block scales come in boxes")
+        call.require(call.number("stages") <= 4, "there is room for one box of scales")
+        fills_boxes = a.scales.shape[1:] == (product.m, product.k_blocks) and product.m > 1
+        is_together = a.scales_k_major and a.scale_rows == 1
+        call.require(fills_boxes and is_together, "boxed scales must lie together for each row")
+        call.require_aligned("a_scales", a.scales)
+
+
+def _take_up(call, product):
+    b = product.b
+    up = _take_side(call, "up", product.n, product.batch, like="b")
+    call.require(up.values.shape[1:] == b.values.shape[1:], "the two weights differ in shape")
+    if product.scaling != "unscaled":
+        _take_scales(call, "up", up, product.k_blocks, like="b")
+        call.require(up.scales.shape[1:] == b.scales.shape[1:], "their scales differ in shape")
+    return up
+
+
+def _take_addend(call, slot, shapes):
+    if call.word(slot) == "none":
+        return 0
+    call.require(call.word(slot) in ("bf16", "f16", "f32"), f"the {slot} must be of a float type")
+    addend = call.take(slot, call.word(slot))
+    call.require(addend.shape in shapes, f"the {slot} does not fit its product")
+    return addend
+
+
+def _finish(call, product):
+    """Stores the product, or what a fused layer makes of it."""
+    sums = product.sums(product.b)
+    if not call.flag("fused"):
+        return _store(product.result, sums)
+    batch, _, n = shape = product.result.shape
+    call.require(batch == 1 or call.flag("batched"), "this fused layer has no batch")
+    call.require(call.word("result") != "s32", "steps cannot take integer sums")
+    products = {"product": sums}
+    if call.number("gated"):
+        products["up_product"] = product.sums(_take_up(call, product))
+    for slot in products if call.number("keeps_products") else ():
+        kept = call.take(slot, call.word("result"))
+        call.require(kept.shape == shape, f"'{slot}' does not fit the result")
+        _store(kept, products[slot])
+    bias = _take_addend(call, "bias", [(1, 1, n), (batch, 1, n)])
+    residual = _take_addend(call, "residual", [shape])
+    up = products.get("up_product", sums)
+    return _store(product.result, run_steps(call.word("steps"), sums, up, bias, residual))
+
+
+def hopper(call):
+    product = Product(call)
+    _check_hopper(call, product)
+    _finish(call, product)
+
+
+def split_k(call):
+    product = Product(call)
+    _check_hopper(call, product)
+    call.require(not call.flag("fused") and call.word("result") != "s32", "this cannot be split")
+    tiles, helpers, pieces, blocks = map(
+        call.number, ("split_tiles", "helpers", "pieces", "piece_blocks")
+    )
+    height, width = call.number("tile_m") * call.number("cluster_m"), call.number("tile_n")
+    all_tiles = product.batch * ceil_div(product.m, height) * ceil_div(product.n, width)
+    call.require(
+        min(tiles, helpers, pieces, blocks) >= 1
+        and tiles <= all_tiles
+        and pieces * blocks < product.k_blocks,
+        "the split does not fit the product's tiles and depth",
+    )
+    call.require(blocks % 4 == 0 or not call.flag("boxed_scales"), "a piece must hold whole boxes")
+    _, lines, length = call.take("workspace", "f32").shape
+    call.require(
+        lines >= tiles * pieces * height // 16 and length == 16 * width + _FLAG_FLOATS,
+        "the workspace does not fit the split",
+    )
+    _finish(call, product)
+
+
+def few_rows(call):
+    quantizes = call.word("a") != call.word("a_storage")
+    product = Product(call, a_storage=call.word("a_storage") if quantizes else None)
+    call.require(call.number("a_k_major"), "the few-rows kernel needs K-major tokens")
+    call.require(product.k_blocks >= call.number("split"), "each split needs a block of K")
+    call.require(product.scaling != "block_scaled", "each token has a scale of its own")
+    call.require(not quantizes or product.scaling == "column_scaled", "so has each of its blocks")
+    _finish(call, product)
+
+
+def _take_groups(call, rows):
+    """A slice for each group. Negative sizes count as zero, and groups end at the last row."""
+    sizes = call.take("sizes", "s32")
+    call.require(sizes.shape[:2] == (1, 1), "the sizes must be a vector")
+    skipped = call.take_integer("skipped") if call.has("skipped") else 0
+    ends = np.cumsum(np.maximum([skipped, *sizes.ravel().tolist()], 0)).clip(max=rows)
+    return list(map(slice, ends[:-1], ends[1:]))
+
+
+def ragged(call):
+    along_rows = call.word("ragged") == "along_rows"
+    product = Product(call, b_is_a_stack=along_rows)
+    _check_hopper(call, product)
+    call.require(product.b.index is None, "a ragged product reads no index")
+    call.require(not call.flag("fused"), "a ragged product cannot be fused")
+    (_along_rows if along_rows else _along_depth)(call, product)
+
+
+def _along_rows(call, product):
+    a, b, groups = product.a, product.b, _take_groups(call, product.m)
+    call.require(product.batch == 1 and len(b.values) == len(groups), "one matrix for each group")
+    call.require(a.k_major, "a ragged product needs K-major tokens")
+    call.require(not call.flag("bulk_scales"), "a group may start inside a run of scales")
+    tokens = product.read(a, 0)
+    product.result[...] = 0
+    for i, rows in enumerate(groups):
+        if rows.start < rows.stop:
+            _store(product.result[0, rows], tokens[rows] @ product.read(b, i).T)
+
+
+def _along_depth(call, product):
+    a, b, tokens = product.a, product.b, call.number("tokens")
+    groups = _take_groups(call, tokens)
+    padded = (tokens + 127 * min(len(groups), tokens)) // 128 * 128
+    call.require(
+        len(a.values) == len(b.values) == 1
+        and product.batch == len(groups)
+        and a.k_major == b.k_major
+        and min(a.depth, b.depth) == (padded if a.k_major else tokens),
+        "the operands of a ragged contraction do not fit its groups",
+    )
+    call.require(not call.flag("boxed_scales"), "a group's K is not whole boxes of scales")
+    left, right, start = product.read(a, 0), product.read(b, 0), 0
+    for i, span in enumerate(groups):
+        if a.k_major:  # each group starts on a multiple of 128, and whole blocks of it are read
+            size = span.stop - span.start
+            span = slice(start, start + ceil_div(size, product.block) * product.block)
+            start += ceil_div(size, 128) * 128
+        _store(product.result[i], left[:, span] @ right[:, span].T)
+
+
+def portable(call):
+    result, on_tensor_cores = call.take("result", call.word("result")), call.number("tensor_cores")
+    batch, m, n = result.shape
+    a = _take_side(call, "a", m, batch, aligned=on_tensor_cores)
+    b = _take_side(call, "b", n, batch, aligned=on_tensor_cores)
+    if on_tensor_cores:
+        call.require_aligned("result", result)
+    types = {call.word(name) for name in ("a", "b", "result")}
+    call.require(call.word("a") == call.word("b") and types <= {"bf16", "f16", "f32"}, "bad types")
+    call.require(b.index is None and not call.flag("fused"), "a portable product is bare")
+    depth = min(a.depth, b.depth)
+    for i in range(batch):
+        left, right = (x.read(x.matrix(i), depth, rounds=on_tensor_cores) for x in (a, b))
+        _store(result[i], left @ right.T)
