@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Iterator
+import threading
 from typing import Any, Literal, get_args
 
 import jax
@@ -39,11 +39,24 @@ def current() -> Options:
     return _context.value
 
 
-@contextlib.contextmanager
-def override(**changes: Any) -> Iterator[None]:
+class _Override(contextlib.ContextDecorator, threading.local):
+    """Can be entered any number of times, also nested. Each thread has its own attributes."""
+
+    def __init__(self, changes: dict[str, Any]) -> None:
+        self._changes = changes
+        self._entered: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(_context(dataclasses.replace(current(), **self._changes)))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)
+
+
+def override(**changes: Any) -> _Override:
     """Changes any field of `Options`, unchecked."""
-    with _context(dataclasses.replace(current(), **changes)):
-        yield
+    return _Override(changes)
 
 
 _INHERIT: Any = object()
@@ -54,10 +67,11 @@ def options(
     fallback: Fallback = _INHERIT,
     batch_invariant: bool = _INHERIT,
     max_sms: int | None = _INHERIT,
-) -> contextlib.AbstractContextManager[None]:
+) -> _Override:
     """Sets options for the products traced inside a `with` block; they are part of `jit`'s key.
 
-    An option that is left out keeps the value of the enclosing block.
+    An option that is left out keeps the value of the enclosing block. The result may be entered
+    again, and may decorate a function.
 
     Args:
         fallback: what happens when a product lowered for CUDA goes to XLA instead of our kernels:
