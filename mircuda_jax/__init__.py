@@ -29,6 +29,7 @@ from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._ragged import ragged_dot
 from mircuda_jax._recipes import Recipe
+from mircuda_jax._serialization import restore_format_1
 
 __version__ = "0.1.0"
 
@@ -54,6 +55,7 @@ __all__ = [
     "quantize",
     "quantize_weight",
     "ragged_dot",
+    "restore_format_1",
     "shard_map",
 ]
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._quantized_array import QuantizedArray, is_quantized, laid
 
 
 def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
@@ -31,7 +31,7 @@ def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
         return _map_arrays(lambda x: _for_leaves(target, x), subtree)
 
     targets = jax.tree.map(
-        for_subtree, sharding, tree, is_leaf=lambda x: x is None or _is_quantized(x)
+        for_subtree, sharding, tree, is_leaf=lambda x: x is None or is_quantized(x)
     )
     return jax.device_put(tree, targets, **keywords)
 
@@ -39,7 +39,7 @@ def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
 def shard_map(
     f: Callable[..., Any] | None = None, /, *, in_specs: Any, out_specs: Any, **keywords: Any
 ) -> Callable[..., Any]:
-    """`jax.shard_map`, with each `QuantizedArray` argument split as the array that it stands for.
+    """`jax.shard_map`, with each `QuantizedArray` split or joined as the array that it stands for.
 
     Its spec speaks of its logical axes, however it is stored. A scale that covers a whole axis goes
     to every device. Other blocks must not be cut, which only a sharded `jit` can follow.
@@ -57,31 +57,38 @@ def shard_map(
         def for_subtree(spec: Any, subtree: Any) -> Any:
             return _map_arrays(lambda x: _specs_as_stored(spec, x), subtree)
 
+        orders: list[tuple[int, ...]] = []
+
         def body(*shards: Any) -> Any:
-            return f(*_map_arrays(_as_given, args, shards))
+            # The specs come before the results' orders are known. XLA cancels the two transposes.
+            results = f(*_map_arrays(_as_given, args, shards))
+            arrays = jax.tree.leaves(results, is_leaf=is_quantized)
+            orders[:] = [x.stored_axes for x in arrays if is_quantized(x)]
+            return _map_arrays(lambda x: laid(x, range(x.ndim)) if is_quantized(x) else x, results)
 
         prefix = tuple(in_specs) if isinstance(in_specs, list) else in_specs
         specs = jax.tree.map(for_subtree, prefix, args, is_leaf=lambda spec: spec is None)
         stored = _map_arrays(_as_stored, args)
-        return jax.shard_map(body, in_specs=specs, out_specs=out_specs, **keywords)(*stored)
+        joined = jax.shard_map(body, in_specs=specs, out_specs=out_specs, **keywords)(*stored)
+        return _map_arrays(lambda x: laid(x, orders.pop(0)) if is_quantized(x) else x, joined)
 
     return mapped
 
 
 def _map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
-    return jax.tree.map(function, *trees, is_leaf=_is_quantized)
+    return jax.tree.map(function, *trees, is_leaf=is_quantized)
 
 
 def _as_stored(x: Any) -> Any:
-    return x.transpose(np.argsort(x.stored_axes).tolist()) if _is_quantized(x) else x
+    return x.transpose(np.argsort(x.stored_axes).tolist()) if is_quantized(x) else x
 
 
 def _as_given(x: Any, shard: Any) -> Any:
-    return shard.transpose(x.stored_axes) if _is_quantized(x) else shard
+    return shard.transpose(x.stored_axes) if is_quantized(x) else shard
 
 
 def _specs_as_stored(spec: Any, x: Any) -> Any:
-    if spec is None or not _is_quantized(x):
+    if spec is None or not is_quantized(x):
         return spec
     spec = _in_stored_order(spec, x)
     stored = _as_stored(x)
@@ -136,7 +143,3 @@ def _entries(target: jax.NamedSharding | jax.P) -> tuple[Any, ...]:
 def _with_entries(target: jax.NamedSharding | jax.P, entries: Sequence[Any]) -> Any:
     spec = jax.P(*entries)
     return spec if isinstance(target, jax.P) else target.update(spec=spec)
-
-
-def _is_quantized(x: Any) -> bool:
-    return isinstance(x, QuantizedArray)

@@ -72,6 +72,10 @@ def matmul(
     return _run(jnp.matmul, (a, b), keywords, recipe)
 
 
+QuantizedArray.__matmul__ = matmul
+QuantizedArray.__rmatmul__ = lambda self, other: matmul(other, self)
+
+
 def dot_general(
     lhs: Factor,
     rhs: Factor,

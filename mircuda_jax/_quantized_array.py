@@ -1,8 +1,8 @@
 """Arrays stored as 8-bit values and a scale for each block."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax._core.operands import block_count
 from mircuda_jax._jax.avals import with_auto_axes
-from mircuda_jax._recipes import Block, Recipe, as_block, as_storage
+from mircuda_jax._jax.mapped_axes import axes_added, axes_taken
+from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage
 from mircuda_jax._xla import dense as _reference
+
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+_WRONG_AXIS = (
+    "this QuantizedArray is stored transposed, and vmap, scan or shard_map has split or joined one"
+    " of its transposed axes, which they see in stored order. Pass its .mT instead, with axes or"
+    " specs to match, and take .mT again on the other side; or use mircuda_jax.shard_map."
+)
 
 
 class Static(NamedTuple):
@@ -29,6 +37,17 @@ class Static(NamedTuple):
     reordered_sizes: tuple[int, ...] = ()
     # What `quantize_weight` was given, since the block alone does not tell all of it.
     recipe: Recipe | None = None
+    # The shapes that the leaves had when they last were arrays. Neither compared nor stored.
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self[:-1] == other[:-1]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self[:-1])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -49,6 +68,10 @@ class QuantizedArray:
     _values: Any
     _scales: Any
     _static: Static
+    # `_products` sets these, as it stands on this module. The priority makes NumPy's `@` defer.
+    __matmul__: ClassVar[Callable[[Any, Any], jax.Array]]
+    __rmatmul__: ClassVar[Callable[[Any, Any], jax.Array]]
+    __array_priority__ = 100
 
     def __init__(
         self,
@@ -58,8 +81,7 @@ class QuantizedArray:
         dtype: DTypeLike = jnp.bfloat16,
     ) -> None:
         self._values, self._scales = (
-            x if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) else jnp.asarray(x)
-            for x in (values, scales)
+            x if isinstance(x, _ARRAYS) else jnp.asarray(x) for x in (values, scales)
         )
         as_storage(self._values.dtype, "the type of values")
         if not jnp.issubdtype(self._scales.dtype, jnp.floating):
@@ -69,17 +91,26 @@ class QuantizedArray:
         elif self._scales.dtype != np.float32:
             self._scales = self._scales.astype(np.float32)
         block = fit_block(block, self._values.shape)
-        self._static = Static(block, _remainders(self._values.shape, block), (), _as_float(dtype))
+        shapes = self._values.shape, self._scales.shape
+        remainders = _remainders(shapes[0], block)
+        self._static = Static(block, remainders, (), _as_float(dtype), shapes=shapes)
         self.check()
 
+    def tree_flatten(self) -> tuple[Any, Static]:
+        return (self._values, self._scales), self._static
+
     def tree_flatten_with_keys(self) -> tuple[Any, Static]:
-        keys = map(jax.tree_util.GetAttrKey, ("values", "scales"))
+        keys = map(jax.tree_util.GetAttrKey, (_name_of_values(self._static), "scales"))
         return tuple(zip(keys, (self._values, self._scales), strict=True)), self._static
 
     @classmethod
     def tree_unflatten(cls, static: Static, leaves: Any) -> Self:
         array = object.__new__(cls)
-        array._values, array._scales = leaves
+        values, scales = array._values, array._scales = leaves
+        are_arrays = isinstance(values, _ARRAYS) and isinstance(scales, _ARRAYS)
+        if are_arrays and static.shapes != (values.shape, scales.shape):
+            _check_mapped_axis(static, values)
+            static = static._replace(shapes=(values.shape, scales.shape))
         array._static = static
         return array
 
@@ -91,11 +122,7 @@ class QuantizedArray:
         """For each axis, the axis of the pytree's leaves that holds it."""
         order = self._static.order
         if order and self._values.shape[-len(order) :] != self._static.reordered_sizes:
-            raise ValueError(
-                "this QuantizedArray is stored transposed, and vmap or shard_map has split one of"
-                " its transposed axes, which they see in stored order. Pass its .mT instead, with"
-                " axes or specs to match, and take .mT again inside; or use mircuda_jax.shard_map."
-            )
+            raise ValueError(_WRONG_AXIS)
         return (*range(self.ndim - len(order)), *(self.ndim + axis for axis in order))
 
     @property
@@ -187,9 +214,10 @@ class QuantizedArray:
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """`values * scales`, computed in f32 and rounded to `dtype` or else to the array's own."""
         self.check()
+        dtype = self.dtype if dtype is None else _as_float(dtype)
 
         def multiply(values: jax.Array, scales: jax.Array) -> jax.Array:
-            return _reference.dequantize_blocks(values, scales, self.block, dtype or self.dtype)
+            return _reference.dequantize_blocks(values, scales, self.block, dtype)
 
         values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
         like = jax.typeof(values)
@@ -198,25 +226,21 @@ class QuantizedArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self) -> Iterator["QuantizedArray"]:
         # Left to Python, the IndexError of an axis that blocks span would end the loop silently.
         return iter([self[i] for i in range(len(self))])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a QuantizedArray cannot become a NumPy array without a copy")
         return np.asarray(self.dequantize(), dtype)
 
-    def __matmul__(self, other: Any) -> jax.Array:
-        return _matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> jax.Array:
-        return _matmul(other, self)
-
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: Any) -> "QuantizedArray":
         """Indexes leading axes that no block spans. A product reads `stack[i]` in place."""
         index = index if isinstance(index, tuple) else (index,)
         if index and index[-1] is Ellipsis:
             index = index[:-1]
-        indexed = sum(item is not None for item in index)
+        indexed = sum(_axes_indexed(item) for item in index)
         if any(item is Ellipsis for item in index) or indexed > self.ndim:
             raise IndexError(f"cannot index a QuantizedArray of shape {self.shape} with {index}")
         if any(extent != 1 for extent in self.full_block[:indexed]):
@@ -224,11 +248,8 @@ class QuantizedArray:
                 f"only leading axes that no block spans can be indexed, and this array has shape"
                 f" {self.shape} and block {self.block}"
             )
-        array = self
-        if indexed > self.ndim - len(self._static.order):
-            array = self.tree_unflatten(
-                self._static._replace(order=(), reordered_sizes=()), (self.values, self.scales)
-            )
+        is_in_order = indexed <= self.ndim - len(self._static.order)
+        array = self if is_in_order else laid(self, range(self.ndim))
         if all(item is not None for item in index):
             for item, size in zip(index, self.shape, strict=False):
                 if isinstance(item, int | np.integer) and not -size <= item < size:
@@ -247,7 +268,13 @@ class QuantizedArray:
         return jax.tree.map(lambda x: x[index], array)
 
     def check(self) -> None:
-        """Raises `ValueError` unless the scales fit. Mapping over the leaves can break that."""
+        """Raises `ValueError` unless the leaves fit. Mapping over them can break that."""
+        # Scales may be too small for f16. In bf16 they lose no more than a weight's cast would.
+        if self._values.dtype not in STORAGES or jnp.finfo(self._scales.dtype).nexp < 8:
+            raise ValueError(
+                f"a cast of a whole tree made this QuantizedArray's values {self._values.dtype} and"
+                f" its scales {self._scales.dtype}. Make it a leaf, with is_leaf, and use .astype."
+            )
         expected = tuple(map(block_count, self.shape, self.full_block))
         found = self._scales.shape
         if len(found) == self.ndim:
@@ -273,17 +300,67 @@ class QuantizedArray:
         )
 
 
+def is_quantized(x: Any) -> bool:
+    return isinstance(x, QuantizedArray)
+
+
+def laid(array: QuantizedArray, stored_axes: Sequence[int]) -> QuantizedArray:
+    """The same array with these `stored_axes`, which is a copy unless it had them."""
+    view = array.transpose(np.argsort(stored_axes).tolist())
+    static = view._static._replace(order=(), reordered_sizes=())
+    return view.tree_unflatten(static, (view.values, view.scales)).transpose(stored_axes)
+
+
 def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
     return array._with(recipe=recipe)
 
 
+def _check_mapped_axis(static: Static, values: Any) -> None:
+    """Refuses a `vmap` along a transposed axis where equal sizes hide it from `stored_axes`."""
+    count = len(static.order)
+    if not (count and static.shapes and values.shape[-count:] == static.reordered_sizes):
+        return
+    before, after = len(static.shapes[0]), len(values.shape)
+    if before != after:
+        rank, axes = (before, axes_taken(values)) if after < before else (after, axes_added())
+        if any(axis % rank >= rank - count for axis in axes):
+            raise ValueError(_WRONG_AXIS)
+
+
+def _name_of_values(static: Static) -> str:
+    """Orbax records only names and shapes, so orders that equal sizes confuse get different names.
+
+    Format 1 called them all `values`. Of a square matrix's two orders, the likelier keeps that
+    name: the transposed one if its scales could be a preset's weight's.
+    """
+    if not static.shapes or min(map(len, static.shapes)) < 2:
+        return "values"
+    (values, scales), order = static.shapes, static.order
+    if order in ((), (-1, -2)):
+        is_like_a_weight = scales[-1] in (1, scales[-2])
+        keeps_name = values[-1] != values[-2] or is_like_a_weight == bool(order)
+    else:
+        keeps_name = len(set(values)) == len(values)
+    axes = "".join(str(len(order) + axis) for axis in order) or "01"
+    return "values" if keeps_name else f"values_axes_{axes}_see_restore_format_1"
+
+
 def fit_block(block: Sequence[int | None], shape: Sequence[int]) -> Block:
-    """Checks a block against a shape. Sizes of 1 for axes that the array lacks are dropped."""
+    """Checks a block against a shape. A vector is one row, so it also takes a block `(1, n)`."""
     sizes = as_block(block)
-    extra = max(0, len(sizes) - len(shape))
-    if any(size != 1 for size in sizes[:extra]):
-        raise ValueError(f"block {sizes} has more axes than an array of shape {tuple(shape)}")
-    return sizes[extra:]
+    if len(shape) == 1 and len(sizes) == 2 and sizes[0] == 1:
+        return sizes[1:]
+    if len(sizes) > len(shape):
+        raise ValueError(
+            f"block {sizes} has rank {len(sizes)}, and so more axes than an array of rank"
+            f" {len(shape)} and shape {tuple(shape)}"
+        )
+    return sizes
+
+
+def _axes_indexed(item: Any) -> int:
+    is_mask = getattr(item, "dtype", None) == np.bool_
+    return item.ndim if is_mask else int(item is not None)
 
 
 def _remainders(shape: Sequence[int], block: Block) -> tuple[int, ...]:
@@ -295,9 +372,3 @@ def _as_float(dtype: DTypeLike) -> np.dtype:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"a QuantizedArray stands for a floating-point type, not {np.dtype(dtype)}")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _matmul(a: Any, b: Any) -> jax.Array:
-    from mircuda_jax._products import matmul  # which imports this module
-
-    return matmul(a, b)

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from mircuda_jax._core.operands import Format
 
 E4M3, E5M2, INT8 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2), np.dtype(np.int8)
+STORAGES = E4M3, E5M2, INT8
 
 Block = tuple[int | None, ...]
 
@@ -30,7 +31,7 @@ def as_block(block: Any, name: str = "block") -> Block:
 def as_storage(storage: DTypeLike, name: str = "storage") -> np.dtype:
     """Checks a type that values are to be quantized to."""
     dtype = np.dtype(storage)
-    if dtype not in (E4M3, E5M2, INT8):
+    if dtype not in STORAGES:
         raise ValueError(f"{name} must be {E4M3}, {E5M2} or {INT8}, not {dtype}")
     return dtype
 
@@ -59,11 +60,14 @@ class Recipe:
     power_of_two_scales: bool = False
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = {"storage": as_storage(self.storage), "gradient_storage": None}
-        if self.gradient_storage is not None and checked["storage"] != INT8:
-            checked["gradient_storage"] = as_storage(self.gradient_storage, "gradient_storage")
-            if checked["gradient_storage"] == INT8:
-                raise ValueError("gradient_storage must be an FP8 type or None, not int8")
+        storage, gradients = as_storage(self.storage), self.gradient_storage
+        gradients = None if gradients is None else as_storage(gradients, "gradient_storage")
+        if gradients == INT8:
+            raise ValueError("gradient_storage must be an FP8 type or None, not int8")
+        if storage == INT8 and gradients == E5M2:  # e4m3 is the default, so it asks for nothing
+            raise ValueError("int8 storage leaves gradients unquantized: drop gradient_storage")
+        checked: dict[str, Any] = {"storage": storage}
+        checked["gradient_storage"] = None if storage == INT8 else gradients
         for name in "activation_block", "weight_block":
             checked[name] = as_block(getattr(self, name), name)
             if len(checked[name]) != 2:

@@ -1,4 +1,4 @@
-"""How pickles and exported modules record a `QuantizedArray`, apart from its two leaves.
+"""How pickles, exports and checkpoints record a `QuantizedArray`, apart from its two leaves.
 
 Users keep those files, so every later release must read this format, and `restore` must stay here.
 """
@@ -6,12 +6,13 @@ Users keep those files, so every later release must read this format, and `resto
 import copyreg
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from mircuda_jax._quantized_array import QuantizedArray, Static
+from mircuda_jax._quantized_array import QuantizedArray, Static, is_quantized
 from mircuda_jax._recipes import Recipe
 
 _VERSION = 1
@@ -20,6 +21,7 @@ _VERSION = 1
 def encode(static: Static) -> bytes:
     recipe = static.recipe and dataclasses.asdict(static.recipe)
     fields = {"version": _VERSION, **static._asdict(), "recipe": recipe}
+    del fields["shapes"]
     return json.dumps(fields, default=str).encode()  # types are written by name
 
 
@@ -40,8 +42,31 @@ def restore(text: bytes, values: Any, scales: Any) -> QuantizedArray:
 
 
 def _reduce(array: QuantizedArray) -> tuple[Any, ...]:
-    keyed_leaves, static = array.tree_flatten_with_keys()
-    return restore, (encode(static), *(leaf for _, leaf in keyed_leaves))
+    leaves, static = array.tree_flatten()
+    return restore, (encode(static), *leaves)
+
+
+class _Leaves(NamedTuple):
+    values: Any
+    scales: Any
+
+
+def restore_format_1(read: Callable[[Any], Any], target: Any) -> Any:
+    """Restores a checkpoint of release 0.1.0, whose square arrays do not say how they lie.
+
+    Args:
+        read: restores the checkpoint into the tree that it is given.
+        target: a tree whose quantized arrays are made as the saved ones were.
+
+    Example:
+        >>> state = mx.restore_format_1(lambda tree: checkpointer.restore(path, tree), state)
+    """
+
+    def unmarked(x: Any) -> Any:
+        return _Leaves(*x.tree_flatten()[0]) if is_quantized(x) else x
+
+    restored = read(jax.tree.map(unmarked, target, is_leaf=is_quantized))
+    return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(restored))
 
 
 def register() -> None:

@@ -69,6 +69,8 @@ def test_indexing(rng):
     assert len(list(q)) == 2
     with pytest.raises(IndexError, match="leading axes"):
         q[0, 0, 0]
+    with pytest.raises(IndexError, match="leading axes"):
+        stored(rng, (4, 4, 4), (1, None)).mT[np.eye(4, dtype=bool)]
 
 
 def test_a_narrow_negative_index_does_not_overflow(rng):
@@ -79,6 +81,7 @@ def test_a_narrow_negative_index_does_not_overflow(rng):
 def test_the_matmul_operator(rng):
     x, q = uneven(rng, 8, 256), mx.quantize_weight(uneven(rng, 256, 128))
     assert_same_bits(x @ q, mx.dot(x, q))
+    assert_same_bits(np.asarray(x) @ q, mx.dot(x, q))
     assert_same_bits(jax.jit(lambda x, q: q.T @ x.T)(x, q), mx.dot(q.T, x.T))
 
 
@@ -87,6 +90,15 @@ def test_scales_that_a_cast_of_the_whole_tree_has_narrowed(rng):
     q = jax.tree.map(lambda leaf: leaf.astype(BF16) if leaf.dtype == F32 else leaf, q)
     assert re.search(r"@mircuda.*tensor<[12]x[12]xf32>", lower_for_cuda(mx.dot, x, q))
     assert_rows_close(mx.dot(x, q), rounded(x, (1, 128)) @ dequantized(q))
+
+
+@pytest.mark.parametrize(("before", "after"), [(E4M3, BF16), (F32, F16), (F32, E4M3)])
+def test_other_casts_of_the_whole_tree_are_refused(rng, before, after):
+    q = stored(rng, (8, 8), (128, 128))
+    q = jax.tree.map(lambda leaf: leaf.astype(after) if leaf.dtype == before else leaf, q)
+    for use in q.dequantize, lambda: mx.dot(normal(rng, 4, 8), q):
+        with pytest.raises(ValueError, match="cast of a whole tree"):
+            use()
 
 
 def test_conversion_to_numpy_and_iteration(rng):
