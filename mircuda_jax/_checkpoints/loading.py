@@ -39,7 +39,8 @@ def load_safetensors(
 
     Raises:
         FileNotFoundError: if the path or a shard is missing.
-        ValueError: if a file is damaged, or a weight and its scale do not go together.
+        ValueError: if a file is damaged, a weight and its scale do not go together, or the
+            checkpoint is quantized in another way.
 
     Example:
         >>> weights = mx.load_safetensors("Qwen3-8B-FP8")

@@ -88,9 +88,17 @@ def _files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _unindexed_shards(folder: Path) -> list[Path]:
-    files = _files(folder, "*.safetensors")
-    if not files:
+    """One file or one numbered series. Adapters and other copies of a model often lie beside it."""
+    series: dict[str, list[Path]] = {}
+    for file in _files(folder, "*.safetensors"):
+        series.setdefault(re.sub(r"\d+(?=(-of-\d+)?$)", "*", file.stem, count=1), []).append(file)
+    if not series:
         raise FileNotFoundError(f"{folder} has no {_INDEX} and no .safetensors files")
+    models = ["model"] if "model" in series else [x for x in series if x.startswith("model-*")]
+    if len(chosen := models or list(series)) > 1:
+        listed = ", ".join(file.name for name in chosen for file in series[name])
+        raise ValueError(f"{folder} has no index and several checkpoints: pass one of {listed}")
+    files = series[chosen[0]]
     names = {file.name for file in files}
     for file in files:
         if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", file.name):

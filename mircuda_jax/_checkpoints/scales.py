@@ -1,19 +1,26 @@
 """Which of a checkpoint's tensors are the scales of others, and which values each scale covers."""
 
 import dataclasses
-import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 import jax
 import numpy as np
 
-from mircuda_jax._checkpoints.safetensors import Tensor, are_integers, parse_json
+from mircuda_jax._checkpoints.config import Config, read_config
+from mircuda_jax._checkpoints.safetensors import Tensor
 from mircuda_jax._core.operands import block_count
-from mircuda_jax._recipes import E4M3, E5M2, INT8, Block
+from mircuda_jax._recipes import E4M3, E5M2, INT8, STORAGES, Block
 
 _DEFAULT_BLOCK = (128, 128)
 _AS_STORED = "Pass join_scales=False to load the tensors as they are stored."
+# Names that only packed, rotated or sparse weights have, and those of what decodes a weight.
+_PACKED = re.compile(
+    r"(^|\.)(q_?weight|qzeros|weight_packed|W_q|g_idx|absmax|SCB|quant_state|pre_quant_scale"
+    r"|codebooks|trellis|(weight_)?bitmask)(\.|$)"
+)
+_DECODING = re.compile(r"(?<!logit_)(?<!input_)scale(?!_input)|zero|amax|absmax", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,56 +32,22 @@ class Scaling:
     shape: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Config:
-    """Whether `config.json` says that the model is quantized, and in which blocks."""
-
-    file: Path
-    is_quantized: bool = False
-    blocks: tuple[tuple[int, int], ...] = ()
-
-
-def _read_config(file: Path) -> _Config:
-    if not os.path.lexists(file):
-        return _Config(file)
-
-    def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
-        if not isinstance(parent.get(key), dict | None):
-            raise ValueError(f"{key} in {file} must be an object, not {parent[key]!r}")
-        return parent.get(key) or {}
-
-    config = parse_json(file.read_bytes(), file)
-    sections = [section(x, "quantization_config") for x in (config, section(config, "text_config"))]
-    found: list[tuple[str, Any]]
-    found = [("weight_block_size", x.get("weight_block_size")) for x in sections]
-    for groups in (section(x, "config_groups") for x in sections):  # from compressed-tensors
-        for weights in (section(section(groups, name), "weights") for name in groups):
-            found.append(("block_structure", weights.get("block_structure")))
-            if weights.get("strategy") == "group":
-                found.append(("group_size", [1, weights.get("group_size")]))
-    blocks = []
-    for key, block in found:
-        if are_integers(block, least=1) and len(block) == 2:
-            blocks.append((block[0], block[1]))
-        elif block is not None:
-            raise ValueError(
-                f"{key} in {file} gives the block {block!r}, not two positive integers"
-            )
-    return _Config(file, any(sections), tuple(dict.fromkeys(blocks)))
-
-
 def pair_scales(
     tensors: dict[str, Tensor], folder: Path
 ) -> tuple[dict[str, Tensor], dict[str, Scaling]]:
     """The tensors that are not part of another, and the scaling of each quantized one."""
-    config, remaining = _read_config(folder / "config.json"), dict(tensors)
+    config, remaining = read_config(folder), dict(tensors)
+    packed = [name for name in tensors if _PACKED.search(name)]
+    if config.unknown or packed:
+        _refuse(config, [name for name, x in tensors.items() if _is_coded(x)][:3] + packed, tensors)
     scalings: dict[str, Scaling] = {}
     for name, scale in tensors.items():
-        if not name.endswith(("_scale", "_scale_inv")):
+        weight_name = re.sub(r"_scale(_inv)?$|(?<![^.])scale_(weight)$", r"\2", name)
+        if weight_name == name:
             continue
-        weight = tensors.get(weight_name := name.rpartition("_scale")[0])
+        weight = tensors.get(weight_name)
         # Stacked experts are not called `weight`, but `logit_scale` and `k_scale` scale no tensor.
-        if not (_is_weight(weight_name) or (weight and _is_storage(weight))):
+        if not (_is_weight(weight_name) or (weight and weight.dtype in STORAGES)):
             continue
         if weight is None:
             raise ValueError(f"the scale {scale} has no weight {weight_name!r}. {_AS_STORED}")
@@ -91,18 +64,38 @@ def pair_scales(
                 f" {name + '_scale'!r} is missing. If it is in another shard, load the whole"
                 f" folder. {_AS_STORED}"
             )
+    decoded = {_layer(name) for name in remaining if _DECODING.search(name.rpartition(".")[2])}
+    unscaled = (name for name in remaining if name not in scalings and _is_coded(tensors[name]))
+    if coded := [name for name in unscaled if _layer(name) in decoded]:
+        _refuse(config, [name for name in remaining if _layer(name) == _layer(coded[0])], tensors)
     return remaining, scalings
+
+
+def _refuse(config: Config, names: list[str], tensors: dict[str, Tensor]) -> NoReturn:
+    names = list(dict.fromkeys(names or tensors))
+    method = config.unknown or f"a method that {config.file} does not explain"
+    raise ValueError(
+        f"cannot read a checkpoint quantized by {method}: its tensors include {names[:8]}. Only"
+        f" FP8 and int8 values times their scales can be read. {_AS_STORED}"
+    )
+
+
+def _layer(name: str) -> str:
+    """What a weight's name shares with those of its scales, whatever they are called."""
+    return name.rpartition(".")[0] or re.sub(r"_?(blocks|weight|scale|zero).*", "", name)
+
+
+def _is_coded(tensor: Tensor) -> bool:
+    """Whether it may hold a weight's codes. Tables of indices have 64 bits, and masks are bool."""
+    kind, size = tensor.dtype.kind, tensor.dtype.itemsize
+    return len(tensor.shape) >= 2 and kind != "b" and (size == 1 or (kind in "iu" and size < 8))
 
 
 def _is_weight(name: str) -> bool:
     return name.rpartition(".")[2] == "weight"
 
 
-def _is_storage(tensor: Tensor) -> bool:
-    return tensor.dtype in (E4M3, E5M2, INT8)
-
-
-def _needs_scale(tensor: Tensor, config: _Config) -> bool:
+def _needs_scale(tensor: Tensor, config: Config) -> bool:
     is_fp8, is_weight = tensor.dtype.name.startswith("float8"), _is_weight(tensor.name)
     if is_fp8:
         return is_weight or (config.is_quantized and len(tensor.shape) >= 2)
@@ -111,7 +104,7 @@ def _needs_scale(tensor: Tensor, config: _Config) -> bool:
 
 def _check_plain_product(weight: Tensor, scale: Tensor, tensors: dict[str, Tensor]) -> None:
     """Raises `ValueError` unless the weight stands for its values times its scales, and no more."""
-    if not _is_storage(weight) or len(weight.shape) < 2:
+    if weight.dtype not in STORAGES or len(weight.shape) < 2:
         raise ValueError(
             f"{weight} has the scale {scale.name!r}, so it must be a matrix of {E4M3}, {E5M2} or"
             f" {INT8}, not {weight.dtype} of shape {weight.shape}. {_AS_STORED}"
@@ -128,7 +121,7 @@ def _check_plain_product(weight: Tensor, scale: Tensor, tensors: dict[str, Tenso
             )
 
 
-def _scaling(weight: Tensor, scale: Tensor, config: _Config) -> Scaling:
+def _scaling(weight: Tensor, scale: Tensor, config: Config) -> Scaling:
     """Tells from a scale's shape which values each of its entries covers."""
     *stack, rows, depth = weight.shape
     shapes = {
