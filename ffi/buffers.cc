@@ -1,5 +1,6 @@
 #include "buffers.h"
 
+#include <algorithm>
 #include <bit>
 #include <climits>
 
@@ -33,32 +34,50 @@ const ElementType& element_type(std::string_view name) {
   fail("unknown element type '", name, "'");
 }
 
-Buffers::Buffers(const xla::ffi::RemainingArgs& operands) {
+Buffers::Buffers(const Description& description, const xla::ffi::RemainingArgs& operands,
+                 const xla::ffi::RemainingRets& results) {
+  std::vector operand_names = split(description.word("operands"), ',');
+  std::vector result_names = split(description.word("results"), ',');
+  require(operand_names.size() == operands.size() && result_names.size() == results.size(),
+          "the call does not have one buffer for each slot that its description names");
   for (size_t i = 0; i < operands.size(); ++i) {
-    buffers_.push_back(operands.get<xla::ffi::AnyBuffer>(i).value());
+    slots_.push_back({operand_names[i], false, operands.get<xla::ffi::AnyBuffer>(i).value()});
   }
-}
-
-Buffers::Buffers(const xla::ffi::RemainingRets& results) {
   for (size_t i = 0; i < results.size(); ++i) {
-    buffers_.push_back(*results.get<xla::ffi::AnyBuffer>(i).value());
+    slots_.push_back({result_names[i], true, *results.get<xla::ffi::AnyBuffer>(i).value()});
   }
 }
 
-Matrices Buffers::next(std::string_view type_name) {
-  require(taken_ < buffers_.size(), "the call has fewer buffers than its kernel needs");
-  const xla::ffi::AnyBuffer& buffer = buffers_[taken_++];
+bool Buffers::has(std::string_view name) const {
+  return std::ranges::find(slots_, name, &Slot::name) != slots_.end();
+}
+
+const int* Buffers::optional_number(std::string_view name) {
+  return has(name) ? static_cast<const int*>(operand(name, "s32").data) : nullptr;
+}
+
+void Buffers::require_all_taken() const {
+  for (const Slot& slot : slots_) {
+    require(slot.is_taken, "the kernel has no use for the call's '", slot.name, "'");
+  }
+}
+
+Matrices Buffers::take(std::string_view name, bool is_result, std::string_view type_name) {
+  auto slot = std::ranges::find(slots_, name, &Slot::name);
+  require(slot != slots_.end() && slot->is_result == is_result, "the call lacks the ",
+          is_result ? "result '" : "operand '", name, "'");
+  slot->is_taken = true;
   const ElementType& type = element_type(type_name);
-  require(buffer.element_type() == type.xla, "buffer ", taken_, " of the call is not ", type_name);
-  auto shape = buffer.dimensions();
-  require(shape.size() <= 3, "buffer ", taken_, " of the call has more than three axes");
+  require(slot->buffer.element_type() == type.xla, "the call's '", name, "' is not ", type_name);
+  auto shape = slot->buffer.dimensions();
+  require(shape.size() <= 3, "the call's '", name, "' has more than three axes");
   int sizes[3] = {1, 1, 1};
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     require(shape[axis] > 0 && shape[axis] <= kLongestAxis, "an axis of ", shape[axis],
             " elements is outside the kernels' range of 1 to ", kLongestAxis);
     sizes[3 - shape.size() + axis] = shape[axis];
   }
-  return {buffer.untyped_data(), type, sizes[0], sizes[1], sizes[2]};
+  return {slot->data, type, sizes[0], sizes[1], sizes[2]};
 }
 
 namespace {

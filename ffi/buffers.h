@@ -3,9 +3,11 @@
 
 #include <cuda.h>
 
+#include <span>
 #include <string_view>
 #include <vector>
 
+#include "description.h"
 #include "kernels/arguments.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -36,18 +38,38 @@ struct Matrices {
   long long pitch() const { return 1ll * length * type.bytes; }
 };
 
-// Hands out a call's operands, or its results, in order. Each must have the type that the kernel
-// was built for and at most three axes.
+// One of a call's operands or results.
+struct Slot {
+  std::string_view name;
+  bool is_result;
+  xla::ffi::AnyBuffer buffer;
+  void* data = buffer.untyped_data();  // where the kernel finds it
+  bool is_taken = false;
+};
+
+// A call's buffers, by the names that its description gives them.
 class Buffers {
  public:
-  explicit Buffers(const xla::ffi::RemainingArgs& operands);
-  explicit Buffers(const xla::ffi::RemainingRets& results);
+  Buffers(const Description& description, const xla::ffi::RemainingArgs& operands,
+          const xla::ffi::RemainingRets& results);
 
-  Matrices next(std::string_view type);
+  std::span<Slot> slots() { return slots_; }
+  bool has(std::string_view name) const;
+
+  // Each must have the type that the kernel was built for, and at most three axes.
+  Matrices operand(std::string_view name, std::string_view type) { return take(name, false, type); }
+  Matrices result(std::string_view name, std::string_view type) { return take(name, true, type); }
+
+  // An s32 scalar that the call may lack.
+  const int* optional_number(std::string_view name);
+
+  // To ignore a buffer would be to compute something else than what was asked for.
+  void require_all_taken() const;
 
  private:
-  std::vector<xla::ffi::AnyBuffer> buffers_;
-  size_t taken_ = 0;
+  Matrices take(std::string_view name, bool is_result, std::string_view type);
+
+  std::vector<Slot> slots_;
 };
 
 // What one TMA instruction moves, and whether it lies swizzled in shared memory.

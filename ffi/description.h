@@ -1,48 +1,59 @@
 // The text by which a custom call names its kernel:
 //
-//   v1 hopper a=bf16 tile_m=128 ... ; band=8 max_sms=0 ...
+//   v2 hopper a=bf16 tile_m=128 ... ; band=8 max_sms=0 operands=a,b results=result ...
 //
 // A format version, a kernel family, the constants that are compiled into the kernel, and after the
-// semicolon the settings of its launch. Exported modules hold this text, so every later release
-// must still build and run it.
+// semicolon the settings of its launch. No field has a default. Exported modules hold this text, so
+// every later release must still build and run it; see upgrade.h.
 //
-// A fused layer's constants include its `steps`, as in `steps=add.0.2,constant.0,max.4.5`. Each is
-// a function of kernels/steps.cuh and the values that it takes: 0 to 3 are the product, the second
+// The settings `operands` and `results` name the call's buffers, the slots, in whichever order the
+// call has them. A slot that is not named is absent, and one that the kernel has no use for is
+// refused.
+//
+//   products    operands  a, a_scales, b, b_scales, b_index, up, up_scales, up_index, bias,
+//                         residual, sizes, skipped
+//               results   result, product, up_product, workspace
+//   quantizers  operands  input, tiles, sizes, straight_maxima, transposed_maxima
+//               results   straight, straight_scales, transposed, transposed_scales
+//
+// families.h says what each holds. Every family has the settings `max_sms` (0 for no limit) and
+// `dependent_launch`, which lets the kernel start before the previous one has ended. A quantizer
+// also has `releases_early`, which promises that only our kernels read its results, and so lets
+// the next kernel start early in turn.
+//
+// A `fused` layer's constants include its `steps`, as in `steps=add.0.2,constant.0,max.4.5`. Each
+// is a function of steps.cuh and the values that it takes: 0 to 3 are the product, the second
 // product, the bias and the residual, and each step makes the next. A constant takes its bits.
 #pragma once
 
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace mircuda {
 
-class Description {
- public:
+struct Description {
+  using Fields = std::map<std::string, std::string, std::less<>>;
+
+  // Reads any released format.
   explicit Description(std::string_view text);
 
-  const std::string& family() const { return family_; }
+  // In the current format, with the fields sorted.
+  std::string text() const;
 
   // A constant or a setting. `true` and `false` are numbers too.
   const std::string& word(std::string_view key) const;
   int number(std::string_view key) const;
 
-  // False if the description lacks it, as those of earlier releases may.
-  bool flag(std::string_view key) const;
-
-  void set_constant(const std::string& key, int value) { constants_[key] = std::to_string(value); }
-
-  // The kernel's CUDA source, in which the family's header defines the template `kernel`.
-  std::string source(std::string_view kernel) const;
-  std::string entry_point() const { return "mircuda_" + family_; }
-
- private:
-  using Fields = std::map<std::string, std::string, std::less<>>;
-
-  std::string family_;
-  Fields constants_;
-  Fields settings_;
-  std::string tail_;  // the source of the function that the steps make, if there are any
+  std::string family;
+  Fields constants;
+  Fields settings;
 };
+
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+// Whether a word may reach the generated source.
+bool is_plain(std::string_view word);
 
 }  // namespace mircuda

@@ -30,4 +30,11 @@ Device::Device(int ordinal) {
   shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 }
 
+CUgraph capturing_graph(CUstream stream) {
+  CUstreamCaptureStatus status;
+  CUgraph graph = nullptr;
+  MIRCUDA_CUDA(cuStreamGetCaptureInfo, stream, &status, nullptr, &graph, nullptr, nullptr, nullptr);
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? graph : nullptr;
+}
+
 }  // namespace mircuda

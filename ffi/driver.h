@@ -18,15 +18,23 @@ struct Driver {
   MIRCUDA_IMPORT(cuFuncLoad);
   MIRCUDA_IMPORT(cuGetErrorName);
   MIRCUDA_IMPORT(cuGetErrorString);
+  MIRCUDA_IMPORT(cuGraphRetainUserObject);
   MIRCUDA_IMPORT(cuKernelGetFunction);
   MIRCUDA_IMPORT(cuKernelSetAttribute);
   MIRCUDA_IMPORT(cuLaunchKernelEx);
   MIRCUDA_IMPORT(cuLibraryGetKernel);
   MIRCUDA_IMPORT(cuLibraryLoadData);
+  MIRCUDA_IMPORT(cuMemAlloc);
+  MIRCUDA_IMPORT(cuMemFree);
+  MIRCUDA_IMPORT(cuMemcpyDtoDAsync);
+  MIRCUDA_IMPORT(cuMemsetD8Async);
   MIRCUDA_IMPORT(cuOccupancyMaxActiveBlocksPerMultiprocessor);
   MIRCUDA_IMPORT(cuOccupancyMaxActiveClusters);
-  MIRCUDA_IMPORT(cuStreamIsCapturing);
+  MIRCUDA_IMPORT(cuStreamGetCaptureInfo);
+  MIRCUDA_IMPORT(cuStreamSynchronize);
   MIRCUDA_IMPORT(cuTensorMapEncodeTiled);
+  MIRCUDA_IMPORT(cuThreadExchangeStreamCaptureMode);
+  MIRCUDA_IMPORT(cuUserObjectCreate);
 };
 
 const Driver& driver();
@@ -57,6 +65,21 @@ class UsingDevice {
 
  private:
   CUcontext popped_;
+};
+
+// The graph into which a stream is being captured, if any.
+CUgraph capturing_graph(CUstream stream);
+
+// For a scope, lets a thread that is capturing make calls which are no part of its graph.
+class OutsideCapture {
+ public:
+  OutsideCapture() { MIRCUDA_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
+  ~OutsideCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace mircuda

@@ -5,43 +5,49 @@
 
 namespace mircuda {
 
-// Operands: a, b, then each one's scales if it has any, then with `indexed` which matrix of b to
-// read. Result: [batch, M, N].
+// `result` is [batch, M, N]. `a` and `b` have one matrix, or one for each entry of the batch; with
+// `b_index`, b is a stack of which that one is read. A scaled product has `b_scales`, and
+// `a_scales` unless the kernel quantizes a.
 //
-// A fused layer goes on with `up`, its scales and its index if it is `gated`, then any bias and
-// residual. With `keeps_products`, each product is one more result.
-void launch_hopper(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
-void launch_few_rows(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+// A fused layer has a batch only if it is `batched`. It has what its constants ask for: `up`, which
+// is read as b is; `bias`, [1 or batch, 1, N]; and, shaped like the result, `residual` and the kept
+// `product` and `up_product`.
+Launch prepare_hopper(const Kernel& kernel, Buffers& buffers);
+Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers);
 
-// As `hopper`, but never fused. A second result is the workspace, with a line for each warp of each
-// piece.
-void launch_split_k(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+// As `hopper`, but never fused. The `workspace` has a line for each warp of each piece.
+Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 
-// Operands: a, b, each one's scales if it has any, the group sizes, then with `skips` the number of
-// rows before the first group. Result: [M, N] along rows, and [groups, M, N] along depth.
-void launch_ragged(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+// Has the groups' `sizes`, and may have the number of rows `skipped` before the first group. The
+// result is [M, N] along rows, and [groups, M, N] along depth.
+Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 
-// Operands: a, b. Result: [batch, M, N].
-void launch_portable(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+// Has only `a`, `b` and `result`.
+Launch prepare_portable(const Kernel& kernel, Buffers& buffers);
 
-// Operands: the input, then the maxima of each copy whose extent is `given`, then with `skips_idle`
-// a group size for each matrix. Results: values and scales of the straight copy, then of the
-// transposed one, where each is wanted.
-void launch_quantize(const Kernel& kernel, CUstream stream, Buffers& operands, Buffers& results);
+// Makes the `straight` copy of the `input`, the `transposed` one or both, each with its scales. A
+// copy whose extent is `given` takes its maxima. With `sizes`, matrices of size zero are left out.
+Launch prepare_quantize(const Kernel& kernel, Buffers& buffers);
 
-// The same, after a first operand that holds the first row and the end of each tile.
-void launch_quantize_groups(const Kernel& kernel, CUstream stream, Buffers& operands,
-                            Buffers& results);
+// The same without `sizes`. `tiles` holds the first row and the end of each tile.
+Launch prepare_quantize_groups(const Kernel& kernel, Buffers& buffers);
+
+// The bytes on a multiple of which a slot must start; 1 if it is read element by element.
+int persistent_alignment(const Description& description, std::string_view slot);
+int few_rows_alignment(const Description& description, std::string_view slot);
+int portable_alignment(const Description& description, std::string_view slot);
+int quantize_alignment(const Description& description, std::string_view slot);
 
 inline const Family& find_family(std::string_view name) {
-  static const Family families[] = {
-      {"hopper", "Hopper", true, {"cluster_m", "cluster_n"}, launch_hopper},
-      {"split_k", "SplitK", true, {"cluster_m"}, launch_split_k},
-      {"few_rows", "FewRows", true, {"split"}, launch_few_rows},
-      {"ragged", "Ragged", true, {"cluster_m"}, launch_ragged},
-      {"portable", "Portable", false, {}, launch_portable},
-      {"quantize", "Quantize", true, {}, launch_quantize},
-      {"quantize_groups", "QuantizeGroups", true, {}, launch_quantize_groups},
+  static constexpr Family families[] = {
+      {"hopper", "Hopper", true, "cluster_m", prepare_hopper, persistent_alignment},
+      {"split_k", "SplitK", true, "cluster_m", prepare_split_k, persistent_alignment},
+      {"few_rows", "FewRows", true, "split", prepare_few_rows, few_rows_alignment},
+      {"ragged", "Ragged", true, "cluster_m", prepare_ragged, persistent_alignment},
+      {"portable", "Portable", false, nullptr, prepare_portable, portable_alignment},
+      {"quantize", "Quantize", true, nullptr, prepare_quantize, quantize_alignment},
+      {"quantize_groups", "QuantizeGroups", true, nullptr, prepare_quantize_groups,
+       quantize_alignment},
   };
   for (const Family& family : families) {
     if (family.name == name) return family;

@@ -1,6 +1,7 @@
 #include "handlers.h"
 
 #include "kernel.h"
+#include "staging.h"
 
 namespace mircuda {
 namespace {
@@ -20,14 +21,16 @@ ffi::Error report_failure(Action action) {
 // Runs before every execution, graph replays too, and before any of the program's collectives.
 ffi::Error initialize(int32_t device, ffi::RemainingArgs, ffi::RemainingRets,
                       std::string_view kernel) {
-  return report_failure([&] { find_kernel(kernel, device); });
+  return report_failure([&] { free_retired_memory(find_kernel(kernel, device).device()); });
 }
 
-// May be captured in a CUDA graph, so it never allocates on, waits for or reads from the device.
-ffi::Error execute(CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                   ffi::RemainingRets results, std::string_view kernel) {
-  return report_failure(
-      [&] { find_kernel(kernel, device).run(stream, Buffers(operands), Buffers(results)); });
+// May be captured in a CUDA graph, so it never waits for the stream or reads from the device.
+ffi::Error execute(CUstream stream, int32_t device, ffi::ScratchAllocator scratch,
+                   ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view text) {
+  return report_failure([&] {
+    const Kernel& kernel = find_kernel(text, device);
+    kernel.run(stream, Buffers(kernel.description(), operands, results), scratch);
+  });
 }
 
 }  // namespace
@@ -44,6 +47,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(mircuda_execute, mircuda::execute,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::PlatformStream<CUstream>>()
                                   .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Ctx<xla::ffi::ScratchAllocator>()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<std::string_view>("kernel"),

@@ -7,6 +7,7 @@
 
 #include "compiler.h"
 #include "families.h"
+#include "staging.h"
 
 namespace mircuda {
 namespace {
@@ -16,43 +17,39 @@ constexpr int kLargestCluster = 8;  // the portable limit on sm_90
 std::mutex counts_mutex;
 std::map<std::string, long> counts;
 
-void count_launch(const std::string& family, CUstream stream) {
-  CUstreamCaptureStatus status;
-  MIRCUDA_CUDA(cuStreamIsCapturing, stream, &status);
+void count_launch(const std::string& family, bool is_captured, int staged) {
   std::lock_guard lock(counts_mutex);
   ++counts[family];
-  counts["captured"] += status != CU_STREAM_CAPTURE_STATUS_NONE;
+  counts["captured"] += is_captured;
+  counts["staged"] += staged;
 }
 
 }  // namespace
 
-Kernel::Kernel(const Family& family, Description description, int device_ordinal)
-    : family_(family),
+Kernel::Kernel(Description description, const Device& device, Variant variant)
+    : family_(find_family(description.family)),
       description_(std::move(description)),
-      device_(device_ordinal),
-      shared_bytes_(description_.number("shared_bytes")) {
-  require(family.needs_hopper ? device_.capability == 90 : device_.capability >= 80, "a ",
-          family.name, " kernel cannot run on device ", device_ordinal, ", which is sm_",
-          device_.capability, ". The program was planned for another GPU: compile it on this one.");
-  require(shared_bytes_ <= device_.shared_bytes, "a ", family.name, " kernel needs ", shared_bytes_,
-          " bytes of shared memory, and device ", device_ordinal, " has ", device_.shared_bytes);
+      device_(device),
+      variant_(variant) {
+  require(family_.needs_hopper ? device_.capability == 90 : device_.capability >= 80, "a ",
+          family_.name, " kernel cannot run on this device, which is sm_", device_.capability,
+          ". The program was planned for another GPU: compile it on this one.");
   UsingDevice current(device_);
   for (load(); (resident_clusters_ = count_resident_clusters()) == 0; load()) shrink_cluster();
 }
 
 void Kernel::load() {
-  cluster_blocks_ = 1;
-  for (const std::string& axis : family_.cluster_axes) {
-    cluster_blocks_ *= std::min(description_.number(axis), kLargestCluster + 1);
-  }
+  cluster_blocks_ = family_.cluster_size ? description_.number(family_.cluster_size) : 1;
   require(cluster_blocks_ >= 1 && cluster_blocks_ <= kLargestCluster, "a cluster must have 1 to ",
           kLargestCluster, " blocks");
 
-  std::string cubin =
-      find_or_compile(description_.source(family_.kernel_template), device_.capability);
+  std::string cubin = find_or_compile(kernel_source(description_, variant_), device_.capability);
+  shared_bytes_ = shared_bytes_of(cubin);
+  require(shared_bytes_ <= device_.shared_bytes, "a ", family_.name, " kernel needs ",
+          shared_bytes_, " bytes of shared memory, and the device has ", device_.shared_bytes);
   CUlibrary library;
   MIRCUDA_CUDA(cuLibraryLoadData, &library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-  MIRCUDA_CUDA(cuLibraryGetKernel, &kernel_, library, description_.entry_point().c_str());
+  MIRCUDA_CUDA(cuLibraryGetKernel, &kernel_, library, entry_point(description_).c_str());
   MIRCUDA_CUDA(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes_,
                kernel_, device_.handle);
   // Left to the first launch, loading could meet a running collective and hang.
@@ -77,13 +74,11 @@ int Kernel::count_resident_clusters() const {
 }
 
 void Kernel::shrink_cluster() {
-  for (const std::string& axis : family_.cluster_axes) {
-    int blocks = description_.number(axis);
-    for (int smaller = blocks - 1; smaller >= 1; --smaller) {
-      if (blocks % smaller == 0) return description_.set_constant(axis, smaller);
-    }
-  }
-  fail("the device cannot schedule one block of a ", family_.name, " kernel");
+  require(cluster_blocks_ > 1, "the device cannot schedule one block of a ", family_.name,
+          " kernel");
+  int smaller = cluster_blocks_ - 1;
+  while (cluster_blocks_ % smaller) --smaller;
+  description_.constants[family_.cluster_size] = std::to_string(smaller);
 }
 
 CUlaunchConfig Kernel::configure(unsigned blocks, CUlaunchAttribute (&attributes)[2]) const {
@@ -97,12 +92,36 @@ CUlaunchConfig Kernel::configure(unsigned blocks, CUlaunchAttribute (&attributes
   return config;
 }
 
-void Kernel::run(CUstream stream, Buffers operands, Buffers results) const {
+void Kernel::run(CUstream stream, Buffers buffers, xla::ffi::ScratchAllocator& scratch) const {
   UsingDevice current(device_);
-  family_.launch(*this, stream, operands, results);
+  std::vector<Slot*> staged = misaligned(buffers);
+  Staging staging(staged, device_, stream, scratch);
+  (staging.copies().count ? copying_variant() : *this).launch(stream, buffers, staging.copies());
+  staging.copy_results_back();
+  count_launch(description_.family, capturing_graph(stream), staged.size());
 }
 
-void Kernel::launch(CUstream stream, long long clusters, void* arguments) const {
+std::vector<Slot*> Kernel::misaligned(Buffers& buffers) const {
+  std::vector<Slot*> slots;
+  for (Slot& slot : buffers.slots()) {
+    int offset = reinterpret_cast<uintptr_t>(slot.data) % 16;
+    if (offset && offset % family_.alignment(description_, slot.name)) slots.push_back(&slot);
+  }
+  return slots;
+}
+
+const Kernel& Kernel::copying_variant() const {
+  std::lock_guard lock(copying_mutex_);
+  if (!copying_) {
+    OutsideCapture outside;
+    copying_ = std::make_unique<Kernel>(description_, device_, Variant::copying);
+  }
+  return *copying_;
+}
+
+void Kernel::launch(CUstream stream, Buffers& buffers, Copies copies) const {
+  auto [clusters, arguments] = family_.prepare(*this, buffers);
+  buffers.require_all_taken();
   require(clusters >= 1 && clusters <= INT_MAX / cluster_blocks_, "a grid of ", clusters,
           " clusters of ", cluster_blocks_, " blocks is outside CUDA's limits");
   CUlaunchAttribute attributes[2];
@@ -113,35 +132,33 @@ void Kernel::launch(CUstream stream, long long clusters, void* arguments) const 
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
   }
-  MIRCUDA_CUDA(cuLaunchKernelEx, &config, function_, &arguments, nullptr);
-  count_launch(description_.family(), stream);
+  // The driver reads only as many parameters as the kernel has, and only as much of each.
+  void* parameters[] = {std::visit([](auto& held) -> void* { return &held; }, arguments), &copies};
+  MIRCUDA_CUDA(cuLaunchKernelEx, &config, function_, parameters, nullptr);
 }
 
 const Kernel& find_kernel(std::string_view text, int device_ordinal) {
-  struct Slot {
+  struct Entry {
     std::mutex mutex;
     std::optional<Kernel> kernel;
   };
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
   };
-  using Slots = std::unordered_map<std::string, Slot, Hash, std::equal_to<>>;
+  using Entries = std::unordered_map<std::string, Entry, Hash, std::equal_to<>>;
   // Never destroyed: XLA's threads may still be running when the process exits.
-  static auto& devices = *new std::map<int, Slots>;
+  static auto& devices = *new std::map<int, Entries>;
   static std::mutex devices_mutex;
 
   std::unique_lock lock(devices_mutex);
-  Slots& slots = devices[device_ordinal];
-  auto found = slots.find(text);
-  Slot& slot = found != slots.end() ? found->second : slots[std::string(text)];
+  Entries& entries = devices[device_ordinal];
+  auto found = entries.find(text);
+  Entry& entry = found != entries.end() ? found->second : entries[std::string(text)];
   lock.unlock();
 
-  std::lock_guard building(slot.mutex);
-  if (!slot.kernel) {
-    Description description(text);
-    slot.kernel.emplace(find_family(description.family()), description, device_ordinal);
-  }
-  return *slot.kernel;
+  std::lock_guard building(entry.mutex);
+  if (!entry.kernel) entry.kernel.emplace(Description(text), Device(device_ordinal));
+  return *entry.kernel;
 }
 
 std::map<std::string, long> launch_counts() {

@@ -12,15 +12,6 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace mircuda;
 
-namespace {
-
-std::string source_of(const std::string& kernel) {
-  Description description(kernel);
-  return description.source(find_family(description.family()).kernel_template);
-}
-
-}  // namespace
-
 NB_MODULE(_ffi, module) {
   module.def("handlers", [] {
     nb::dict stages;
@@ -35,18 +26,31 @@ NB_MODULE(_ffi, module) {
         set_toolchain({nvrtc, advice, include_folders, headers_digest, cache_folder});
       },
       "nvrtc"_a, "advice"_a, "include_folders"_a, "headers_digest"_a, "cache_folder"_a);
-  module.def("compile", [](const std::string& kernel, int capability) {
-    Compilation compiled;
-    {
-      nb::gil_scoped_release unlocked;
-      compiled = compile(source_of(kernel), capability);
-    }
-    return nb::make_tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
+  module.def("upgraded", [](const std::string& kernel) { return Description(kernel).text(); });
+  module.def("alignment", [](const std::string& kernel, const std::string& slot) {
+    Description description(kernel);
+    return find_family(description.family).alignment(description, slot);
+  });
+  module.def(
+      "compile",
+      [](const std::string& kernel, int capability, bool copying) {
+        Compilation compiled;
+        {
+          nb::gil_scoped_release unlocked;
+          Variant variant = copying ? Variant::copying : Variant::plain;
+          compiled = compile(kernel_source(Description(kernel), variant), capability);
+        }
+        const std::string& cubin = compiled.cubin;
+        return nb::make_tuple(nb::bytes(cubin.data(), cubin.size()), compiled.log);
+      },
+      "kernel"_a, "capability"_a, "copying"_a = false);
+  module.def("shared_bytes", [](nb::bytes cubin) {
+    return shared_bytes_of(std::string(cubin.c_str(), cubin.size()));
   });
   module.def(
       "fill_cache",
       [](const std::string& kernel, int capability) {
-        find_or_compile(source_of(kernel), capability);
+        find_or_compile(kernel_source(Description(kernel)), capability);
       },
       nb::call_guard<nb::gil_scoped_release>());
   module.def("compilation_count", compilation_count);

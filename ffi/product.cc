@@ -10,10 +10,11 @@ namespace mircuda {
 namespace {
 
 ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
-                      int k_blocks, Buffers& operands) {
-  Matrices scales = operands.next("f32");
-  bool k_major = description.number(name + "_scales_k_major");
-  int shift = description.number(name + "_scale_rows") == 128 ? 7 : 0;
+                      int k_blocks, Buffers& buffers) {
+  Matrices scales = buffers.operand(name + "_scales", "f32");
+  std::string laid_as = name == "up" ? "b" : name;
+  bool k_major = description.number(laid_as + "_scales_k_major");
+  int shift = description.number(laid_as + "_scale_rows") == 128 ? 7 : 0;
   int rows = k_major ? scales.lines : scales.length,
       blocks = k_major ? scales.length : scales.lines;
   require((rows == 1 || rows == ceil_div(side.rows, 1 << shift)) &&
@@ -48,37 +49,37 @@ HeadStart head_start(const Description& description, const Product& product,
 
 // A gated layer's second weight, which is read as b is.
 void take_up(const Description& description, const Product& product, Box box, Access access,
-             FusedArguments& arguments, Buffers& operands) {
+             FusedArguments& arguments, Buffers& buffers) {
   const Side& b = product.b;
-  Side up{operands.next(description.word("b")), b.k_major, b.rows};
-  bool indexed = description.number("up_indexed");
-  require(up.values.lines == b.values.lines && up.values.length == b.values.length &&
-              (indexed || up.values.count == 1),
+  Side up{buffers.operand("up", description.word("b")), b.k_major, b.rows};
+  require(up.values.lines == b.values.lines && up.values.length == b.values.length,
           "the two weights of a gated layer differ in shape");
+  require(
+      buffers.has("up_index") || up.values.count == 1 || up.values.count == product.result.count,
+      "operand up does not fit the result's shape");
   arguments.up_map = tensor_map(up.values, box, access);
   OperandView& view = arguments.up;
   view.rows = up.rows;
   view.matrices = up.values.count;
   if (description.word("scaling") != "unscaled") {
-    view.scales = take_scales(description, "b", up, arguments.k_blocks, operands);
+    view.scales = take_scales(description, "up", up, arguments.k_blocks, buffers);
     const ScaleView& like = arguments.b.scales;
     require(view.scales.batch_stride == like.batch_stride &&
                 view.scales.row_stride == like.row_stride && view.scales.k_stride == like.k_stride,
             "the scales of a gated layer's two weights differ in shape");
   }
-  if (indexed) view.matrix = static_cast<const int*>(operands.next("s32").data);
+  view.matrix = buffers.optional_number("up_index");
   arguments.up_head_start =
       head_start(description, {product.result, product.a, up}, arguments.a, view);
 }
 
 }  // namespace
 
-Product take_product(const Description& description, Buffers& operands, Buffers& results,
-                     bool b_is_a_stack) {
-  Matrices result = results.next(description.word("result"));
+Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack) {
+  Matrices result = buffers.result("result", description.word("result"));
   auto take_side = [&](const std::string& name, int rows, bool any_count) {
-    Side side{operands.next(description.word(name)), bool(description.number(name + "_k_major")),
-              rows};
+    Side side{buffers.operand(name, description.word(name)),
+              bool(description.number(name + "_k_major")), rows};
     int count = side.values.count;
     require((side.k_major ? side.values.lines : side.values.length) >= rows &&
                 (any_count || count == 1 || count == result.count),
@@ -86,7 +87,7 @@ Product take_product(const Description& description, Buffers& operands, Buffers&
     return side;
   };
   return {result, take_side("a", result.lines, false),
-          take_side("b", result.length, b_is_a_stack || description.number("indexed"))};
+          take_side("b", result.length, b_is_a_stack || buffers.has("b_index"))};
 }
 
 Divisor divisor(unsigned value) {
@@ -114,7 +115,7 @@ Box operand_box(const Side& side, int tile_rows, int sharers) {
 }
 
 int tile_columns(const Description& description) {
-  return description.number("tile_n") / (1 + description.flag("gated"));
+  return description.number("tile_n") / (1 + description.number("gated"));
 }
 
 TensorMap store_map(const Description& description, const Matrices& array) {
@@ -124,7 +125,7 @@ TensorMap store_map(const Description& description, const Matrices& array) {
 }
 
 GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
-                             Box b_box, Access access, bool a_has_scales, Buffers& operands) {
+                             Box b_box, Access access, bool a_has_scales, Buffers& buffers) {
   GemmArguments arguments{};
   const Matrices& b = product.b.values;
   arguments.a_map = tensor_map(product.a.values, a_box, access);
@@ -134,43 +135,49 @@ GemmArguments gemm_arguments(const Description& description, const Product& prod
   auto fill = [&](OperandView& view, const char* name, const Side& side, bool scaled) {
     view.rows = side.rows;
     view.matrices = side.values.count;
-    if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, operands);
+    if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, buffers);
   };
   bool scaled = description.word("scaling") != "unscaled";
   fill(arguments.a, "a", product.a, scaled && a_has_scales);
   fill(arguments.b, "b", product.b, scaled);
-  if (description.number("indexed")) {
-    arguments.b.matrix = static_cast<const int*>(operands.next("s32").data);
-  }
+  arguments.b.matrix = buffers.optional_number("b_index");
   arguments.head_start = head_start(description, product, arguments.a, arguments.b);
   return arguments;
 }
 
 FusedArguments with_layer(const Description& description, const Product& product,
                           const GemmArguments& of_product, Box b_box, Access access,
-                          Buffers& operands, Buffers& results) {
+                          Buffers& buffers) {
   FusedArguments arguments{};
   static_cast<GemmArguments&>(arguments) = of_product;
-  if (!description.flag("fused")) return arguments;
+  if (!description.number("fused")) return arguments;
   const Matrices& result = product.result;
-  require(result.count == 1, "a fused layer has no batch");
-  auto take = [&](Buffers& buffers, const char* kind, int lines) {
-    Matrices array = buffers.next(description.word(kind));
-    require(array.count == 1 && array.lines == lines && array.length == result.length,
-            "a fused layer's ", kind, " does not fit its product");
+  require(result.count == 1 || description.number("batched"), "this fused layer has no batch");
+  auto like_result = [&](const char* name, const Matrices& array) {
+    require(
+        array.count == result.count && array.lines == result.lines && array.length == result.length,
+        "a fused layer's ", name, " does not fit its result");
     return array;
   };
   bool gated = description.number("gated");
-  if (gated) take_up(description, product, b_box, access, arguments, operands);
-  if (description.word("bias") != "none") arguments.bias = take(operands, "bias", 1).data;
-  if (description.word("residual") != "none") {
-    arguments.residual = take(operands, "residual", result.lines).data;
+  if (gated) take_up(description, product, b_box, access, arguments, buffers);
+  if (const std::string& type = description.word("bias"); type != "none") {
+    Matrices bias = buffers.operand("bias", type);
+    require((bias.count == 1 || bias.count == result.count) && bias.lines == 1 &&
+                bias.length == result.length,
+            "a fused layer's bias does not fit its result");
+    arguments.bias = bias.data;
+    arguments.bias_stride = bias.count == 1 ? 0 : bias.length;
   }
+  if (const std::string& type = description.word("residual"); type != "none") {
+    arguments.residual = like_result("residual", buffers.operand("residual", type)).data;
+  }
+  bool stores_by_tma = description.family != "few_rows" && description.number("aligned_result");
   for (int i = 0; description.number("keeps_products") && i <= gated; ++i) {
-    Matrices kept = take(results, "result", result.lines);
+    const char* name = i == 0 ? "product" : "up_product";
+    Matrices kept = like_result(name, buffers.result(name, description.word("result")));
     arguments.products[i] = kept.data;
-    if (description.flag("aligned_result"))
-      arguments.product_maps[i] = store_map(description, kept);
+    if (stores_by_tma) arguments.product_maps[i] = store_map(description, kept);
   }
   return arguments;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "buffers.h"
-#include "description.h"
 
 namespace mircuda {
 
@@ -26,8 +25,7 @@ struct Product {
   int depth() const { return std::min(a.depth(), b.depth()); }
 };
 
-Product take_product(const Description& description, Buffers& operands, Buffers& results,
-                     bool b_is_a_stack = false);
+Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack = false);
 
 Divisor divisor(unsigned value);
 
@@ -44,11 +42,11 @@ TensorMap store_map(const Description& description, const Matrices& array);
 
 // Everything but the tile order and the result's map.
 GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
-                             Box b_box, Access access, bool a_has_scales, Buffers& operands);
+                             Box b_box, Access access, bool a_has_scales, Buffers& buffers);
 
 // Adds what a fused layer has. Any other kernel reads only the product's own arguments.
 FusedArguments with_layer(const Description& description, const Product& product,
                           const GemmArguments& of_product, Box b_box, Access access,
-                          Buffers& operands, Buffers& results);
+                          Buffers& buffers);
 
 }  // namespace mircuda

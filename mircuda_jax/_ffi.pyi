@@ -8,8 +8,17 @@ def set_toolchain(
 ) -> None:
     """Says where NVRTC ("" for nowhere), the headers and the disk cache are."""
 
-def compile(kernel: str, capability: int) -> tuple[bytes, str]:
-    """Compiles without the cache; returns the cubin and the compiler's log."""
+def upgraded(kernel: str) -> str:
+    """A description of any released format, in the current one."""
+
+def alignment(kernel: str, slot: str) -> int:
+    """A buffer is staged through a copy unless it starts on a multiple of so many bytes."""
+
+def compile(kernel: str, capability: int, copying: bool = False) -> tuple[bytes, str]:
+    """The cubin and the compiler's log, without the cache. See ffi/staging.h for `copying`."""
+
+def shared_bytes(cubin: bytes) -> int:
+    """The shared memory that a kernel from `compile` asks for."""
 
 def fill_cache(kernel: str, capability: int) -> None:
     """Compiles into the disk cache, unless the kernel is there."""
@@ -18,4 +27,4 @@ def compilation_count() -> int:
     """How many times this process has run NVRTC."""
 
 def launch_counts() -> dict[str, int]:
-    """This process's launches by family, and under "captured" those into a CUDA graph."""
+    """This process's launches by family, those "captured" in a graph, and the buffers "staged"."""

@@ -36,6 +36,19 @@ __forceinline__ void load_vector(const void* source, Word* words, bool is_inside
       : "memory");
 }
 
+// The bias and the residual of one entry of the batch.
+template <class Config>
+__forceinline__ const Bits<Config::bias>* bias_in(const FusedArguments& layer, int batch) {
+  const auto* bias = static_cast<const Bits<Config::bias>*>(layer.bias);
+  return Config::batched ? bias + 1ll * batch * layer.bias_stride : bias;
+}
+
+template <class Config>
+__forceinline__ const Bits<Config::residual>* residual_in(const FusedArguments& layer, int batch) {
+  const auto* residual = static_cast<const Bits<Config::residual>*>(layer.residual);
+  return Config::batched ? residual + 1ll * batch * layer.a.rows * layer.b.rows : residual;
+}
+
 // An element of the bias or the residual, which a layer may lack.
 template <Type T>
 __forceinline__ float addend(const Word* words, int index = 0) {

@@ -108,7 +108,7 @@ struct GemmArguments {
   Split split;
 };
 
-// A fused layer has no batch. Whatever its description does not ask for is unset.
+// Whatever a fused layer's description does not ask for is unset.
 struct FusedArguments : GemmArguments {
   TensorMap up_map;  // a gated layer's second weight, which is shaped and laid as b is
   TensorMap product_maps[2];
@@ -117,6 +117,7 @@ struct FusedArguments : GemmArguments {
   void* products[2];
   const void* bias;
   const void* residual;
+  int bias_stride;  // from one entry of the batch to the next
 };
 
 struct PortableArguments {
@@ -151,6 +152,31 @@ struct QuantizeArguments {
   int transposed_length;  // `rows`, unless groups are padded
   const Span* tiles;      // the rows of each tile, if they follow groups
   const int* sizes;       // if set, a matrix whose size is not positive is left out
+  bool releases_early;    // see `release_next_kernel`
+};
+
+// What a kernel copies before it starts; see copying.cuh.
+constexpr int kMostCopies = 6;
+constexpr int kCopyChunkBytes = 8192;
+
+struct Copy {
+  const void* source;
+  void* target;  // aligned, and padded, to 16 bytes
+  long long bytes;
+  unsigned long long first_chunk;
+};
+
+struct CopyProgress {
+  unsigned long long taken;  // chunks
+  unsigned long long copied;
+  unsigned long long blocks_past;
+};
+
+struct Copies {
+  Copy each[kMostCopies];
+  int count;
+  unsigned long long chunks;
+  CopyProgress* progress;
 };
 
 }  // namespace mircuda

@@ -72,7 +72,6 @@ struct FewRows {
       return slots[((piece / kSplit * kSplit + sender) * kWeights + weight) * 32 + lane_index()];
     }
   };
-  static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
 
   static __forceinline__ int rank() { return blockIdx.x % kSplit; }
 
@@ -141,7 +140,7 @@ struct FewRows {
     if constexpr (Config::gated) {
       if (weight_index()) {
         weight.scales.data = arguments.up.scales.data;
-        own.a_matrix = up_matrix<Config>(arguments);
+        own.a_matrix = up_matrix<Config>(arguments, tile.batch);
         own.a_row -= WeightPart<Config>::kRows;  // which `accumulator_row` adds again
       }
     }
@@ -170,7 +169,7 @@ struct FewRows {
 
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage,
                                             const Tile& tile, Stages& ring) {
-    int up = up_matrix<Config>(arguments);
+    int up = up_matrix<Config>(arguments, tile.batch);
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
       ring.wait_until_empty();

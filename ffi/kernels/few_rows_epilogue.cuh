@@ -41,7 +41,8 @@ struct FewRowsEpilogue {
     if constexpr (Config::bias != none) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        biases[i] = load_bits<Config::bias>(arguments.bias, min(column(i * 2), n - 1));
+        biases[i] = load_bits<Config::bias>(bias_in<Config>(arguments, tile.batch),
+                                            min(column(i * 2), n - 1));
       }
     }
     if constexpr (kFetchesEarly) fetch_residuals(0);
@@ -59,7 +60,8 @@ struct FewRowsEpilogue {
       for (int i = 0; i < kGroup * 4; ++i) {
         long long at =
             1ll * min(token(first + i / 4, i % 4), m - 1) * n + min(column(i % 4), n - 1);
-        residuals[i / 4][i % 4] = load_bits<Config::residual>(arguments.residual, at);
+        residuals[i / 4][i % 4] =
+            load_bits<Config::residual>(residual_in<Config>(arguments, tile.batch), at);
       }
     }
   }

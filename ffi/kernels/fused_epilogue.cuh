@@ -53,7 +53,7 @@ struct FusedEpilogue
       int m = layer.a.rows, n = layer.b.rows;
       constexpr int kLine = 128 / size_of(kResidual);
       int row = min(tile.a_row + threadIdx.x / 2, m - 1);
-      const auto* start = static_cast<const Bits<kResidual>*>(layer.residual) + 1ll * row * n;
+      const auto* start = residual_in<Config>(layer, tile.batch) + 1ll * row * n;
 #pragma unroll
       for (int column = 0; column < Columns; column += 2 * kLine) {
         int wanted = min(column + lane_index() % 2 * kLine, Columns - 1);
@@ -76,7 +76,8 @@ struct FusedEpilogue
       if (!kReadsLines && chunk + 1 < kChunks) load_residuals(tile, chunk + 1);
       const float* product = sum + column / 2;
       const float* up = product + Config::gated * Columns / 2;
-      Corner at{tile.b_row + column, tile.a_row + warp_index() * 16, 0};
+      Corner at{tile.b_row + column, tile.a_row + warp_index() * 16,
+                Config::batched ? tile.batch : 0};
       if constexpr (Config::keeps_products) {
 #pragma unroll
         for (int i = 0; i <= Config::gated; ++i) {
@@ -104,7 +105,7 @@ struct FusedEpilogue
 #pragma unroll
       for (int i = 0; i < Columns / 32; ++i) {
         int column = min(tile.b_row + i * 32 + lane_index(), layer.b.rows - 1);
-        biases[i] = load_bits<kBias>(layer.bias, column);
+        biases[i] = load_bits<kBias>(bias_in<Config>(layer, tile.batch), column);
       }
     }
   }
@@ -149,8 +150,7 @@ struct FusedEpilogue
 #pragma unroll
       for (int i = 0; i < kAcross / 2; ++i) {
         int row = min(tile.a_row + warp_index() * 16 + (i * 32 + lane_index()) / kAcross, m - 1);
-        const auto* start =
-            static_cast<const Bits<kResidual>*>(layer.residual) + (1ll * row * n + first);
+        const auto* start = residual_in<Config>(layer, tile.batch) + (1ll * row * n + first);
         load_vector(start + column, words + i * 4, column < n - first);
       }
     } else if constexpr (kResidual != none) {
@@ -158,8 +158,7 @@ struct FusedEpilogue
 #pragma unroll
       for (int pair = 0; pair < kChunkValues / 2; ++pair) {
         int row = min(tile.a_row + accumulator_row() + pair % 2 * 8, m - 1);
-        const auto* start =
-            static_cast<const Bits<kResidual>*>(layer.residual) + (1ll * row * n + first);
+        const auto* start = residual_in<Config>(layer, tile.batch) + (1ll * row * n + first);
         int offset = column + pair / 2 * 8;
         auto element = [&](int i) { return load_bits<kResidual>(start, i, i < n - first); };
         if constexpr (kResidual == f32) {

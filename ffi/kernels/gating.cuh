@@ -18,9 +18,9 @@ __forceinline__ WeightPart<Config>& weight_part(Whole& tile, int index) {
 
 // Which matrix of its stack the up projection is.
 template <class Config>
-__forceinline__ int up_matrix(const ArgumentsFor<Config>& arguments) {
+__forceinline__ int up_matrix(const ArgumentsFor<Config>& arguments, int batch) {
   if constexpr (Config::gated) {
-    return matrix_of(arguments.up, 0);
+    return matrix_of(arguments.up, Config::batched ? batch : 0);
   } else {
     return 0;
   }
@@ -34,12 +34,14 @@ __forceinline__ void prefetch_weights(const ArgumentsFor<Config>& arguments, int
   prefetch_first_blocks<Part, Threads>(arguments.head_start, matrix, row, tile.k_begin, tile.k_end);
   if constexpr (Config::gated) {
     prefetch_small_arrays(arguments.up_head_start);
-    prefetch_first_blocks<Part, Threads>(arguments.up_head_start, 0, row, tile.k_begin, tile.k_end);
+    int up = Config::batched ? min(tile.batch, arguments.up.matrices - 1) : 0;
+    prefetch_first_blocks<Part, Threads>(arguments.up_head_start, up, row, tile.k_begin,
+                                         tile.k_end);
   }
 }
 
 // The second half of the quads streams the up projection's scales, which lie as the gate's do.
-template <int Columns, RowScales Route>
+template <int Columns, RowScales Route, bool Batched>
 struct GatedBlockScaled : BlockScaled<Columns, Route, 2> {
   using Base = BlockScaled<Columns, Route, 2>;
   static constexpr int kHalf = Base::kRuns / 2;
@@ -54,7 +56,8 @@ struct GatedBlockScaled : BlockScaled<Columns, Route, 2> {
   __forceinline__ void start(const Tile& tile) {
     Base::Rows::start(tile);
     int row = tile.b_row + lane_index() / 4 % kHalf * Base::kRun;
-    this->runs.offset = scale_offset(this->b, is_up() ? matrix_of(up, 0) : tile.b_matrix, row);
+    this->runs.offset = scale_offset(
+        this->b, is_up() ? matrix_of(up, Batched ? tile.batch : 0) : tile.b_matrix, row);
     fetch_runs(tile.k_begin, tile);
   }
 

@@ -29,7 +29,6 @@ struct QueuedScheduler {
   Ring<kSlots> ring{queue.barriers};
 
   static __forceinline__ int cluster_row() { return blockIdx.x % ClusterM; }
-  static __forceinline__ int cluster_column() { return 0; }
 
   __forceinline__ bool next(Tile& tile) {
     ring.wait_until_full();
@@ -163,7 +162,7 @@ struct DepthGroupScheduler : QueuedScheduler<ClusterM> {
 
   __forceinline__ void plan() {
     GroupScan scan{arguments.groups};
-    DenseScheduler<TileM, TileN, ClusterM, 1> order{arguments};
+    DenseScheduler<TileM, TileN, ClusterM> order{arguments};
     for (Tile tile; order.next(tile);) {
       while (tile.batch >= scan.first + 32) scan.advance([](int n) { return ceil_div(n, 128); });
       Group group = scan.group(tile.batch - scan.first);

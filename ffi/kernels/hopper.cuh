@@ -2,8 +2,8 @@
 //
 // A block has tile_m / 64 warpgroups that multiply, then one that loads: its first warp drives TMA
 // and its second copies the column scales that TMA cannot. In a ragged product its third finds the
-// tiles and its fourth zeroes unused rows. Blocks that are neighbours in a cluster share their
-// operand tiles by multicast.
+// tiles and its fourth zeroes unused rows. The blocks of a cluster lie in one column of tiles, and
+// share b's by multicast.
 #pragma once
 
 #include "fused_epilogue.cuh"
@@ -19,20 +19,21 @@ using EpilogueFor = Choose<
     StoreEpilogue<Config::result, Columns, Config::store_buffers, Config::aligned_result, Ragged>>;
 
 template <class Config,
-          class Scheduler = DenseScheduler<Config::tile_m, WeightPart<Config>::kRows,
-                                           Config::cluster_m, Config::cluster_n>,
+          class Scheduler =
+              DenseScheduler<Config::tile_m, WeightPart<Config>::kRows, Config::cluster_m>,
           class Epilogue = EpilogueFor<Config, Scheduler::kRagged>>
 struct Hopper {
   static constexpr bool kHasGatedRuns = Config::gated && Config::scaling == block_scaled;
 
   using Arguments = ArgumentsFor<Config>;
-  using Scaling = Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n, kRowScalesOf<Config>>,
-                         ScalingFor<Config::scaling, Config::tile_n, kRowScalesOf<Config>>>;
+  using Scaling =
+      Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n, kRowScalesOf<Config>, Config::batched>,
+             ScalingFor<Config::scaling, Config::tile_n, kRowScalesOf<Config>>>;
   using ATile = OperandTile<Config::a, Config::tile_m, Config::a_k_major>;
   using BTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
 
   static constexpr int kStages = Config::stages;
-  static constexpr int kBlocks = Config::cluster_m * Config::cluster_n;
+  static constexpr int kBlocks = Config::cluster_m;
   static constexpr int kGroups = Config::tile_m / 64;
   static constexpr int kMultiplyingWarps = kGroups * 4;
   static constexpr int kThreads = (kGroups + 1) * 128;
@@ -63,7 +64,6 @@ struct Hopper {
     Barriers<kStages> barriers;
     [[no_unique_address]] typename Scheduler::Storage scheduler;
   };
-  static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
 
   static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
@@ -135,14 +135,12 @@ struct Hopper {
   }
 
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage) {
-    // A block's rank is row + column * cluster_m. A's tile serves its row, and B's its column.
-    int row = Scheduler::cluster_row(), column = Scheduler::cluster_column();
-    int column_blocks = ((1 << Config::cluster_m) - 1) << column * Config::cluster_m;
-    int row_blocks = ((1 << kBlocks) - 1) / ((1 << Config::cluster_m) - 1) << row;
+    int row = Scheduler::cluster_row(), column_blocks = (1 << kBlocks) - 1;
     Stages ring{storage.barriers};
     Scheduler tiles = scheduler(arguments, storage, Readers::thread);
-    int up = up_matrix<Config>(arguments);
+    int up = up_matrix<Config>(arguments, 0);
     for (Tile tile; tiles.next(tile);) {
+      if constexpr (Config::batched) up = up_matrix<Config>(arguments, tile.batch);
       BulkScales<Config::tile_m> a_scales{arguments.a, tile.a_matrix, tile.a_row};
       BulkScales<Config::tile_n> b_scales{arguments.b, tile.b_matrix, tile.b_row};
       int bytes = arguments.a_bytes + sizeof(BTile);
@@ -161,9 +159,9 @@ struct Hopper {
           a_scales.load(scales + Loop::kFirstRowScale, k, ring.full());
           if constexpr (Scaling::kStaged) b_scales.load(scales, k, ring.full());
         }
-        storage.a[ring.stage].template load_share<Config::cluster_n>(
+        storage.a[ring.stage].template load_share<1>(
             arguments.a_map, corner<ATile>(tile, tile.a_row, k, tile.a_matrix), ring.full(),
-            Reuse::likely, column, row_blocks);
+            Reuse::likely);
         WeightPart<Config>& b = weight_part<Config>(storage.b[ring.stage], 0);
         Corner at = corner<BTile>(tile, tile.b_row, k, tile.b_matrix);
         if (Config::cluster_m == 1 || tile.shares_b) {
@@ -191,7 +189,8 @@ struct Hopper {
     Scheduler tiles = scheduler(arguments, storage);
     for (Tile tile; tiles.next(tile);) {
       if constexpr (Config::gated) {
-        stage_column_scales<Scaling, true>(storage.scales, arguments.b, tile, ring, &arguments.up);
+        stage_column_scales<Scaling, true>(storage.scales, arguments.b, tile, ring, &arguments.up,
+                                           Config::batched ? tile.batch : 0);
       } else {
         stage_column_scales<Scaling>(storage.scales, arguments.b, tile, ring);
       }

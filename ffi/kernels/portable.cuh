@@ -61,7 +61,6 @@ struct Portable {
 
   static constexpr int kThreads = Gemm::kThreadCount;
   static constexpr int kMinBlocks = 1;
-  static_assert(sizeof(Storage) <= Config::shared_bytes, "the planner's figure is too small");
 
   static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
     int m = arguments.m, n = arguments.n;

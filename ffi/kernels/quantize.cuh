@@ -56,7 +56,6 @@ struct Quantize {
     Divider dividers[2][128 + 16];
     Word warp_maxima[8];
   };
-  static_assert(sizeof(Storage) == Config::shared_bytes, "the planner's figure differs");
 
   using Patch = Word[8][kWords];
 
@@ -66,6 +65,7 @@ struct Quantize {
   static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
     wait_for_previous_kernel();
+    if (arguments.releases_early) release_next_kernel();
     Place place = Tiles::find(arguments);
     if (Tiles::kGrouped ? place.row >= place.row_end
                         : arguments.sizes && arguments.sizes[place.matrix] <= 0) {

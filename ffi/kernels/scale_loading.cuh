@@ -31,12 +31,12 @@ struct BulkScales {
 template <class Scaling, bool Gated = false, int Columns, class Ring>
 __forceinline__ void stage_column_scales(float (*staged)[Columns], const OperandView& b,
                                          const Tile& tile, Ring& ring,
-                                         const OperandView* up = nullptr) {
+                                         const OperandView* up = nullptr, int batch = 0) {
   constexpr int kPart = Columns / (1 + Gated);
   // The offsets below are for b's matrix, and the two weights' scales lie alike.
   const float* up_scales = nullptr;
   if constexpr (Gated) {
-    up_scales = up->scales.data + (matrix_of(*up, 0) - tile.b_matrix) * b.scales.batch_stride;
+    up_scales = up->scales.data + (matrix_of(*up, batch) - tile.b_matrix) * b.scales.batch_stride;
   }
   auto copy_all = [&]<int Width>() {
     constexpr int kCopies = ceil_div(kPart, 32 * Width);

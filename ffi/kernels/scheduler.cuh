@@ -15,23 +15,22 @@ struct Tile {
   int k_begin;
   int k_end;
   int a_end;      // where the rows that it stores end
-  bool shares_b;  // with the other blocks in its column of the cluster
+  bool shares_b;  // with the other blocks of its cluster
   Span tokens;    // the contraction, if a group is read in place
 };
 
 // Whether a whole warp follows a scheduler, or one thread.
 enum class Readers { warp, thread };
 
-// Each cluster takes every n-th group of ClusterM x ClusterN tiles. Groups are ordered in bands, so
-// that those in flight form a near-square patch of the result and find their operands in L2. Odd
-// bands run backwards, to start on the columns that the last band left there.
+// Each cluster takes every n-th group of ClusterM tiles, one below another. Groups are ordered in
+// bands, so that those in flight form a near-square patch of the result and find their operands in
+// L2. Odd bands run backwards, to start on the columns that the last band left there.
 //
 // Every warp of a block runs a scheduler of its own, and they agree without talking. TMA is slow to
 // fill rows past an edge with zeros, so a tile that would overhang moves back. It then overlaps its
 // neighbour, and both store the same bits.
-template <int TileM, int TileN, int ClusterM, int ClusterN>
+template <int TileM, int TileN, int ClusterM>
 struct DenseScheduler {
-  static constexpr int kBlocks = ClusterM * ClusterN;
   static constexpr bool kRagged = false;     // a tile's rows may end before the result's
   static constexpr bool kEmptySums = false;  // a tile may have no K
   static constexpr bool kWindows = false;    // operands are read through windows of tokens
@@ -39,19 +38,18 @@ struct DenseScheduler {
   struct Storage {};
 
   const GemmArguments& arguments;
-  int index = blockIdx.x / kBlocks;
+  int index = blockIdx.x / ClusterM;
 
   explicit __forceinline__ DenseScheduler(const GemmArguments& arguments) : arguments(arguments) {}
   __forceinline__ DenseScheduler(const GemmArguments& arguments, Storage&, Readers)
       : arguments(arguments) {}
 
-  static __forceinline__ int cluster_row() { return blockIdx.x % kBlocks % ClusterM; }
-  static __forceinline__ int cluster_column() { return blockIdx.x % kBlocks / ClusterM; }
+  static __forceinline__ int cluster_row() { return blockIdx.x % ClusterM; }
 
   __forceinline__ bool next(Tile& tile) {
     if (index >= arguments.order.tiles) return false;
     tile = tile_at(index);
-    index += gridDim.x / kBlocks;
+    index += gridDim.x / ClusterM;
     return true;
   }
 
@@ -69,7 +67,7 @@ struct DenseScheduler {
             matrix_of(arguments.a, batch),
             matrix_of(arguments.b, batch),
             min((row * ClusterM + cluster_row()) * TileM, order.last_row),
-            min((column * ClusterN + cluster_column()) * TileN, order.last_column),
+            min(column * TileN, order.last_column),
             0,
             arguments.k_blocks,
             arguments.a.rows,

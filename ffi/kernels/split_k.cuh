@@ -15,8 +15,8 @@ namespace mircuda {
 
 // Piece p of the wave's tile t has the number p * tiles + t.
 template <int TileM, int TileN, int ClusterM>
-struct SplitScheduler : DenseScheduler<TileM, TileN, ClusterM, 1> {
-  using Base = DenseScheduler<TileM, TileN, ClusterM, 1>;
+struct SplitScheduler : DenseScheduler<TileM, TileN, ClusterM> {
+  using Base = DenseScheduler<TileM, TileN, ClusterM>;
   using Base::arguments;
   using Base::Base;
 
@@ -56,7 +56,7 @@ struct SplitEpilogue : EpilogueFor<Config, false> {
   using Store = EpilogueFor<Config, false>;
   using Store::arguments;
   using Sum = float[Config::tile_n / 2];
-  static_assert(!Config::fused && Config::result != s32 && Config::cluster_n == 1);
+  static_assert(!Config::fused && Config::result != s32);
 
   // The workspace starts dirty, and clearing it would cost a kernel. So a flag is two signalling
   // NaNs, which no arithmetic gives, and whoever has read one lowers it again.

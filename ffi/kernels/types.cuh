@@ -29,17 +29,6 @@ struct Choice<false, Then, Else> {
 template <bool Condition, class Then, class Else>
 using Choose = typename Choice<Condition, Then, Else>::Result;
 
-// The constants that a description may leave out. That of a fused layer also adds `tail`.
-struct DefaultConfig {
-  static constexpr bool bulk_scales = false;
-  static constexpr bool boxed_scales = false;
-  static constexpr bool fused = false;
-  static constexpr bool gated = false;
-  static constexpr bool keeps_products = false;
-  static constexpr Type bias = none;
-  static constexpr Type residual = none;
-};
-
 template <class Config>
 using ArgumentsFor = Choose<Config::fused, FusedArguments, GemmArguments>;
 
@@ -96,10 +85,17 @@ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // Programmatic dependent launch starts a kernel before the previous one has finished. Every thread
-// calls this before its first access to global memory; it also lets the next kernel start early.
+// calls this before its first access to global memory.
 __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start before this one has written anything. XLA's kernels may read their
+// operands before they wait, so this is only for results that none but ours read.
+__forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

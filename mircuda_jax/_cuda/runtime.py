@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -10,6 +10,7 @@ from cuda import pathfinder
 
 from mircuda_jax import _ffi
 from mircuda_jax._jax.versions import has_cuda_plugin
+from mircuda_jax._planning.plans import Fields, describe
 
 FAMILIES = ("hopper", "split_k", "few_rows", "ragged", "portable", "quantize", "quantize_groups")
 
@@ -30,6 +31,20 @@ def call(
     """Emits the custom call that runs the described kernel."""
     family = description.split()[1]
     return jax.ffi.ffi_call(target(family), list(results))(*operands, kernel=description)
+
+
+def call_kernel(
+    family: str,
+    constants: Fields,
+    settings: Fields,
+    operands: Mapping[str, jax.Array],
+    results: Mapping[str, jax.ShapeDtypeStruct],
+) -> dict[str, jax.Array]:
+    """Emits the custom call that runs a kernel. ffi/description.h names the buffers' slots."""
+    slots = {"operands": ",".join(operands), "results": ",".join(results)}
+    kernel = describe(family, constants, {**settings, **slots}, "v2")
+    run = jax.ffi.ffi_call(target(family), list(results.values()))
+    return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
 
 
 def cache_folder() -> Path:

@@ -114,7 +114,7 @@ def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
 
 
 def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) -> float:
-    tiles = plan.tiles(problem) * plan.cluster_m * plan.cluster_n
+    tiles = plan.tiles(problem) * plan.cluster_m
     moved = _dram_bytes(problem)
     return hopper_tiles(problem, plan, device, tiles, problem.k_blocks, moved, rates=rates)
 
@@ -130,7 +130,7 @@ def hopper_tiles(
     rates: Rates = _H100,
 ) -> float:
     """The time for `tiles` tiles of `blocks` blocks each. A cluster usually `shares` its loads."""
-    cluster = plan.cluster_m * plan.cluster_n
+    cluster = plan.cluster_m
     waves = ceil_div(tiles, device.multiprocessors // cluster * cluster)
     block = _block(problem, plan, shares, rates)
     ending = _ending(problem, plan, rates)
@@ -153,7 +153,7 @@ def _served(plan: HopperPlan, a_mb: float, b_mb: float, waves: int, rates: Rates
     Clusters get what L2's bandwidth allows. Lone multiprocessors get up to twice that, as if their
     equal requests were merged, until they drift out of step.
     """
-    if plan.cluster_m * plan.cluster_n > 1:
+    if plan.cluster_m > 1:
         return a_mb + b_mb
     in_step = 1 - rates.drift * (waves > 1)
     return a_mb + b_mb - in_step * (a_mb * rates.merged_a + b_mb)
@@ -165,7 +165,7 @@ def _area(plan: HopperPlan | FewRowsPlan) -> float:
 
 def _fetched(plan: HopperPlan, shares: bool) -> tuple[float, float]:
     """How many rows of each operand a block asks L2 for."""
-    return plan.tile_m / plan.cluster_n, plan.tile_n / (plan.cluster_m if shares else 1)
+    return plan.tile_m, plan.tile_n / (plan.cluster_m if shares else 1)
 
 
 def _streams_scales(problem: Problem, plan: HopperPlan) -> bool:

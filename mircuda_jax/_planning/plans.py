@@ -1,14 +1,12 @@
 """Problems, the plans that solve them, and the constants that a plan compiles into its kernel.
 
-A plan computes its kernel's shared memory and the kernel asserts the figure, so the layouts here
-follow the `Storage` structs in ffi/kernels/.
+Kernels size their own shared memory. A plan estimates it to choose its stages, so the layouts here
+follow the `Storage` structs in ffi/kernels/, and a test checks that the two agree.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, Literal
-
-FORMAT_VERSION = "v1"
 
 # Element types as the kernels name them. On tensor cores, f32 is multiplied as tf32.
 Type = Literal["bf16", "f16", "f32", "e4m3", "e5m2", "s8", "s32"]
@@ -55,14 +53,21 @@ class Fusion:
     bias: Type | None = None
     residual: Type | None = None
     keeps_products: bool = False
+    batched: bool = False
 
     def constants(self) -> Fields:
         return {
             "fused": True,
-            **_fields(self, "steps gated keeps_products"),
+            **_fields(self, "steps gated keeps_products batched"),
             "bias": self.bias or "none",
             "residual": self.residual or "none",
         }
+
+
+_UNFUSED: Fields = {
+    **dict.fromkeys(["fused", "gated", "keeps_products", "batched"], False),
+    **dict.fromkeys(["bias", "residual"], "none"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +135,7 @@ class Problem:
             "b": self.b.type,
             "b_k_major": self.b.k_major,
             "result": self.result,
-            **(self.fusion.constants() if self.fusion else {}),
+            **(self.fusion.constants() if self.fusion else _UNFUSED),
         }
 
 
@@ -153,7 +158,6 @@ class HopperPlan:
     tile_n: int
     stages: int
     cluster_m: int = 1
-    cluster_n: int = 1
     store_buffers: int = 2
     band: int = 8
     head_start: int = 0
@@ -163,7 +167,7 @@ class HopperPlan:
     def tiles(self, problem: Problem) -> int:
         """How many there are for clusters to take, each with a tile for every block."""
         rows = ceil_div(problem.m, self.tile_m * self.cluster_m)
-        return problem.batch * rows * ceil_div(problem.weight_rows, self.tile_n * self.cluster_n)
+        return problem.batch * rows * ceil_div(problem.weight_rows, self.tile_n)
 
     def shared_bytes(self, problem: Problem) -> int:
         return round_up(self.unrounded_bytes(problem), 1024)
@@ -180,7 +184,7 @@ class HopperPlan:
 
     def constants(self, problem: Problem) -> Fields:
         return {
-            **_fields(self, "tile_m tile_n stages cluster_m cluster_n store_buffers"),
+            **_fields(self, "tile_m tile_n stages cluster_m store_buffers"),
             **_fields(self, "bulk_scales boxed_scales"),
             "scaling": problem.scaling,
             "aligned_result": problem.aligned_result,
@@ -191,8 +195,7 @@ class HopperPlan:
 
     def __str__(self) -> str:
         return (
-            f"hopper {self.tile_m}x{self.tile_n}, {self.stages} stages,"
-            f" cluster {self.cluster_m}x{self.cluster_n}"
+            f"hopper {self.tile_m}x{self.tile_n}, {self.stages} stages, cluster {self.cluster_m}x1"
         )
 
 
@@ -333,14 +336,15 @@ QUANTIZE_SHARED_BYTES = 2 * 16 * 132 * 4 + 2 * 144 * 16 + 32
 
 def product_constants(problem: Problem, plan: Plan) -> Fields:
     """All that is compiled into a product's kernel. No size is, so new shapes compile nothing."""
-    shared = {"shared_bytes": plan.shared_bytes(problem)}
-    return {**problem.constants(), **plan.constants(problem), **shared}
+    return {**problem.constants(), **plan.constants(problem)}
 
 
-def describe(family: str, constants: Fields, settings: Fields) -> str:
+def describe(family: str, constants: Fields, settings: Fields, version: str = "v1") -> str:
     """The text from which the runtime builds and launches a kernel; see ffi/description.h."""
+    if version == "v1" and "cluster_m" in constants:
+        constants = {**constants, "cluster_n": 1}
 
     def words(fields: Fields) -> list[str]:
         return [f"{name}={value}".lower() for name, value in sorted(fields.items())]
 
-    return " ".join([FORMAT_VERSION, family, *words(constants), ";", *words(settings)])
+    return " ".join([version, family, *words(constants), ";", *words(settings)])

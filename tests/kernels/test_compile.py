@@ -152,7 +152,7 @@ def assert_runs_on_wgmma(kernel, instructions):
     constants = fields(kernel)
     assert {WGMMA[constants["b"]], "UTMALDG"} <= opcodes(instructions), kernel
     if kernel.split()[1] in ("hopper", "split_k", "ragged"):
-        is_cluster = (constants["cluster_m"], constants["cluster_n"]) != ("1", "1")
+        is_cluster = constants["cluster_m"] != "1"
         loads = [name for name in instructions if name.startswith("UTMALDG")]
         assert any("MULTICAST" in name for name in loads) == is_cluster, kernel
 
@@ -189,10 +189,10 @@ def test_wide_and_unaligned_results(assemble, kind, result, n):
     assert_runs_on_wgmma(kernel, assemble(kernel))
 
 
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2)], ids=str)
+@pytest.mark.parametrize("cluster", [1, 2])
 def test_clusters_multicast(assemble, cluster):
-    kernel = product("bf16_nn", plan=HopperPlan(128, 128, 4, *cluster))
-    assert (int(fields(kernel)["cluster_m"]), int(fields(kernel)["cluster_n"])) == cluster
+    kernel = product("bf16_nn", plan=HopperPlan(128, 128, 4, cluster))
+    assert int(fields(kernel)["cluster_m"]) == cluster
     assert_runs_on_wgmma(kernel, assemble(kernel))
 
 

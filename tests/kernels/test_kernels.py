@@ -211,17 +211,17 @@ def test_any_number_of_multiprocessors(rng, max_sms):
 
 
 @pytest.mark.parametrize("kind", ["nn", "tn", "column"])
-@pytest.mark.parametrize("cluster", [(1, 2), (2, 2), (4, 2)])
+@pytest.mark.parametrize("cluster", [4, 8])
 def test_other_clusters(rng, kind, cluster):
     _, function, arguments, expected = case(kind, rng, 840, 680, 1168)
-    plan = HopperPlan(128, 128, 4, *cluster)
+    plan = HopperPlan(128, 128, 4, cluster)
     assert_rows_close(run(plan, function, *arguments), expected)
 
 
 @pytest.mark.parametrize(
     ("plan", "message"),
     [
-        (HopperPlan(128, 128, 4, cluster_m=4, cluster_n=4), "1 to 8 blocks"),
+        (HopperPlan(128, 128, 4, cluster_m=16), "1 to 8 blocks"),
         (HopperPlan(128, 256, 8), "bytes of shared memory"),
         (HopperPlan(128, 72, 4), "NVRTC_ERROR_COMPILATION"),
         (FewRowsPlan(64, 64, 4, split=8), "a block of K for each split"),

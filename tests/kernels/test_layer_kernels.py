@@ -141,7 +141,7 @@ def test_where_no_kernel_has_an_epilogue_xla_applies_the_tail():
 )
 def test_the_runtime_refuses_malformed_steps(steps):
     with pytest.raises(RuntimeError, match="step"):
-        _ffi.compile(f"v1 hopper steps={steps}", 90)
+        _ffi.compile(f"v2 hopper steps={steps}", 90)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -247,8 +247,8 @@ def test_tiles_whose_scales_come_in_boxes(rng, gated):
         ("nt", False, 331, F32, HopperPlan(64, 96, 4)),
         ("nn", False, 332, F16, HopperPlan(192, 192, 3, store_buffers=1)),
         ("block", False, 328, F32, HopperPlan(128, 160, 4, head_start=2)),
-        ("nt", True, 331, None, HopperPlan(128, 64, 4, 2, 2)),
-        ("nn", True, 328, None, HopperPlan(128, 128, 4, 2, 2, head_start=2)),
+        ("nt", True, 331, None, HopperPlan(128, 64, 4, 2)),
+        ("nn", True, 328, None, HopperPlan(128, 128, 4, 2, head_start=2)),
         ("block", True, 331, None, HopperPlan(128, 192, 4, cluster_m=2)),
         ("column", True, 331, None, HopperPlan(64, 128, 4)),
     ],

@@ -72,9 +72,8 @@ def assert_can_run(problem, plan, device):
     assert plan.shared_bytes(problem) <= 227 * KIB, context
     assert plan.stages >= 2, context
     if isinstance(plan, HopperPlan):
-        assert plan.cluster_m * plan.cluster_n <= min(8, device.multiprocessors), context
+        assert plan.cluster_m <= min(8, device.multiprocessors), context
         assert plan.cluster_m <= ceil_div(problem.m, plan.tile_m), context
-        assert plan.cluster_n <= ceil_div(problem.n, plan.tile_n), context
         assert plan.band >= 1, context
         assert problem.scales_in_runs or not plan.bulk_scales, context
         assert (problem.scales_in_boxes and plan.stages <= 4) or not plan.boxed_scales, context

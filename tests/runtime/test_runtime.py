@@ -165,14 +165,14 @@ def test_missing_cuda_headers_name_their_package(patch):
     ("description", "message"),
     [
         ("", "format ''"),
-        ("v2 hopper tile_m=64 ;", "format 'v2'.*Upgrade"),
-        ("v1 blackwell tile_m=64 ;", "no kernel family 'blackwell'.*Upgrade"),
-        ("v1", "no kernel family ''"),
-        ("v1 hopper tile_m ;", "malformed field 'tile_m'"),
-        ("v1 hopper tile_m= ;", "malformed field 'tile_m='"),
-        ("v1 hopper =64 ;", "malformed field '=64'"),
-        ("v1 hopper tile_m=f(64) ;", "malformed field"),
-        ("v1 hopper tile_m=64 ; band=-1", "malformed field 'band=-1'"),
+        ("v3 hopper tile_m=64 ;", "format 'v3'.*Upgrade"),
+        ("v2 blackwell tile_m=64 ;", "no kernel family 'blackwell'.*Upgrade"),
+        ("v2", "no kernel family ''"),
+        ("v2 hopper tile_m ;", "malformed field 'tile_m'"),
+        ("v2 hopper tile_m= ;", "malformed field 'tile_m='"),
+        ("v2 hopper =64 ;", "malformed field '=64'"),
+        ("v2 hopper tile_m=f(64) ;", "malformed field"),
+        ("v2 hopper tile_m=64 ; band=-1", "malformed field 'band=-1'"),
     ],
 )
 def test_a_bad_description_never_reaches_the_compiler(description, message):
