@@ -5,31 +5,37 @@ our contenders is than the fastest rival.
 """
 
 import argparse
+import json
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 
 import mircuda_jax as mx
-from benchmarks import chart, fused, models, ragged, suites
-from benchmarks.clock import race
+from benchmarks import models
+from benchmarks.harness import peers
+from benchmarks.harness.clock import race
+from benchmarks.products import dense, fused, ragged
 
-SUITES = {**suites.SUITES, **ragged.SUITES, **fused.SUITES, **models.SUITES}
+SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES, **models.SUITES}
 
 
 def print_row(cells: Iterable[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def run_suite(name: str) -> dict[tuple[str, str], float]:
-    """Prints the table, and returns the mean speed-up of each of our contenders."""
+def run_suite(name: str) -> dict[str, Any]:
+    """Prints the table, and returns its times by shape and our contenders' mean speed-ups."""
     build, shapes = SUITES[name]
     print(f"\n### {name}\n")
     speedups: dict[str, list[float]] = {}
+    microseconds = {}
     for shape in shapes:
         entry = build(*shape)
-        times = race({**entry.ours, **entry.rivals, **entry.others})
+        sizes = "x".join(map(str, shape))
+        times = microseconds[sizes] = race({**entry.ours, **entry.rivals, **entry.others})
         compared = entry.ours if entry.rivals else {}
         if shape == shapes[0]:
             header = ["Shape", *times, *(f"speed-up, {label}" for label in compared)]
@@ -39,28 +45,39 @@ def run_suite(name: str) -> dict[tuple[str, str], float]:
             best = min(times[rival] for rival in entry.rivals)
             speedups.setdefault(label, []).append(best / times[label])
         ratios = [f"{values[-1]:.2f}" for values in speedups.values()]
-        print_row(["x".join(map(str, shape)), *(f"{time:.1f}" for time in times.values()), *ratios])
-    means = {(name, label): statistics.geometric_mean(each) for label, each in speedups.items()}
+        print_row([sizes, *(f"{time:.1f}" for time in times.values()), *ratios])
+    means = {label: statistics.geometric_mean(each) for label, each in speedups.items()}
     if means and len(shapes) > 1:
         print_row(["Geometric mean", *[""] * len(times), *(f"**{x:.3f}**" for x in means.values())])
-    return means
+    return {"microseconds": microseconds, "speedups": means}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
     parser.add_argument("--chart", type=Path, help="an SVG file for the headline speed-ups")
+    parser.add_argument("--save", type=Path, help="a JSON file for every time and mean speed-up")
+    parser.add_argument("--no-peers", action="store_true", help="race only against JAX")
     arguments = parser.parse_args()
     names = arguments.suites or list(SUITES)
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(SUITES)}")
     if jax.default_backend() != "gpu":
         parser.exit(1, "The benchmarks need a CUDA GPU, and JAX sees none.\n")
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, mircuda_jax {mx.__version__}")
-    with mx.options(fallback="error"):
-        speedups = {key: mean for name in names for key, mean in run_suite(name).items()}
     if arguments.chart:
-        arguments.chart.write_text(chart.draw(speedups, jax.devices()[0].device_kind))
+        from benchmarks.harness import chart  # which needs matplotlib
+    if not arguments.no_peers:
+        peers.invite()
+    device, suites = jax.devices()[0].device_kind, {}
+    print(f"{device}, jax {jax.__version__}, mircuda_jax {mx.__version__}")
+    for name in names:
+        with mx.options(fallback="error"):
+            suites[name] = run_suite(name)
+        if arguments.save:  # each time, so that a run that is cut short leaves what it has
+            saved = {"device": device, "jax": jax.__version__, "suites": suites}
+            arguments.save.write_text(json.dumps(saved, indent=1) + "\n")
+    if arguments.chart:
+        chart.draw({name: suites[name]["speedups"] for name in names}, device, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,10 @@ import jax
 import jax.numpy as jnp
 
 import mircuda_jax as mx
-from benchmarks import llama, shapes
-from benchmarks.clock import Thunk
-from benchmarks.suites import Race, jitted, normal
+from benchmarks import llama
+from benchmarks.harness.clock import Thunk
+from benchmarks.harness.contenders import Race, jitted, normal
+from benchmarks.products import shapes
 
 
 def training(blocks: int, sequences: int, tokens: int, attention: str = "cudnn") -> Race:

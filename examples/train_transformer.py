@@ -162,7 +162,7 @@ def main() -> None:
 
     curves = compare(arguments.text.read_bytes(), Settings(steps=arguments.steps))
     arguments.output.write_text(json.dumps(curves) + "\n")
-    arguments.output.with_suffix(".svg").write_text(plot(curves))
+    plot(curves).savefig(arguments.output.with_suffix(".svg"))
     bf16, fp8 = (curve["held_out"][-1][1] for curve in curves.values())
     print(f"{jax.devices()[0].device_kind}, {time.perf_counter() - began:.0f} s")
     for name, curve in curves.items():

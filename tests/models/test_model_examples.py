@@ -2,7 +2,6 @@
 
 import importlib
 from pathlib import Path
-from xml.etree import ElementTree
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,5 +50,5 @@ def test_the_nnx_transformer_learns_in_fp8(example):
     )
     curves = training.compare((EXAMPLES / "opticks.txt").read_bytes()[:41000], settings)
     assert curves["fp8"]["held_out"][-1][1] < 0.8 * curves["fp8"]["training"][0]
-    drawing = ElementTree.fromstring(training.plot(curves))
-    assert len(drawing.findall("{*}polyline")) == 2
+    held_out, _ = training.plot(curves).axes[0].lines
+    assert held_out.get_xydata().tolist() == list(map(list, curves["fp8"]["held_out"]))

@@ -9,15 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.clock import Thunk
+from benchmarks.harness.clock import Thunk
+
+torch: Any = None
+deep_gemm: Any = None
+
+
+def invite() -> None:
+    """Imports the peers that are installed. Until then there are none."""
+    global torch, deep_gemm
+    torch = _optional("torch")
+    deep_gemm = torch and _optional("deep_gemm")
 
 
 def _optional(name: str) -> Any:
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
-
-
-torch = _optional("torch")
-deep_gemm = torch and _optional("deep_gemm")
 
 
 def _normal(*shape: int) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 
 import mircuda_jax as mx
-from benchmarks.shapes import Shape
-from benchmarks.suites import Race, jitted, normal
+from benchmarks.harness.contenders import Race, jitted, normal
+from benchmarks.products.shapes import Shape
 
 LARGE: list[Shape] = [(8192, 14336, 4096), (16384, 3072, 768)]
 DECODE: list[Shape] = [(16, 14336, 4096), (128, 14336, 4096)]

@@ -1,8 +1,6 @@
-"""Who races whom. Our side goes through the public functions, inside `jit`."""
+"""Dense products, and their rivals. Our side goes through the public functions, inside `jit`."""
 
-import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,31 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 import mircuda_jax as mx
-from benchmarks import peers, shapes
-from benchmarks.clock import Thunk
-from mircuda_jax import _options, _recipes
-from mircuda_jax._core.operands import Operand
-from mircuda_jax._primitives import quantizer as _quantizer
-
-_seeds = itertools.count()
-
-
-@dataclasses.dataclass(frozen=True)
-class Race:
-    """Each of `ours` is compared with the fastest of `rivals`; `others` are only shown."""
-
-    ours: dict[str, Thunk]
-    rivals: dict[str, Thunk]
-    others: dict[str, Thunk] = dataclasses.field(default_factory=dict)
-
-
-def normal(*shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
-    # This generator compiles several times faster than the default.
-    return jax.random.normal(jax.random.key(next(_seeds), impl="rbg"), shape, dtype)
-
-
-def jitted(function: Callable[..., Any], *args: Any) -> Thunk:
-    return functools.partial(jax.jit(function), *args)
+from benchmarks.harness import peers
+from benchmarks.harness.contenders import Race, jitted, normal
+from benchmarks.products import shapes
+from benchmarks.products.internals import quantize_both_ways
 
 
 def bf16_decode(m: int, n: int, k: int) -> Race:
@@ -105,14 +82,8 @@ def weight_gradient(m: int, n: int, k: int) -> Race:
 
 
 def quantize(m: int, k: int) -> Race:
-    """Both ways is what training does to its activations; no public function does only that."""
-    x, format = normal(m, k), _recipes.activation_format(mx.Recipe())
-    ours = {
-        "one way": jitted(mx.quantize, x),
-        "both ways": jitted(
-            lambda x: _quantizer.quantize(Operand(x), format, format, _options.current()), x
-        ),
-    }
+    x = normal(m, k)
+    ours = {"one way": jitted(mx.quantize, x), "both ways": jitted(quantize_both_ways, x)}
     return Race(ours, {"jnp.copy": jitted(jnp.copy, x), **peers.copy(m, k)})
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 
 import mircuda_jax as mx
-from benchmarks import peers, shapes
-from benchmarks.suites import Race, jitted, normal
+from benchmarks.harness import peers
+from benchmarks.harness.contenders import Race, jitted, normal
+from benchmarks.products import shapes
 
 
 def routing(groups: int, rows: int) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""What every suite uses: the contenders, the clock and the chart."""

@@ -1,0 +1,1 @@
+"""The suites of single products and fused layers."""
