@@ -109,7 +109,8 @@ class QuantizedArray:
         values, scales = array._values, array._scales = leaves
         are_arrays = isinstance(values, _ARRAYS) and isinstance(scales, _ARRAYS)
         if are_arrays and static.shapes != (values.shape, scales.shape):
-            _check_mapped_axis(static, values)
+            if static.order and static.shapes:
+                _check_mapped_axis(static, values, scales)
             static = static._replace(shapes=(values.shape, scales.shape))
         array._static = static
         return array
@@ -315,15 +316,18 @@ def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
     return array._with(recipe=recipe)
 
 
-def _check_mapped_axis(static: Static, values: Any) -> None:
-    """Refuses a `vmap` along a transposed axis where equal sizes hide it from `stored_axes`."""
-    count = len(static.order)
-    if not (count and static.shapes and values.shape[-count:] == static.reordered_sizes):
-        return
-    before, after = len(static.shapes[0]), len(values.shape)
-    if before != after:
-        rank, axes = (before, axes_taken(values)) if after < before else (after, axes_added())
-        if any(axis % rank >= rank - count for axis in axes):
+def _check_mapped_axis(static: Static, values: Any, scales: Any) -> None:
+    """Refuses a `vmap` along a transposed axis, which equal sizes would hide from `stored_axes`."""
+    before, after = static.shapes, (values.shape, scales.shape)
+    if len(after[0]) < len(before[0]):
+        whole, entry, axes = before, after, axes_taken(values)
+    else:
+        whole, entry, axes = after, before, axes_added()
+    rank = len(whole[0])
+    # Some of `out_axes` may be meant for other results, but then the shapes rarely agree.
+    for axis in range(max(0, rank - len(static.order)), rank):
+        without = tuple(shape[:axis] + shape[axis + 1 :] for shape in whole)
+        if without == entry and (axis in axes or axis - rank in axes):
             raise ValueError(_WRONG_AXIS)
 
 

@@ -83,6 +83,12 @@ def test_nested_maps(rng):
             refused()
 
 
+def test_other_arguments_and_results_may_take_any_axis(rng):
+    q, x = stored(rng, (3, 4, 4), (1, None)).mT, np.ones((2, 3))
+    same, _ = jax.vmap(lambda q, x: (q, x), (0, 1), (0, 1))(q, x)
+    np.testing.assert_array_equal(dequantized(same), dequantized(q))
+
+
 def test_axes_for_each_leaf_still_fit(rng):
     q = stored(rng, (4, 4, 4), (1, None)).mT
     np.testing.assert_array_equal(eqx.filter_vmap(dequantize)(q), dequantized(q))
