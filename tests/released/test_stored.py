@@ -1,5 +1,6 @@
 """What release 0.1.0 stored opens whole. `write_fixtures.py` made it, and sketched its values."""
 
+import dataclasses
 import gzip
 import pickle
 import re
@@ -11,6 +12,7 @@ import orbax.checkpoint
 import pytest
 from support import ON_HOPPER, assert_rows_close, launching
 from support.flax import import_nnx
+from support.interpreter import interpreting
 from write_fixtures import MODELS, RECIPE, TOKENS, arrays, model, programs, results, sketch
 
 import mircuda_jax as mx
@@ -19,7 +21,8 @@ FOLDER = Path(__file__).parent / "0.1.0"
 SKETCHES = dict(np.load(FOLDER / "sketches.npz"))
 PROGRAMS = programs()
 # A GPU sums in another order, which now and then tips a rounding to bf16 or FP8.
-TOLERANCE = 2e-2 if ON_HOPPER else 8e-3
+GPU_TOLERANCE = 2e-2
+TOLERANCE = GPU_TOLERANCE if ON_HOPPER else 8e-3
 
 
 def on_this_device(target):
@@ -97,11 +100,23 @@ def test_the_exports_call_every_family():
     assert families == {*dense, "ragged", "quantize", "quantize_groups"}
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_exports(name):
-    module, arguments = released_module(name), PROGRAMS[name][1]()
+def assert_gives_the_released_results(module, name, tolerance):
+    arguments = PROGRAMS[name][1]()
     with launching(*families_in(module)):
         computed = results(jax.block_until_ready(module.call(*arguments)))
     assert len(computed) == sum(key.startswith(f"{name} ") for key in SKETCHES)
     for i, y in enumerate(computed):
-        assert_rows_close(sketch(y), SKETCHES[f"{name} {i}"], TOLERANCE)
+        assert_rows_close(sketch(y), SKETCHES[f"{name} {i}"], tolerance)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_exports(name):
+    assert_gives_the_released_results(released_module(name), name, TOLERANCE)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_what_exports_tell_a_gpu(name):
+    """A module finds its branch by its platform's place in the list, so a CPU can take CUDA's."""
+    module = dataclasses.replace(released_module(name), platforms=("tpu", "cpu"))
+    with interpreting():
+        assert_gives_the_released_results(module, name, GPU_TOLERANCE)
