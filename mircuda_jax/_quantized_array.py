@@ -318,7 +318,7 @@ def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
 
 def _check_mapped_axis(static: Static, values: Any, scales: Any) -> None:
     """Refuses a `vmap` along a transposed axis, which equal sizes would hide from `stored_axes`."""
-    before, after = static.shapes, (values.shape, scales.shape)
+    before, after = static.shapes, tuple(leaf.shape for leaf in (values, scales))
     if len(after[0]) < len(before[0]):
         whole, entry, axes = before, after, axes_taken(values)
     else:
