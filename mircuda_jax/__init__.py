@@ -23,7 +23,7 @@ from mircuda_jax._models.accelerate import accelerate
 from mircuda_jax._models.explain import Explanation, Product, explain
 from mircuda_jax._options import options
 from mircuda_jax._placement import device_put, shard_map
-from mircuda_jax._primitives.lowering import FallbackError, FallbackWarning
+from mircuda_jax._primitives.product.lowering import FallbackError, FallbackWarning
 from mircuda_jax._products import dot, dot_general, einsum, matmul
 from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray

@@ -9,15 +9,15 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from mircuda_jax._core import activations as _activations
-from mircuda_jax._core import steps as _steps
+from mircuda_jax._core import activations, steps
 from mircuda_jax._core.activations import Activation
+from mircuda_jax._core.product import Epilogue, Inputs, Spec
 from mircuda_jax._core.steps import Unfusable
 from mircuda_jax._jax.avals import Aval
 from mircuda_jax._jax.versions import INLINE_EARLY
-from mircuda_jax._primitives import fused_lowering as _fused_lowering  # noqa: F401
-from mircuda_jax._primitives.bare_products import TracedProduct
-from mircuda_jax._primitives.fused_dot import Layer, Tail, fused_dot, unfused_scope
+from mircuda_jax._primitives import plain_dot
+from mircuda_jax._primitives.product import product, product_p
+from mircuda_jax._primitives.product.mapping import unfused_scope
 from mircuda_jax._products import Factor, matmul, unwrapped
 from mircuda_jax._recipes import RecipeLike, as_recipe
 
@@ -87,14 +87,14 @@ def _call(
             raise TypeError(f"{name} must be an array or None, not {type(value).__name__}")
     leaves, tree = jax.tree.flatten({**keywords, "recipe": as_recipe(recipe)})
     # Any other activation may hold state, so it is traced on every call.
-    run = _layer_jitted if _activations.is_jaxs_own(activation) else _layer
+    run = _layer_jitted if activations.is_jaxs_own(activation) else _layer
     return run(x, weights, bias, residual, activation, (tree, tuple(leaves)))
 
 
 def _layer(
     x: Any, weights: Sequence[Any], bias: Any, residual: Any, activation: Any, keywords: Any
 ) -> jax.Array:
-    def product(x: Any, w: Any) -> jax.Array:
+    def multiply(x: Any, w: Any) -> jax.Array:
         return matmul(x, w, **jax.tree.unflatten(*keywords))
 
     def expression(products: Sequence[jax.Array], bias: Any, residual: Any) -> jax.Array:
@@ -104,11 +104,11 @@ def _layer(
         return y if residual is None else y + residual
 
     try:
-        return _fuse(product, expression, x, weights, bias, residual, activation)
+        return _fuse(multiply, expression, x, weights, bias, residual, activation)
     except Unfusable as error:
         reason = str(error)
     with unfused_scope(reason):
-        products = [product(x, w) for w in weights]
+        products = [multiply(x, w) for w in weights]
     return expression(products, bias, residual)
 
 
@@ -117,7 +117,7 @@ _layer_jitted = jax.jit(_layer, static_argnums=(4, 5), inline=INLINE_EARLY)
 
 
 def _fuse(
-    product: Callable[..., jax.Array],
+    multiply: Callable[..., jax.Array],
     expression: Callable[..., jax.Array],
     x: Any,
     weights: Sequence[Any],
@@ -126,9 +126,9 @@ def _fuse(
     activation: Activation | None,
 ) -> jax.Array:
     """Adds nothing to the caller's trace before it has raised whatever `Unfusable` it will."""
-    traces = [TracedProduct(product, x, w) for w in weights]
-    first, bare = traces[0], traces[0].result
-    if (first.types, first.parameters) != (traces[-1].types, traces[-1].parameters):
+    traces = [jax.make_jaxpr(multiply)(x, w) for w in weights]
+    (bare,), kinds = traces[0].out_avals, list(map(_product_at_the_end, traces))
+    if kinds[0] != kinds[-1]:
         raise Unfusable("the two weights differ in shape, type or quantization")
     if any(len(w.shape) != 2 for w in weights):
         raise Unfusable("the weight is not a matrix")
@@ -140,7 +140,7 @@ def _fuse(
         raise Unfusable("the bias differs from row to row")
 
     biased = bare if bias is None else bare.update(dtype=jnp.result_type(bare.dtype, bias))
-    steps, traced = _program(
+    program, traced = _program(
         activation, biased, len(weights), bias is not None, residual is not None
     )
     (result,) = jax.make_jaxpr(expression)([bare] * len(weights), bias, residual).out_avals
@@ -153,33 +153,51 @@ def _fuse(
     if result.weak_type or alike != bare or result.sharding.spec != bare.sharding.spec:
         raise Unfusable("the result differs from the product in shape, sharding or weak type")
 
-    pairs = [trace.operands() for trace in traces]
+    # Tracing `matmul` has left promotion, formats and errors to the code that already has them.
+    pairs = [_evaluate_operands(trace, x, w) for trace, w in zip(traces, weights, strict=True)]
     if bias is not None:
         bias = jnp.broadcast_to(_as_float(bias, bare.dtype).ravel(), bare.shape[-1:])
     if residual is not None:
         residual = jnp.broadcast_to(_as_float(residual, result.dtype), bare.shape)
-        residual = residual.reshape(first.shape)
-    layer = Layer(pairs[0][0], tuple(weight for _, weight in pairs), bias, residual)
-    tail = Tail(steps, result.dtype, traced)
-    (y,) = fused_dot(layer, first.parameters, tail, keeps=False)
-    return y.reshape(result.shape)
+    inputs = Inputs(pairs[0].tokens, tuple(pair.weight for pair in pairs), None, bias, residual)
+    epilogue = Epilogue(program, result.dtype, activation=traced)
+    return product(inputs, kinds[0][1].replace(epilogue=epilogue))[0]
+
+
+def _product_at_the_end(traced: core.ClosedJaxpr) -> tuple[Inputs, Spec]:
+    """The types and the spec of a trace's last equation, which must be one of our products."""
+    last = traced.jaxpr.eqns[-1]
+    if last.primitive not in (plain_dot.plain_dot_p, product_p):
+        raise Unfusable("the product is transposed, converted or resharded afterwards")
+    if obstacle := plain_dot.obstacle_of(last.primitive, last.params):
+        raise Unfusable(obstacle)
+    return plain_dot.as_product(last)
+
+
+def _evaluate_operands(traced: core.ClosedJaxpr, *args: Any) -> Inputs:
+    *before, last = traced.jaxpr.eqns
+    head = core.ClosedJaxpr(traced.jaxpr.replace(eqns=before, outvars=last.invars), traced.consts)
+    operands = core.jaxpr_as_fun(head)(*map(jnp.asarray, jax.tree.leaves(args)))
+    if last.primitive is product_p:
+        return last.params["tree"].unflatten(operands)
+    return plain_dot.inputs_of(last.params["dimension_numbers"], *operands)
 
 
 def _program(
     activation: Activation | None, like: Aval, weights: int, bias: bool, residual: bool
-) -> tuple[tuple[_steps.Step, ...], core.ClosedJaxpr | None]:
+) -> tuple[tuple[steps.Step, ...], core.ClosedJaxpr | None]:
     """The steps after the products, and the activation's jaxpr."""
-    program, traced = _steps.Program(), None
-    y = program.apply("add", _steps.PRODUCT, _steps.BIAS) if bias else _steps.PRODUCT
+    program, traced = steps.Program(), None
+    y = program.apply("add", steps.PRODUCT, steps.BIAS) if bias else steps.PRODUCT
     if activation is not None:
-        traced = _activations.trace(activation, like)
-        y = _activations.translate(traced, program, y)
-    y = program.apply("mul", y, _steps.UP) if weights == 2 else y
-    y = program.apply("add", y, _steps.RESIDUAL) if residual else y
-    steps = program.ending_in(y)
-    if len(steps) > _steps.MOST_STEPS or _steps.instructions(steps) > _steps.MOST_INSTRUCTIONS:
+        traced = activations.trace(activation, like)
+        y = activations.translate(traced, program, y)
+    y = program.apply("mul", y, steps.UP) if weights == 2 else y
+    y = program.apply("add", y, steps.RESIDUAL) if residual else y
+    ending = program.ending_in(y)
+    if len(ending) > steps.MOST_STEPS or steps.instructions(ending) > steps.MOST_INSTRUCTIONS:
         raise Unfusable("the activation is too long")
-    return steps, traced
+    return ending, traced
 
 
 def _as_float(addend: Any, dtype: np.dtype) -> jax.Array:

@@ -104,7 +104,9 @@ def dot_general(
 def einsum(
     subscripts: Any, /, *operands: Any, recipe: RecipeLike = None, **keywords: Any
 ) -> jax.Array:
-    """`jnp.einsum` on our kernels. The later operand of each product is the weight.
+    """`jnp.einsum` on our kernels. The second of two operands is the weight.
+
+    With more, each plain operand is scaled as an activation, so tokens stay apart in any order.
 
     Example:
         >>> y = mx.einsum("bsd,dh->bsh", x, w, recipe="fp8")
@@ -155,7 +157,9 @@ def _run_jitted(
         *map(stand_in, operands)
     )
     inputs = [Traced(operand, position) for position, operand in enumerate(operands)]
-    (result,) = replay(traced, inputs, any_dot(recipe, _options.current()), keep_quantized)
+    # Among more than two operands, nothing says which of a pair holds the tokens.
+    dot = any_dot(recipe, _options.current(), has_weight=len(operands) == 2)
+    (result,) = replay(traced, inputs, dot, keep_quantized)
     return dequantized(result.value)
 
 

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax import _options
 from mircuda_jax._core.operands import Format, Operand
+from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._jax.avals import spec_entries, with_auto_axes
 from mircuda_jax._jax.lowering import safe_to_update
 from mircuda_jax._jax.versions import INLINE_EARLY
-from mircuda_jax._primitives import quantizer as _quantizer
+from mircuda_jax._primitives import quantizer
 from mircuda_jax._quantized_array import QuantizedArray, fit_block, with_recipe
 from mircuda_jax._recipes import E4M3, Block, RecipeLike, as_recipe, as_storage
-from mircuda_jax._xla import dense as _reference
+from mircuda_jax._xla.blocks import quantize_blocks
 
 
 def quantize(
@@ -86,9 +87,8 @@ def _quantize(
     # Rows that are scaled alone need no batch axis to keep them apart.
     row_axes = x.ndim - 1 if format.rows == 1 and not transposed else 1
     source = Operand(x, k_major=not transposed, row_axes=row_axes)
-    copy, _ = _quantizer.quantize(
-        source, format.T if transposed else format, None, _options.current(), True
-    )
+    request = Quantization(source, format.T if transposed else format, scales_k_major=True)
+    copy, _ = quantizer.quantize(request, _options.current())
     return safe_to_update((copy.values, copy.scales))
 
 
@@ -102,6 +102,6 @@ def _quantize_in_xla(
     specs = jax.P(*entries), jax.P(*(names if extent == 1 else None for names, extent in pairs))
 
     def run(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _reference.quantize_blocks(x, block, storage, power_of_two)
+        return quantize_blocks(x, block, storage, power_of_two)
 
     return with_auto_axes(run, like, specs)(x)

@@ -14,7 +14,7 @@ from mircuda_jax._core.operands import block_count
 from mircuda_jax._jax.avals import with_auto_axes
 from mircuda_jax._jax.mapped_axes import axes_added, axes_taken
 from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage
-from mircuda_jax._xla import dense as _reference
+from mircuda_jax._xla.blocks import dequantize_blocks
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 _WRONG_AXIS = (
@@ -218,7 +218,7 @@ class QuantizedArray:
         dtype = self.dtype if dtype is None else _as_float(dtype)
 
         def multiply(values: jax.Array, scales: jax.Array) -> jax.Array:
-            return _reference.dequantize_blocks(values, scales, self.block, dtype)
+            return dequantize_blocks(values, scales, self.block, dtype)
 
         values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
         like = jax.typeof(values)

@@ -1,6 +1,7 @@
 """A `dot_general` with a recipe or a quantized operand, as a product of flattened operands."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from mircuda_jax._core.operands import (
     Axes,
     Format,
     Operand,
+    activation_format,
     arrange,
     block_count,
     covers,
@@ -21,16 +23,18 @@ from mircuda_jax._core.operands import (
     split_axes,
     swap_trailing,
     swapped_axes,
+    weight_format,
 )
+from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._jax.avals import Aval, spec_entries, typed_sharding, with_auto_axes, with_entries
+from mircuda_jax._jax.equations import unknown_dot_parameters
 from mircuda_jax._jax.tracing import Dot, Traced
 from mircuda_jax._options import Options
-from mircuda_jax._primitives import training as _training  # noqa: F401
 from mircuda_jax._primitives.plain_dot import plain_dot
-from mircuda_jax._primitives.scaled_dot import Context, scaled_dot
+from mircuda_jax._primitives.product import product
 from mircuda_jax._quantized_array import QuantizedArray
-from mircuda_jax._recipes import PRESETS, Recipe, activation_format, name_of, weight_format
-from mircuda_jax._xla import dense as _reference
+from mircuda_jax._recipes import PRESETS, Recipe, name_of
+from mircuda_jax._xla.blocks import spread
 
 
 def dequantized(x: Any) -> Any:
@@ -56,7 +60,8 @@ def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) ->
         if not (is_asked and contracted and can_quantize(pair, result)):
             lhs, rhs = (Traced(dequantized(x)) for x in pair)
             return plain_dot(options)(lhs, rhs, parameters, result)
-
+        if unknown := unknown_dot_parameters(parameters):
+            raise ValueError(f"{unknown[0]} cannot be combined with quantization")
         weight_is_first = lhs.position > rhs.position
         return _product(pair, numbers, weight_is_first, result, recipe, options, has_weight)
 
@@ -84,14 +89,14 @@ def _product(
     tokens = tokens.replace(format=tokens.format or activation_format(recipe))
     second_format = weight_format(recipe) if has_weight else activation_format(recipe)
     weight = weight.replace(format=weight.format or second_format)
-    context = Context(recipe, options, typed_sharding(result))
+    inputs, sharding = Inputs(tokens, (weight,)), typed_sharding(result)
+    spec = Spec(result.dtype, options, recipe, sharding=sharding)
     if is_swapped == weight_is_first:
-        return scaled_dot(tokens, weight, result.dtype, context)
+        return product(inputs, spec)[0]
     # The tokens are the right operand, so the product is computed transposed.
     order = swapped_axes(result.ndim, weight.row_axes, tokens.row_axes)
     entries = [spec_entries(result)[axis] for axis in order]
-    context = context.giving(context.sharding and with_entries(context.sharding, entries))
-    y = scaled_dot(tokens, weight, result.dtype, context)
+    (y,) = product(inputs, spec.replace(sharding=sharding and with_entries(sharding, entries)))
     return swap_trailing(y, tokens.row_axes, weight.row_axes)
 
 
@@ -124,11 +129,8 @@ def as_operand(x: Any, axes: Axes) -> Operand:
 
 
 def _spread(scales: jax.Array, axis: int, times: int | None, count: int) -> jax.Array:
-    def spread(scales: jax.Array) -> jax.Array:
-        return _reference.spread(scales, axis, times, count)
-
-    like = jax.typeof(scales)
-    return with_auto_axes(spread, like, like.sharding.spec)(scales)
+    like, repeat = jax.typeof(scales), functools.partial(spread, axis=axis, times=times, size=count)
+    return with_auto_axes(repeat, like, like.sharding.spec)(scales)
 
 
 def _mergeable_block(x: QuantizedArray, group: Sequence[int]) -> list[int | None]:

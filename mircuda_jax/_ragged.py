@@ -14,18 +14,19 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax import _options
 from mircuda_jax._core.groups import Groups
-from mircuda_jax._core.operands import Axes, flatten, merge_axes
+from mircuda_jax._core.operands import Axes, activation_format, arrange, merge_axes, weight_format
+from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._jax.avals import typed_sharding, types_of, with_auto_axes
 from mircuda_jax._jax.equations import RAGGED, unknown_dot_parameters
 from mircuda_jax._jax.tracing import Traced, bind, replay
 from mircuda_jax._jax.versions import INLINE_EARLY
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.plain_dot import plain_dot
-from mircuda_jax._primitives.ragged_dot import ragged_product
-from mircuda_jax._products import Factor, keep_quantized, stand_in
+from mircuda_jax._primitives.product import product
+from mircuda_jax._products import Factor, keep_quantized, stand_in, unwrapped
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import agreed_recipe, as_operand, can_quantize, dequantized
-from mircuda_jax._recipes import Recipe, RecipeLike, activation_format, as_recipe, weight_format
+from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 
 _INT32 = np.iinfo(np.int32)
 
@@ -63,7 +64,7 @@ def ragged_dot(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    sizes = _integers(group_sizes, "group_sizes")
+    lhs, rhs, sizes = unwrapped(lhs), unwrapped(rhs), _integers(group_sizes, "group_sizes")
     if group_offset is not None:
         group_offset = _checked_offset(group_offset, sizes, np.shape(rhs))
     return _run(tuple(keywords.items()), as_recipe(recipe), lhs, rhs, sizes, group_offset)
@@ -156,15 +157,10 @@ def replace_ragged_dot(
         _axes(pair[0].ndim, batch[0], contracted[0]),
         _axes(pair[1].ndim, (*batch[1], *numbers.rhs_group_dimensions), contracted[1]),
     ]
-    multiply = functools.partial(
-        _multiply,
-        dtype=result.dtype,
-        precision=parameters["precision"],
-        recipe=recipe,
-        options=options,
-    )
+    spec = Spec(result.dtype, options, recipe, parameters["precision"])
+    multiply = functools.partial(_multiply, spec=spec)
 
-    def product(lhs: Any, rhs: Any, sizes: jax.Array, skipped: Any) -> jax.Array:
+    def reshaped(lhs: Any, rhs: Any, sizes: jax.Array, skipped: Any) -> jax.Array:
         along = axes[0].contracted if ragged in contracted[0] else axes[0].free
         outer, inner = along[: along.index(ragged)], along[along.index(ragged) + 1 :]
         groups = Groups(_integers(sizes, "group_sizes"), skipped, lhs.shape[ragged])
@@ -177,9 +173,9 @@ def replace_ragged_dot(
 
     if all(len(x.free) == len(x.contracted) == 1 for x in axes) and not batch[0]:
         groups = Groups(_integers(sizes, "group_sizes"), skipped, pair[0].shape[ragged])
-        return multiply(pair, axes, groups, sharding=typed_sharding(result))
+        return _multiply(pair, axes, groups, spec.replace(sharding=typed_sharding(result)))
     # Other forms are reshaped, which sharding types cannot follow.
-    return with_auto_axes(product, result, result.sharding.spec)(*pair, sizes, skipped)
+    return with_auto_axes(reshaped, result, result.sharding.spec)(*pair, sizes, skipped)
 
 
 def _axes(rank: int, batch: Sequence[int], contracted: Sequence[int]) -> Axes:
@@ -187,25 +183,15 @@ def _axes(rank: int, batch: Sequence[int], contracted: Sequence[int]) -> Axes:
     return Axes(tuple(batch), free, tuple(contracted))
 
 
-def _multiply(
-    pair: Sequence[Any],
-    axes: Sequence[Axes],
-    groups: Groups,
-    *,
-    dtype: np.dtype,
-    precision: Any,
-    recipe: Recipe | None,
-    options: Options,
-    sharding: jax.NamedSharding | None = None,
-) -> jax.Array:
-    if recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
-        a, b = map(flatten, pair, axes)
-        return ragged_product(a, b, groups, dtype, options, None, precision, sharding)
+def _multiply(pair: Sequence[Any], axes: Sequence[Axes], groups: Groups, spec: Spec) -> jax.Array:
+    if spec.recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
+        a, b = (x.merged() for x in map(arrange, pair, axes))
+        return product(Inputs(a, (b,), groups), spec)[0]
     a, b = (x.merged() for x in map(as_operand, pair, axes))
-    recipe = agreed_recipe(recipe, pair, (a, b))
+    recipe = agreed_recipe(spec.recipe, pair, (a, b))
     a = a.replace(format=a.format or activation_format(recipe))
     b = b.replace(format=b.format or (weight_format if b.batch else activation_format)(recipe))
-    return ragged_product(a, b, groups, dtype, options, recipe, None, sharding)
+    return product(Inputs(a, (b,), groups), spec.replace(recipe=recipe, precision=None))[0]
 
 
 def _map_outer_axes(

@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from mircuda_jax._core.operands import Format
-
 E4M3, E5M2, INT8 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2), np.dtype(np.int8)
 STORAGES = E4M3, E5M2, INT8
 
@@ -100,13 +98,3 @@ def as_recipe(recipe: RecipeLike) -> Recipe | None:
 def name_of(recipe: Recipe | None) -> RecipeLike:
     """A preset's name, or else the recipe itself."""
     return next((name for name, preset in PRESETS.items() if preset == recipe), recipe)
-
-
-def activation_format(recipe: Recipe) -> Format:
-    rows, depth = recipe.activation_block
-    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales)
-
-
-def weight_format(recipe: Recipe) -> Format:
-    depth, rows = recipe.weight_block
-    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales)

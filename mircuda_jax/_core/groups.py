@@ -1,6 +1,6 @@
 """How the rows of a ragged product divide into groups. The sizes stay on the device.
 
-ffi/kernels/groups.cuh reads the same meaning from the same arrays.
+ffi/kernels/schedule/groups.cuh reads the same meaning from the same arrays.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.operands import STATIC
 
 # In a padded operand, each group starts on a multiple of this many rows.
 PADDING = 128
@@ -36,7 +36,7 @@ class Groups:
 
     sizes: Any
     skipped: Any
-    rows: int = dataclasses.field(metadata={"static": True})
+    rows: int = dataclasses.field(metadata=STATIC)
 
     @property
     def count(self) -> int:
@@ -113,15 +113,3 @@ def _first_tiles(edges: jax.Array, height: int) -> jax.Array:
 def _group_of(index: jax.Array, starts: jax.Array) -> jax.Array:
     """The last group that starts at or before each index. Comparing all is one fused kernel."""
     return jnp.searchsorted(starts[1:-1], index, side="right", method="compare_all")
-
-
-def is_along_rows(b: Operand) -> bool:
-    """Whether a ragged product has a matrix of `b` for each group of `a`'s rows.
-
-    If not, the groups divide the contraction, and the result has a matrix for each.
-    """
-    return bool(b.batch)
-
-
-def ragged_shape(a: Operand, b: Operand, groups: Groups) -> tuple[int, ...]:
-    return (a.rows, b.rows) if is_along_rows(b) else (groups.count, a.rows, b.rows)

@@ -9,6 +9,9 @@ import jax
 import numpy as np
 
 from mircuda_jax._planning.plans import ceil_div
+from mircuda_jax._recipes import Recipe
+
+STATIC = {"static": True}  # marks a field of a pytree that holds no array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +27,15 @@ class Format:
     def T(self) -> Self:
         return dataclasses.replace(self, rows=self.depth, depth=self.rows)
 
-    def scale_shape(self, rows: int, depth: int) -> tuple[int, int]:
-        return block_count(rows, self.rows), block_count(depth, self.depth)
+
+def activation_format(recipe: Recipe) -> Format:
+    rows, depth = recipe.activation_block
+    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales)
+
+
+def weight_format(recipe: Recipe) -> Format:
+    depth, rows = recipe.weight_block
+    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales)
 
 
 def block_count(size: int, block: int | None) -> int:
@@ -70,7 +80,10 @@ class Operand:
     `values` and `scales` each end in (rows, depth) if K-major, and in (depth, rows) if not. Without
     a batch axis, an operand serves every entry of the other's batch. With a `format` but no
     `scales`, it is pending: the product will quantize it. It `is_padded` if its contraction runs
-    over tokens whose groups have been padded; see `_groups.py`.
+    over tokens whose groups have been padded; see `groups.py`.
+
+    A copy that a derivative made keeps its `source`, the array that it was quantized from. No
+    kernel reads that, but derivatives of the derivative flow through it.
 
     A primitive's operand may keep its rows, depth and batch as any number of axes each, because two
     sharded axes cannot be merged without moving data. Kernels take `merged()` operands.
@@ -78,12 +91,13 @@ class Operand:
 
     values: Any
     scales: Any = None
-    format: Format | None = dataclasses.field(default=None, metadata={"static": True})
-    k_major: bool = dataclasses.field(default=True, metadata={"static": True})
-    scales_k_major: bool = dataclasses.field(default=True, metadata={"static": True})
-    is_padded: bool = dataclasses.field(default=False, metadata={"static": True})
-    row_axes: int = dataclasses.field(default=1, metadata={"static": True})
-    depth_axes: int = dataclasses.field(default=1, metadata={"static": True})
+    format: Format | None = dataclasses.field(default=None, metadata=STATIC)
+    k_major: bool = dataclasses.field(default=True, metadata=STATIC)
+    scales_k_major: bool = dataclasses.field(default=True, metadata=STATIC)
+    is_padded: bool = dataclasses.field(default=False, metadata=STATIC)
+    row_axes: int = dataclasses.field(default=1, metadata=STATIC)
+    depth_axes: int = dataclasses.field(default=1, metadata=STATIC)
+    source: "Operand | None" = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -130,6 +144,17 @@ class Operand:
         return self.scales is not None
 
     @property
+    def is_pending(self) -> bool:
+        return self.format is not None and self.scales is None
+
+    @property
+    def block(self) -> tuple[int | None, int | None]:
+        """The format's block, in the order that the values' axes lie in."""
+        assert self.format is not None
+        laid = self.format if self.k_major else self.format.T
+        return laid.rows, laid.depth
+
+    @property
     def T(self) -> Self:
         """The same memory, to be contracted along its other axis."""
         return self.replace(
@@ -138,6 +163,7 @@ class Operand:
             scales_k_major=not self.scales_k_major,
             row_axes=self.depth_axes,
             depth_axes=self.row_axes,
+            source=self.source and self.source.T,
         )
 
     def replace(self, **changes: Any) -> Self:
@@ -157,10 +183,6 @@ class Operand:
         return self.replace(scales=scales, scales_k_major=k_major)
 
 
-def result_shape(a: Operand, b: Operand) -> tuple[int, ...]:
-    return (*(a.batch or b.batch), *a.row_shape, *b.row_shape)
-
-
 @dataclasses.dataclass(frozen=True)
 class Axes:
     """What each axis of a `dot_general` operand is for."""
@@ -173,11 +195,6 @@ class Axes:
         """The axes that merge into each axis of the operand."""
         matrix = [self.free, self.contracted] if k_major else [self.contracted, self.free]
         return [self.batch, *matrix] if self.batch else matrix
-
-    def merge_in_place(self, shape: Sequence[int], k_major: bool) -> bool:
-        """Whether flattening a row-major array is only a reshape."""
-        spread = [axis for group in self.groups(k_major) for axis in group if shape[axis] != 1]
-        return spread == sorted(spread)
 
     def is_k_major(self, shape: Sequence[int], order: Sequence[int]) -> bool:
         """For an array whose axes lie in memory in `order`. Axes of one element lie anywhere."""
@@ -211,15 +228,10 @@ def group_axes(array: jax.Array, groups: Sequence[Sequence[int]]) -> jax.Array:
     return array.transpose([axis for group in groups for axis in group])
 
 
-def arrange(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) -> Operand:
-    """An unquantized operand, with no copy if the axes of each kind lie together in `order`."""
-    k_major = axes.is_k_major(array.shape, range(array.ndim) if order is None else order)
+def arrange(array: jax.Array, axes: Axes) -> Operand:
+    """An unquantized operand, with no copy if the axes of each kind lie together."""
+    k_major = axes.is_k_major(array.shape, range(array.ndim))
     values = group_axes(array, axes.groups(k_major))
     return Operand(
         values, k_major=k_major, row_axes=len(axes.free), depth_axes=len(axes.contracted)
     )
-
-
-def flatten(array: jax.Array, axes: Axes, order: Sequence[int] | None = None) -> Operand:
-    """As `arrange`, with one axis each for the rows, the depth and any batch."""
-    return arrange(array, axes, order).merged()

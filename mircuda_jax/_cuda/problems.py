@@ -4,26 +4,17 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mircuda_jax._core.operands import Operand, covers, result_shape
-from mircuda_jax._options import Options
+from mircuda_jax._core.groups import Groups
+from mircuda_jax._core.operands import Format, Operand, covers
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.quantization import padded_format
 from mircuda_jax._planning.device import Device
-from mircuda_jax._planning.planner import choose_plan
-from mircuda_jax._planning.plans import (
-    BOX_BLOCKS,
-    BYTES,
-    Fusion,
-    Plan,
-    PortablePlan,
-    Problem,
-    Scaling,
-    Side,
-    Type,
-    ceil_div,
-)
+from mircuda_jax._planning.plans import BOX_BLOCKS, BYTES, Problem, Scaling, Side, Type, ceil_div
 
 DTYPES: dict[Type, np.dtype] = {
     "bf16": np.dtype(jnp.bfloat16),
@@ -56,62 +47,22 @@ class NoKernel(Exception):
     """Says why none of our kernels runs a product."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    problem: Problem
-    plan: Plan
-    unfused: str | None = None  # why XLA applies the tail of a fused layer
-
-    def __str__(self) -> str:
-        problem = self.problem
-        types = "x".join(dict.fromkeys((problem.a.type, problem.b.type)))
-        types = "tf32" if types == "f32" and getattr(self.plan, "tensor_cores", True) else types
-        scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
-        text = f"{self.plan}, {types}{scaling}"
-        if problem.fusion:
-            return f"{text}, fused{' and gated' if problem.fusion.gated else ''}"
-        return f"{text}; unfused: {self.unfused}" if self.unfused else text
-
-
-def choose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, options: Options) -> Choice:
-    """How a product runs on CUDA; raises `NoKernel` if XLA must. Only shapes and types are read."""
-    device = options.target()
-    problem = pose(a, b, dtype, precision, device)
-    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
-    return Choice(problem, plan)
-
-
-def choose_fused(bare: Choice, fusion: Fusion, dtype: np.dtype, options: Options) -> Choice:
-    """How a layer with a result of `dtype` runs, given how its product would by itself."""
-    if bare.problem.result == "s32":
-        return dataclasses.replace(bare, unfused="the kernel's sums are integers")
-    problem = dataclasses.replace(bare.problem, result=TYPES[dtype], fusion=fusion)
-    device = options.target()
-    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
-    if isinstance(plan, PortablePlan):
-        return dataclasses.replace(bare, unfused="the portable kernels have no epilogue")
-    return Choice(problem, plan)
-
-
-def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device) -> Problem:
-    """The problem that a product is to a device's kernels; raises `NoKernel` if it is none."""
+def problem_for(inputs: Inputs, spec: Spec) -> Problem:
+    """What a bare product of merged operands is to the kernels; raises `NoKernel` if it is none."""
+    device, groups, dtype = spec.options.target(), inputs.groups, spec.dtype
     if not 80 <= device.capability <= 90:
         raise NoKernel(f"there are kernels for sm_80 to sm_90, and this is sm_{device.capability}")
-    *batch, m, n = result_shape(a, b)
-    sizes = math.prod(batch), m, n, a.depth
-    if not all(isinstance(size, int) for size in sizes):
+    if not all(isinstance(size, int) for x in jax.tree.leaves(inputs) for size in x.shape):
         raise NoKernel("its shape is symbolic")
-    if max(sizes) > LONGEST_AXIS:
-        raise NoKernel(f"an axis is longer than {LONGEST_AXIS}")
-    if sizes[0] * ceil_div(m, 8) * ceil_div(n, 32) >= _MOST_TILES:  # of the smallest that there are
-        raise NoKernel("its result has 2^30 tiles or more")
-    if any(_scale_count(operand) >= 2**31 for operand in (a, b)):
-        raise NoKernel("an operand has 2^31 scales or more")
+    a, b = inputs.tokens, inputs.weight
+    if groups and inputs.groups_divide_depth:
+        a, b = _with_padded_groups(a, groups), _with_padded_groups(b, groups)
+    _check_limits(inputs, a, b)
 
     scaling: Scaling = "unscaled"
     true_f32 = False
     if a.format is None:
-        types, true_f32 = _plain_types(a, b, dtype, precision, device)
+        types, true_f32 = _plain_types(a, b, dtype, spec.precision, device)
     else:
         types, scaling = _quantized_types(a, b, dtype, device)
     result: Type = TYPES[dtype] if TYPES.get(dtype) in _FLOATS else "f32"
@@ -123,19 +74,66 @@ def pose(a: Operand, b: Operand, dtype: np.dtype, precision: Any, device: Device
         any_layout = BYTES[type] == 2 or true_f32 or not device.is_hopper
         return Side(type, operand.k_major or operand.rows == 1 or not any_layout)
 
-    sides = side(a, types[0]), side(b, types[1])
-    raw_tokens = _raw_tokens(a, scaling)
-    power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
-    problem = Problem(*sizes, *sides, result, scaling, true_f32, raw_tokens, power_of_two)
-    in_runs = _scales_lie_in_runs(a, b, scaling)
-    in_boxes = a.is_quantized and a.scales_k_major and scales_fill_boxes(a, scaling)
-    return dataclasses.replace(problem, scales_in_runs=in_runs, scales_in_boxes=in_boxes)
+    sizes = 1 if groups else math.prod(inputs.batch), a.rows, b.rows, a.depth
+    problem = Problem(*sizes, side(a, types[0]), side(b, types[1]), result, scaling, true_f32)
+    changes: dict[str, Any] = {"scales_in_runs": _scales_lie_in_runs(a, b, scaling)}
+    if groups is None:
+        raw_tokens = _raw_tokens(a, scaling)
+        in_boxes = a.is_quantized and a.scales_k_major and _scales_fill_boxes(a, scaling)
+        power_of_two = bool(raw_tokens and a.format and a.format.power_of_two)
+        changes.update(raw_tokens=raw_tokens, power_of_two=power_of_two, scales_in_boxes=in_boxes)
+    elif inputs.groups_divide_depth:
+        # 16-bit tokens are read in place. Others must be K-major, which takes a padded copy.
+        a_side, b_side = (Side(type, BYTES[type] != 2) for type in types)
+        changes.update(k=groups.rows, a=a_side, b=b_side)
+    else:
+        # A group starts on any row, and TMA's innermost axis only on multiples of 16 bytes.
+        # That cuts runs of scales too, so they come in boxes, even if that takes a transposition.
+        changes = {"a": Side(types[0]), "scales_in_boxes": _scales_fill_boxes(a, scaling)}
+    return dataclasses.replace(problem, **changes)
 
 
-def _scale_count(operand: Operand) -> int:
-    if operand.format is None:
-        return 0
-    return math.prod((*operand.batch, *operand.format.scale_shape(operand.rows, operand.depth)))
+def _with_padded_groups(x: Operand, groups: Groups) -> Operand:
+    """An operand whose contraction the groups divide, with the size and format that it gets."""
+    format = x.format
+    if format and x.is_pending:
+        format = padded_format(format)
+    elif format and not x.is_padded:  # its blocks do not follow the groups, so it must be widened
+        format = dataclasses.replace(format, depth=1)
+    shape = (x.rows, groups.padded_rows) if x.k_major else (groups.padded_rows, x.rows)
+    return x.replace(values=jax.ShapeDtypeStruct(shape, x.values.dtype), format=format)
+
+
+def _check_limits(inputs: Inputs, a: Operand, b: Operand) -> None:
+    """The kernels count in 32 bits. Tiles are counted as the smallest that there are."""
+    groups, batch = inputs.groups, math.prod(inputs.batch)
+    of_groups = (groups.count, groups.padded_rows) if groups else ()
+    if max(batch, a.rows, b.rows, a.depth, *of_groups) > LONGEST_AXIS:
+        raise NoKernel(f"an axis is longer than {LONGEST_AXIS}")
+    row_tiles = batch * ceil_div(a.rows, 8)
+    if groups:  # each group starts a tile
+        row_tiles = (
+            batch * ceil_div(a.rows, 64) if inputs.batch else a.rows // 64 + groups.count + 1
+        )
+    if row_tiles * ceil_div(b.rows, 32) >= _MOST_TILES:
+        raise NoKernel("its result has 2^30 tiles or more")
+    for x in a, b:
+        if x.format and math.prod((*x.batch, *kernel_scale_shape(x))) >= 2**31:
+            raise NoKernel("an operand has 2^31 scales or more")
+
+
+def kernel_scale_rows(format: Format) -> int:
+    """The kernels take a scale for each row, or for each 128."""
+    return 128 if format.rows is None or format.rows % 128 == 0 else 1
+
+
+def kernel_scale_shape(x: Operand) -> tuple[int, int]:
+    """How many scales the kernels take down an operand's rows, and along its depth."""
+    assert x.format is not None
+    return (
+        1 if covers(x.format.rows, x.rows) else ceil_div(x.rows, kernel_scale_rows(x.format)),
+        1 if covers(x.format.depth, x.depth) else ceil_div(x.depth, 128),
+    )
 
 
 def _plain_types(
@@ -190,14 +188,14 @@ def _quantized_types(
 
 
 def _scales_lie_in_runs(a: Operand, b: Operand, scaling: Scaling) -> bool:
-    """`_cuda.conform_weight` lays b's scales that way, and our quantizers any that they make."""
+    """The call lays b's scales that way, and our quantizers any that they make."""
     if scaling not in ("block_scaled", "column_scaled") or (a.is_quantized and a.scales_k_major):
         return False
     assert a.format is not None
     return a.format.rows == 1 and a.rows % 4 == 0 and (scaling == "block_scaled" or b.rows % 4 == 0)
 
 
-def scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
+def _scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
     """Whether TMA could load a's scales, if they were K-major."""
     if scaling != "block_scaled" or a.format is None or covers(a.format.depth, a.depth):
         return False
@@ -205,8 +203,7 @@ def scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
 
 
 def _raw_tokens(a: Operand, scaling: Scaling) -> Type | None:
-    is_pending = a.format is not None and not a.is_quantized
-    if not (is_pending and a.k_major and scaling in ("block_scaled", "column_scaled")):
+    if not (a.is_pending and a.k_major and scaling in ("block_scaled", "column_scaled")):
         return None
     assert a.format is not None
     type = TYPES.get(a.values.dtype)

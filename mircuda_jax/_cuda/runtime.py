@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -25,14 +25,6 @@ def target(family: str) -> str:
     return f"mircuda_{family}"
 
 
-def call(
-    description: str, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
-) -> Sequence[jax.Array]:
-    """Emits the custom call that runs the described kernel."""
-    family = description.split()[1]
-    return jax.ffi.ffi_call(target(family), list(results))(*operands, kernel=description)
-
-
 def call_kernel(
     family: str,
     constants: Fields,
@@ -42,7 +34,7 @@ def call_kernel(
 ) -> dict[str, jax.Array]:
     """Emits the custom call that runs a kernel. ffi/description.h names the buffers' slots."""
     slots = {"operands": ",".join(operands), "results": ",".join(results)}
-    kernel = describe(family, constants, {**settings, **slots}, "v2")
+    kernel = describe(family, constants, {**settings, **slots})
     run = jax.ffi.ffi_call(target(family), list(results.values()))
     return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
 

@@ -10,7 +10,6 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import partial_eval
 
-from mircuda_jax._jax.avals import types_of
 from mircuda_jax._jax.versions import INLINE_LATE
 
 # The names of JAX's own products. It does not export the ragged one's primitive.
@@ -38,12 +37,12 @@ def only_retypes(primitive: core.Primitive) -> bool:
 
 def unknown_dot_parameters(parameters: dict[str, Any]) -> list[str]:
     """What a newer JAX asks of a `dot_general` that we cannot honour, such as `reduction_order`."""
-    known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
+    known = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding", "options")
     return [name for name, value in parameters.items() if name not in known and value is not None]
 
 
-def run_eagerly_through_jit(primitive: core.Primitive) -> None:
-    """JAX's own way to run a primitive outside `jit` is private."""
+def through_jit(primitive: core.Primitive) -> Callable[..., Any]:
+    """An implementation for a primitive outside `jit`. JAX's own way to make one is private."""
 
     def bind(*operands: Any, parameters: tuple[tuple[str, Any], ...]) -> Any:
         return primitive.bind(*operands, **dict(parameters))
@@ -54,35 +53,16 @@ def run_eagerly_through_jit(primitive: core.Primitive) -> None:
         with jax.disable_jit(False):
             return jitted(*operands, parameters=tuple(parameters.items()))
 
-    primitive.def_impl(run)
-
-
-def treat_as_dot_in_remat(
-    primitive: core.Primitive, as_dot: Callable[[core.JaxprEqn], dict[str, Any]]
-) -> None:
-    """Lets policies such as `dots_saveable` see `primitive` as a `dot_general`.
-
-    They compare primitives by identity, so the rule asks them about JAX's own, with the parameters
-    that `as_dot` gives. The verdict's types are private; an offloaded result is simply saved.
-    """
-
-    def rule(policy: Any, unknown: Any, available: Any, equation: core.JaxprEqn) -> Any:
-        pairs = zip(equation.invars, available, strict=True)
-        needed = [var for var, there in pairs if isinstance(var, core.Var) and not there]
-        yes, no = [True] * len(equation.outvars), [False] * len(equation.outvars)
-        if any(unknown):
-            return None, equation, yes, yes, needed
-        avals = types_of(equation.invars)
-        verdict = policy(primitives.dot_general_p, *avals[:2], **as_dot(equation))
-        if verdict is True or type(verdict).__name__ in ("SaveableType", "Offloadable"):
-            return equation, None, no, no, []
-        return equation, equation, no, yes, needed
-
-    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+    return run
 
 
 def on_dead_results(
-    primitive: core.Primitive, rule: Callable[[list[bool], core.JaxprEqn], Any]
+    primitive: core.Primitive, prune: Callable[[list[bool], core.JaxprEqn], core.JaxprEqn]
 ) -> None:
-    """Registers a rule for dead-code elimination. jax 0.12 passes one more argument, in between."""
-    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+    """Lets dead-code elimination `prune` an equation of which some results are used."""
+
+    def rule(used: list[bool], *rest: Any) -> Any:
+        equation = rest[-1]  # jax 0.12 passes one more argument before it
+        return [any(used)] * len(equation.invars), prune(used, equation) if any(used) else None
+
+    partial_eval.dce_rules[primitive] = rule

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 
 def is_live(tangent: Any) -> bool:
@@ -24,38 +24,20 @@ def added(parts: Sequence[jax.Array]) -> jax.Array:
 
 
 def partial_jvp(
-    function: Callable[..., jax.Array],
-    leaves: Sequence[Any],
-    tangents: Sequence[Any],
-    wanted: Sequence[bool],
-) -> list[jax.Array]:
-    """What the tangents of the `wanted` leaves add to a derivative: one term, or none."""
-    live = [i for i, tangent in enumerate(tangents) if wanted[i] and is_live(tangent)]
-    if not live:
-        return []
+    function: Callable[..., jax.Array], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[jax.Array, Any]:
+    """`jax.jvp` for only those arguments whose tangents are live."""
+    live = {i: tangent for i, tangent in enumerate(tangents) if is_live(tangent)}
 
-    def of_live(*chosen: jax.Array) -> jax.Array:
-        replaced = dict(zip(live, chosen, strict=True))
-        return function(*(replaced.get(i, leaf) for i, leaf in enumerate(leaves)))
+    def of_live(chosen: dict[int, jax.Array]) -> jax.Array:
+        return function(*(chosen.get(i, x) for i, x in enumerate(primals)))
 
-    return [jax.jvp(of_live, [leaves[i] for i in live], [tangents[i] for i in live])[1]]
+    return jax.jvp(of_live, [{i: primals[i] for i in live}], [live])
 
 
 def first_mapped(leaves: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int]:
     """A leaf that `vmap` maps, and the axis that it maps."""
     return next((x, axis) for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-
-
-def mapped_size(leaves: Sequence[Any], axes: Sequence[int | None]) -> int:
-    leaf, axis = first_mapped(leaves, axes)
-    return leaf.shape[axis]
-
-
-def mapped_in_front(tree: Any, axes: Sequence[int | None], size: int) -> Any:
-    """A tree with each leaf's mapped axis first. A leaf that has none is broadcast."""
-    leaves, structure = jax.tree.flatten(tree)
-    moved = [batching.bdim_at_front(x, axis, size) for x, axis in zip(leaves, axes, strict=True)]
-    return jax.tree.unflatten(structure, moved)
 
 
 def one_at_a_time(bind: Callable[..., Any], leaves: Sequence[Any], axes: Sequence[Any]) -> Any:

@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from mircuda_jax._jax.avals import Aval
-from mircuda_jax._jax.equations import run_eagerly_through_jit
+from mircuda_jax._jax.equations import through_jit
 
 # The operands of another primitive -> the stacked terms of its `result`.
 _terms_p = core.Primitive("mircuda_terms")
@@ -30,15 +30,22 @@ def allow(
 ) -> None:
     """For a primitive whose rule `lower` returns values of the `stacked_type`."""
 
+    def result_of(*avals: Any, **parameters: Any) -> Any:
+        """Only an equation with a single result can be unreduced."""
+        return jax.tree.leaves(primitive.abstract_eval(*avals, **parameters)[0])[0]
+
     def is_stacked(*avals: Any, **parameters: Any) -> bool:
         sharding = sharding_of(parameters)
         is_unreduced = sharding is not None and bool(sharding.spec.unreduced)
-        return is_unreduced and primitive.abstract_eval(*avals, **parameters)[0].is_high
+        return is_unreduced and result_of(*avals, **parameters).is_high
 
     def to_stacked(*operands: jax.Array, **parameters: Any) -> Any:
-        result, _ = primitive.abstract_eval(*map(jax.typeof, operands), **parameters)
-        given = tuple(parameters.items())
-        return result.raise_val(_terms_p.bind(*operands, lower=lower, result=result, given=given))
+        result, given = (
+            result_of(*map(jax.typeof, operands), **parameters),
+            tuple(parameters.items()),
+        )
+        y = result.raise_val(_terms_p.bind(*operands, lower=lower, result=result, given=given))
+        return [y] if primitive.multiple_results else y
 
     primitive.is_high, primitive.to_lojax = is_stacked, to_stacked  # type: ignore[method-assign]
 
@@ -50,5 +57,5 @@ def _lower(
 
 
 _terms_p.def_abstract_eval(lambda *_, result, **__: stacked_type(result))
-run_eagerly_through_jit(_terms_p)
+_terms_p.def_impl(through_jit(_terms_p))
 mlir.register_lowering(_terms_p, _lower, cacheable=False)

@@ -14,7 +14,6 @@ from mircuda_jax._models.kernels import our_products
 from mircuda_jax._models.listing import Product, dense_product, ragged_product
 from mircuda_jax._models.programs import Site, bodies, enters, hiding_flags, plain_jaxpr
 from mircuda_jax._models.stateful import Call
-from mircuda_jax._primitives import tangent_dot as _tangent_dot
 
 
 class Explanation(Sequence[Product]):
@@ -74,9 +73,7 @@ def _products(jaxpr: core.Jaxpr, site: Site, reason: str) -> Iterator[Product]:
     """`reason` is for the products that are not ours."""
     for equation in jaxpr.eqns:
         primitive, here = equation.primitive, site.of(equation)
-        if primitive is _tangent_dot.tangent_dot_p:
-            yield from _products(_tangent_dot.expand(equation), here, reason)
-        elif ours := our_products(equation, here):
+        if ours := our_products(equation, here):
             yield from ours
         elif primitive.name == RAGGED:
             yield dataclasses.replace(ragged_product(equation, here), reason=reason)

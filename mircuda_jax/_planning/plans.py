@@ -339,12 +339,10 @@ def product_constants(problem: Problem, plan: Plan) -> Fields:
     return {**problem.constants(), **plan.constants(problem)}
 
 
-def describe(family: str, constants: Fields, settings: Fields, version: str = "v1") -> str:
+def describe(family: str, constants: Fields, settings: Fields) -> str:
     """The text from which the runtime builds and launches a kernel; see ffi/description.h."""
-    if version == "v1" and "cluster_m" in constants:
-        constants = {**constants, "cluster_n": 1}
 
     def words(fields: Fields) -> list[str]:
         return [f"{name}={value}".lower() for name, value in sorted(fields.items())]
 
-    return " ".join([version, family, *words(constants), ";", *words(settings)])
+    return " ".join(["v2", family, *words(constants), ";", *words(settings)])

@@ -1,11 +1,10 @@
-"""The primitive for products with no recipe: `dot_general`'s twin, lowered to our kernels.
+"""`dot_general`'s twin, for a dense product with no recipe and no epilogue.
 
 It takes `dot_general`'s parameters, which it passes on unread, and `options`. Its rules for shapes,
-transposition and batching are JAX's own.
+transposition and batching are JAX's own, so it follows each release. It is lowered as `product_p`.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,27 +12,16 @@ from jax.extend import core
 from jax.extend.core.primitives import dot_general_p
 from jax.interpreters import ad, batching, mlir
 
-from mircuda_jax._core.operands import Operand, flatten, split_axes
-from mircuda_jax._cuda.in_place import memory_order
-from mircuda_jax._jax import unreduced as _unreduced
-from mircuda_jax._jax.avals import Aval, shapes_of
-from mircuda_jax._jax.equations import (
-    run_eagerly_through_jit,
-    treat_as_dot_in_remat,
-    unknown_dot_parameters,
-)
-from mircuda_jax._jax.lowering import is_partitioned
+from mircuda_jax._core.operands import arrange, split_axes
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._jax import unreduced
+from mircuda_jax._jax.avals import Aval, shapes_of, typed_sharding, types_of
+from mircuda_jax._jax.equations import through_jit, unknown_dot_parameters
+from mircuda_jax._jax.lowering import lower_first
+from mircuda_jax._jax.remat import treat_as_dot
 from mircuda_jax._jax.tracing import Dot, Traced, with_dot
 from mircuda_jax._options import Options
-from mircuda_jax._primitives.lowering import (
-    Request,
-    choose_or_report,
-    device_product,
-    lower_on_one_device,
-)
-from mircuda_jax._sharding.partitioning import Partitioned, lower_partitioned
-from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Rule, plain_axes
+from mircuda_jax._primitives.product.lowering import choose_or_report, lower_product, matrix_types
 
 plain_dot_p = core.Primitive("mircuda_dot")
 
@@ -50,8 +38,44 @@ def plain_dot(options: Options) -> Dot:
     return dot
 
 
-def _abstract_eval(lhs: Any, rhs: Any, *, options: Options, **parameters: Any) -> Any:
-    return dot_general_p.abstract_eval(lhs, rhs, **parameters)
+def inputs_of(dimension_numbers: Any, lhs: jax.Array, rhs: jax.Array) -> Inputs:
+    left, right = split_axes(dimension_numbers, (lhs.ndim, rhs.ndim))
+    return Inputs(arrange(lhs, left), (arrange(rhs, right),))
+
+
+@functools.lru_cache(maxsize=4096)
+def _input_types(dimension_numbers: Any, *shapes: jax.ShapeDtypeStruct) -> Inputs:
+    return jax.eval_shape(functools.partial(inputs_of, dimension_numbers), *shapes)
+
+
+def _as_product(avals: Any, result: Aval, parameters: dict[str, Any]) -> tuple[Inputs, Spec]:
+    precision, sharding = parameters["precision"], typed_sharding(result)
+    spec = Spec(result.dtype, parameters["options"], None, precision, sharding)
+    return _input_types(parameters["dimension_numbers"], *shapes_of(avals)), spec
+
+
+def as_product(equation: core.JaxprEqn) -> tuple[Inputs, Spec]:
+    """The shapes and types of the inputs, and the spec, for an equation of either primitive."""
+    avals, parameters = types_of(equation.invars), equation.params
+    if equation.primitive is plain_dot_p:
+        return _as_product(avals, equation.outvars[0].aval, parameters)
+    return parameters["tree"].unflatten(shapes_of(avals)), parameters["spec"]
+
+
+def obstacle_of(primitive: core.Primitive, parameters: dict[str, Any]) -> str | None:
+    unknown = unknown_dot_parameters(parameters) if primitive is plain_dot_p else []
+    return f"no kernel honours {unknown[0]}" if unknown else None
+
+
+def _lower(context: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
+    shapes, spec = _as_product(context.avals_in, context.avals_out[0], parameters)
+    matrices, obstacle = matrix_types(shapes), obstacle_of(plain_dot_p, parameters)
+    if choose_or_report(context, matrices, spec, obstacle) is None:
+        del parameters["options"]
+        return mlir.lower_fun(dot_general_p.bind, False)(context, *values, **parameters)
+    arranging = functools.partial(inputs_of, parameters["dimension_numbers"])
+    context, arranged, types = lower_first(context, values, arranging)
+    return lower_product(context, *arranged, tree=jax.tree.structure(types), spec=spec)
 
 
 def _borrowed(rule: Any) -> Any:
@@ -61,77 +85,12 @@ def _borrowed(rule: Any) -> Any:
     return borrowed
 
 
-def _operands(
-    dimension_numbers: Any, orders: Sequence[Sequence[int] | None], lhs: jax.Array, rhs: jax.Array
-) -> tuple[Operand, Operand]:
-    lhs_axes, rhs_axes = split_axes(dimension_numbers, (lhs.ndim, rhs.ndim))
-    return flatten(lhs, lhs_axes, orders[0]), flatten(rhs, rhs_axes, orders[1])
-
-
-def request(
-    avals: Sequence[Aval],
-    result: Aval,
-    orders: Sequence[Sequence[int] | None] = (None, None),
-    *,
-    options: Options,
-    **parameters: Any,
-) -> Request:
-    """What an equation of this primitive asks for."""
-    to_operands = functools.partial(_operands, parameters["dimension_numbers"], orders)
-    a, b = jax.eval_shape(to_operands, *shapes_of(avals))
-    unknown = unknown_dot_parameters(parameters)
-    obstacle = f"no kernel honours {unknown[0]}" if unknown else None
-    _, axes = split_axes(parameters["dimension_numbers"], [aval.ndim for aval in avals])
-    is_reshape = axes.merge_in_place(avals[1].shape, b.k_major)
-    return Request(a, b, result.dtype, parameters["precision"], options, obstacle, is_reshape)
-
-
-def _rule(avals: Sequence[Aval], *, dimension_numbers: Any, **_: Any) -> Rule:
-    """The factors of an equation's axes."""
-    operands, free = [], []
-    for side, axes in zip(
-        "mn", split_axes(dimension_numbers, [x.ndim for x in avals]), strict=True
-    ):
-        groups = {"b": axes.batch, side: axes.free, "k": axes.contracted}
-        names = {axis: f"{kind}{i}" for kind in groups for i, axis in enumerate(groups[kind])}
-        operands.append(plain_axes(*(names[axis] for axis in sorted(names))))
-        free += [names[axis] for axis in axes.free]
-    result = plain_axes(*(names[axis] for axis in axes.batch), *free)
-    return Rule(tuple(operands), (result,), tuple(names[axis] for axis in axes.contracted))
-
-
-def _lower(
-    context: mlir.LoweringRuleContext, *values: Any, options: Options, **parameters: Any
-) -> Any:
-    orders = list(map(memory_order, values))
-    asked = request(context.avals_in, context.avals_out[0], orders, options=options, **parameters)
-    choice = choose_or_report(context, asked)
-    if choice is None:
-        return mlir.lower_fun(dot_general_p.bind, False)(context, *values, **parameters)
-
-    parameters["out_sharding"] = None
-    to_operands = functools.partial(_operands, parameters["dimension_numbers"], orders)
-    if not is_partitioned(context):
-        through_xla = functools.partial(dot_general_p.bind, **parameters)
-        return lower_on_one_device(context, values, asked, choice, to_operands, through_xla)
-
-    def per_device(shard: Shard, *pair: jax.Array) -> jax.Array:
-        a, b = to_operands(*pair)
-        y = device_product(asked, a, b, shard.on_cuda)
-        return shard.sum(y.reshape(shard.result_shape()))
-
-    key = parameters, options, options.target()
-    factors = _rule(context.avals_in, **parameters)
-    return lower_partitioned(context, values, Partitioned(factors, per_device, key))
-
-
-plain_dot_p.def_effectful_abstract_eval(_abstract_eval)
-run_eagerly_through_jit(plain_dot_p)
-_unreduced.allow(plain_dot_p, lambda parameters: parameters["out_sharding"], _lower)
-treat_as_dot_in_remat(
-    plain_dot_p,
-    lambda equation: {name: value for name, value in equation.params.items() if name != "options"},
+plain_dot_p.def_effectful_abstract_eval(
+    lambda *avals, options, **parameters: dot_general_p.abstract_eval(*avals, **parameters)
 )
+plain_dot_p.def_impl(through_jit(plain_dot_p))
+unreduced.allow(plain_dot_p, lambda parameters: parameters["out_sharding"], _lower)
+treat_as_dot(plain_dot_p, lambda *_, options, **parameters: parameters)
 ad.defjvp(
     plain_dot_p,
     lambda tangent, lhs, rhs, **parameters: plain_dot_p.bind(tangent, rhs, **parameters),
@@ -141,5 +100,4 @@ ad.primitive_transposes[plain_dot_p] = _borrowed(ad.primitive_transposes[dot_gen
 batching.fancy_primitive_batchers[plain_dot_p] = _borrowed(
     batching.fancy_primitive_batchers[dot_general_p]
 )
-# Not cached, because the rule looks at the operations that made its operands.
 mlir.register_lowering(plain_dot_p, _lower, cacheable=False)

@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._core.operands import Format, Operand, block_counts, covers, first_blocked_axis
-from mircuda_jax._cuda import dense as _cuda
+from mircuda_jax._core.quantization import Copies, Quantization
+from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._options import Options
 from mircuda_jax._sharding.resharding import Names
 from mircuda_jax._sharding.shard import Shard
 from mircuda_jax._sharding.splits import Axis, plain_axes
-from mircuda_jax._xla import dense as _reference
+from mircuda_jax._xla.blocks import block_maxima, scaled_down, scales_of, spread
+from mircuda_jax._xla.quantizer import quantize_in_xla
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,34 +142,24 @@ def _block_ids(ids: jax.Array, sources: jax.Array, block: int) -> jax.Array:
 
 
 def quantize_shard(
-    shard: Shard,
-    operand: Operand,
-    factors: Factors,
-    formats: tuple[Format | None, Format | None],
-    options: Options,
-    scales_k_major: bool = False,
-) -> tuple[Any, Any]:
-    """K-major copies of a merged operand and of its transpose, as `_cuda.quantize` gives them."""
-    copies: list[Any] = [None, None]
+    shard: Shard, request: Quantization, factors: Factors, options: Options
+) -> Copies:
+    """The copies of this device's part of a merged operand."""
+    cut: list[Any] = [None, None]
     maxima: list[Any] = [None, None]
-    wanted = list(formats)
-    for i, (source, names) in enumerate([(operand, factors), (operand.T, factors.T)]):
-        if (format := formats[i]) is None:
+    for i, ((x, format), names) in enumerate(zip(request.sides, (factors, factors.T), strict=True)):
+        if format is None or request.groups is not None:
             continue
         blocks = _Blocks(shard, names.rows, format.rows), _Blocks(shard, names.depth, format.depth)
         if any(along.is_cut for along in blocks):
-            copies[i] = _quantize_cut(shard, source, format, blocks).scales_laid(scales_k_major)
-            wanted[i] = None
+            cut[i] = _quantize_cut(shard, x, format, blocks).scales_laid(request.scales_k_major)
         elif any(along.is_shared for along in blocks):
-            maxima[i] = _maxima(shard, source, format, blocks)
-    if any(wanted):
-        arguments = operand, wanted[0], wanted[1]
-        if shard.on_cuda:
-            rest = _cuda.quantize(*arguments, options, scales_k_major, maxima=maxima)
-        else:
-            rest = _reference.quantize_both_ways(*arguments, scales_k_major, maxima)
-        copies = [cut or other for cut, other in zip(copies, rest, strict=True)]
-    return copies[0], copies[1]
+            maxima[i] = _maxima(shard, x, format, blocks)
+    straight, transposed = (None if x else f for x, (_, f) in zip(cut, request.sides, strict=True))
+    rest = request.replace(straight=straight, transposed=transposed, maxima=tuple(maxima))
+    has_kernel = shard.on_cuda and (straight or transposed)
+    copies = quantize_on_cuda(rest, options) if has_kernel else quantize_in_xla(rest)
+    return cut[0] or copies[0], cut[1] or copies[1]
 
 
 def _axes(k_major: bool) -> tuple[int, int]:
@@ -183,8 +175,7 @@ def _maxima(shard: Shard, operand: Operand, format: Format, blocks: Sequence[_Bl
             sources = along.sources()
             x = _padded(x, sources, axis)
             cut.append((axis, _block_ids(along.ids(), sources, along.block), along.count))
-    laid = format if operand.k_major else format.T
-    bits = _reference.block_maxima(x, (laid.rows, laid.depth)).view(np.uint32)
+    bits = block_maxima(x, operand.replace(format=format).block).view(np.uint32)
     for axis, ids, count in cut:
         bits = jnp.moveaxis(jax.ops.segment_max(jnp.moveaxis(bits, axis, 0), ids, count), 0, axis)
     shared = [factor for along in blocks if along.is_shared for factor in along.tail]
@@ -196,14 +187,14 @@ def _quantize_cut(
 ) -> Operand:
     """In XLA, since the kernel's blocks start where its array does."""
     maxima = _maxima(shard, operand, format, blocks)
-    each = scales = _reference.scales_of(maxima, format.storage, format.power_of_two)
+    each = scales = scales_of(maxima, format.storage, format.power_of_two)
     extents = format.rows, format.depth
     for axis, along, extent in zip(_axes(operand.k_major), blocks, extents, strict=True):
         if along.is_cut:
             each = jnp.take(each, along.ids(), axis, mode="clip")
         else:
-            each = _reference.spread(each, axis, extent, operand.values.shape[axis])
-    values = _reference.scaled_down(operand.values, each, format.storage)
+            each = spread(each, axis, extent, operand.values.shape[axis])
+    values = scaled_down(operand.values, each, format.storage)
     return Operand(values, scales, format, operand.k_major, operand.k_major).laid(True)
 
 
@@ -215,6 +206,8 @@ def with_whole_blocks(
     Where a shard cuts blocks of rows, each row gets its own scale. Where it cuts blocks of the
     contraction, every operand is padded with zeros to the blocks' edges.
     """
+    if operands[0].format is None:
+        return list(operands)
     depth = factors[0].depth
     size = math.prod(shard.split.sizes[factor] for factor in depth)
     extents = [x.format.depth for x in operands if x.format and not covers(x.format.depth, size)]
@@ -245,7 +238,7 @@ def _with_whole_blocks(
     rows = _Blocks(shard, factors.rows, format.rows)
     depth = _Blocks(shard, factors.depth, format.depth)
     if not operand.is_quantized and (rows.is_shared or depth.is_shared):
-        operand, _ = quantize_shard(shard, operand, factors, (format, None), options)
+        operand, _ = quantize_shard(shard, Quantization(operand, format), factors, options)
     operand = with_whole_rows(shard, operand, factors.rows)
     if sources is None:
         return operand

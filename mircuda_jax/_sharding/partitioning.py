@@ -15,17 +15,19 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
-from mircuda_jax._cuda.in_place import memory_order
 from mircuda_jax._jax import unreduced as _unreduced
 from mircuda_jax._jax.avals import Aval, mesh_of, shapes_of, spec_entries, typed_sharding
 from mircuda_jax._jax.callbacks import uses_shardy
 from mircuda_jax._jax.lowering import (
     constrained_to_types,
+    is_exported,
+    is_partitioned,
     lower_first,
     lower_retyped,
     lowered_once,
     lowering_platforms,
 )
+from mircuda_jax._jax.producers import memory_order
 from mircuda_jax._sharding.callback import lower_with_callback
 from mircuda_jax._sharding.resharding import Mesh, Names, Spec, as_partition_spec, follow, route
 from mircuda_jax._sharding.shard import Shard
@@ -47,7 +49,7 @@ class Partitioned:
     key: Any
 
 
-def obstacle(avals: Sequence[Aval], is_exported: bool = False) -> str | None:
+def obstacle(avals: Sequence[Aval], exported: bool = False) -> str | None:
     """Why an operation with these operands and results must be left to XLA, if it must."""
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         return "its shape is symbolic"
@@ -55,11 +57,17 @@ def obstacle(avals: Sequence[Aval], is_exported: bool = False) -> str | None:
         return "the program is partitioned by GSPMD, not by Shardy"
     if _has_typed_shardings(avals):
         return None
-    if is_exported:
+    if exported:
         return "an exported program cannot call back to partition it over Auto mesh axes"
     if is_unreduced(avals):
         return "it has an unreduced result on a mesh with Auto axes"
     return None
+
+
+def obstacle_in(context: mlir.LoweringRuleContext) -> str | None:
+    """The same for the operation that is being lowered, if its program has several devices."""
+    avals = [*context.avals_in, *context.avals_out]
+    return obstacle(avals, is_exported(context)) if is_partitioned(context) else None
 
 
 def is_unreduced(avals: Sequence[Aval]) -> bool:
@@ -161,10 +169,9 @@ def lower_as_unreduced(context: mlir.LoweringRuleContext, total: Any) -> Sequenc
     )
 
 
-def by_platform(
-    platforms: Sequence[str], on_cuda: Callable[..., Any], elsewhere: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Whichever function suits the platform, or both for an export to several."""
+def by_platform(platforms: Sequence[str], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(on_cuda, ...)` as suits the platform, or both ways for an export to several."""
+    on_cuda, elsewhere = functools.partial(function, True), functools.partial(function, False)
     if "cuda" not in platforms:
         return elsewhere
     if len(platforms) == 1:
@@ -204,15 +211,15 @@ def _lower_mapped(
 
     unreduced = tuple(name for name in mesh.axis_names if name in avals[-1].sharding.spec.unreduced)
     arrays = list(map(placed, avals))
-    specs, on_cuda = program_for(True)(arrays, mesh.shape, unreduced)
-    _, elsewhere = program_for(False)(arrays, mesh.shape, unreduced)
+    specs, _ = program_for(True)(arrays, mesh.shape, unreduced)
     in_specs = tuple(map(as_partition_spec, specs[: len(values)]))
     # The axes that an unreduced result's terms are stacked along, in the releases that stack them.
     terms = unreduced[: _unreduced.stacked_type(avals[-1]).ndim - avals[-1].ndim]
     leading, others = tuple((name,) for name in terms), unreduced[len(terms) :]
     out_specs = [as_partition_spec(leading + spec, others) for spec in specs[len(values) :]]
 
-    def mapped(per_device: Any) -> Any:
+    def mapped(on_cuda: bool, *operands: jax.Array) -> Any:
+        _, per_device = program_for(on_cuda)(arrays, mesh.shape, unreduced)
         return jax.shard_map(
             lambda *xs: [lax.expand_dims(y, range(len(terms))) for y in per_device(*xs)],
             mesh=mesh,
@@ -220,9 +227,9 @@ def _lower_mapped(
             out_specs=out_specs,
             axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
             check_vma=False,
-        )
+        )(*operands)
 
     # Inside the shard_map, an exported module would keep every platform's branch.
-    function = by_platform(lowering_platforms(context), mapped(on_cuda), mapped(elsewhere))
+    function = by_platform(lowering_platforms(context), mapped)
     shardings = [jax.NamedSharding(mesh, spec) for spec in in_specs]
     return lower_retyped(context, values, function, mesh, shardings)

@@ -1,7 +1,7 @@
 """One device's part of a ragged product, whose tokens or experts may be split.
 
 A block of tokens starts with its group, wherever that lies, so shards cut through such blocks. As
-in `_cut_blocks.py`, their scales are still those of the whole blocks.
+in `cut_blocks.py`, their scales are still those of the whole blocks.
 """
 
 import functools
@@ -11,30 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mircuda_jax._core.groups import PADDING, Groups, is_along_rows
+from mircuda_jax._core.groups import PADDING, Groups
 from mircuda_jax._core.operands import Format, Operand, covers
+from mircuda_jax._core.product import Inputs
+from mircuda_jax._core.quantization import unit_of
 from mircuda_jax._options import Options
 from mircuda_jax._sharding.cut_blocks import Factors, with_whole_blocks, with_whole_rows
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Axis, Rule, plain_axes
-from mircuda_jax._xla import dense as _reference
-from mircuda_jax._xla import ragged as _ragged_reference
+from mircuda_jax._sharding.splits import Axis, Rule, plain_axes, unsplit_axes
+from mircuda_jax._xla.blocks import block_maxima
+from mircuda_jax._xla.quantizer import across_units, copy_by_rows, padded_copy
 
 
-def _factors(b: Operand) -> tuple[Factors, Factors]:
-    if is_along_rows(b):
+def _factors(inputs: Inputs) -> tuple[Factors, Factors]:
+    if not inputs.groups_divide_depth:
         return Factors((), ("token",), ("k",)), Factors(("expert",), ("n",), ("k",))
     return Factors((), ("m",), ("token",)), Factors((), ("n",), ("token",))
 
 
-def rule(a: Operand, b: Operand, groups: Groups) -> Rule:
+def rule(inputs: Inputs) -> Rule:
     """Every device has all the sizes. Other devices' experts add zeros to a token's result."""
-    of_a, of_b = _factors(b)
-    sizes = [(Axis(),) * x.ndim for x in jax.tree.leaves(groups)]
-    operands = (*of_a.axes(a), *of_b.axes(b), *sizes)
+    (a, b), (of_a, of_b), groups = inputs.operands, _factors(inputs), inputs.groups
+    assert groups is not None
+    operands = (*of_a.axes(a), *of_b.axes(b), *unsplit_axes(groups))
     # Tokens and experts are not gathered, unless both are split over the same mesh axis.
     ragged = functools.partial(Rule, pinned=("token", "expert"), work=1 / groups.count)
-    if is_along_rows(b):
+    if not inputs.groups_divide_depth:
         result = plain_axes("token", "n")
         # The blocks of a single token may be cut, as they are in a dense product.
         uncut = _channel_blocks(a.T, "k") if a.format and a.format.rows != 1 else ()
@@ -54,24 +56,24 @@ def _channel_blocks(x: Operand, factor: str) -> tuple[Axis, ...]:
     return () if covers(x.format.rows, x.rows) else (Axis(factor, x.format.rows or 1),)
 
 
-def on_device(
-    shard: Shard, a: Operand, b: Operand, groups: Groups, options: Options
-) -> tuple[Operand, Operand, Groups]:
+def on_device(shard: Shard, inputs: Inputs, options: Options) -> Inputs:
     """The product that this device has to do, as if there were no others."""
+    (a, b), groups = inputs.operands, inputs.groups
+    assert groups is not None
     if shard.is_split("expert"):
         groups = groups.of_experts(shard.start("expert"), *shard.shape("expert"))
     local = groups
     if shard.is_split("token"):
         local = groups.of_rows(shard.start("token"), *shard.shape("token"))
     if a.format is None or b.format is None:
-        return a, b, local
+        return Inputs(a, (b,), local)
 
-    if is_along_rows(b):
+    if not inputs.groups_divide_depth:
         is_shared = shard.is_split("token") or _is_whole_and_split(shard, "k", a.format.depth)
         if is_shared and not a.is_quantized and a.format.rows != 1:
             a = _Window(shard, groups, a.rows).straight(a.laid(True).values, a.format, "k")
-        a, b = with_whole_blocks(shard, (a, b), _factors(b), options)
-        return a, b, local
+        a, b = with_whole_blocks(shard, (a, b), _factors(inputs), options)
+        return Inputs(a, (b,), local)
 
     window = _Window(shard, groups, local.rows)
 
@@ -83,7 +85,7 @@ def on_device(
             return window.transposed(x.laid(False).values, x.format, factor)
         return x
 
-    return transposed(a, "m"), transposed(b, "n"), window.groups
+    return Inputs(transposed(a, "m"), (transposed(b, "n"),), window.groups)
 
 
 def _is_whole_and_split(shard: Shard, factor: str, block: int | None) -> bool:
@@ -116,28 +118,24 @@ class _Window:
     def _maxima(
         self, x: jax.Array, tokens: int | None, channels: int | None, factor: str
     ) -> jax.Array:
-        """`_ragged_reference.unit_maxima` of all devices' tokens, for this device's units."""
-        unit = _ragged_reference.unit_of(tokens)
-        own = _reference.block_maxima(self._padded(x), (unit, channels))
+        """`unit_maxima` of all devices' tokens, for this device's units."""
+        unit = unit_of(tokens)
+        own = block_maxima(self._padded(x), (unit, channels))
         units, first = self._everyone.padded_rows // unit, self._first * (PADDING // unit)
         placed = jnp.zeros((units + len(own), own.shape[1]), np.float32)
         placed = lax.dynamic_update_slice_in_dim(placed, own, first, 0)[:units]
         shared = ["token", *[factor] * _is_whole_and_split(self._shard, factor, channels)]
-        maxima = _ragged_reference.across_units(
-            self._shard.max(placed, shared), self._everyone, tokens
-        )
+        maxima = across_units(self._shard.max(placed, shared), self._everyone, tokens)
         return lax.dynamic_slice_in_dim(jnp.pad(maxima, [(0, len(own)), (0, 0)]), first, len(own))
 
     def straight(self, x: jax.Array, format: Format, factor: str) -> Operand:
-        """The first copy of `_ragged_reference.quantize`."""
+        """The straight copy of tokens in groups."""
         maxima = self._maxima(x, format.rows, format.depth, factor)
-        of_rows = self.groups.unpad(maxima, _ragged_reference.unit_of(format.rows))
+        of_rows = self.groups.unpad(maxima, unit_of(format.rows))
         of_rows = lax.dynamic_slice_in_dim(of_rows, self._lead, self._length)
-        return _reference.quantize(Operand(x), _ragged_reference.straight_format(format), of_rows)
+        return copy_by_rows(x, format, of_rows)
 
     def transposed(self, x: jax.Array, format: Format, factor: str) -> Operand:
-        """The second copy of `_ragged_reference.quantize`."""
+        """Their transposed copy."""
         maxima = self._maxima(x, format.depth, format.rows, factor)
-        padded = Operand(self._padded(x), k_major=False)
-        copy = _reference.quantize(padded, _ragged_reference.padded_format(format), maxima)
-        return copy.replace(is_padded=True)
+        return padded_copy(self._padded(x), format, maxima)

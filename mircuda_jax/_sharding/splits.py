@@ -5,6 +5,9 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from typing import Any
+
+import jax
 
 from mircuda_jax._sharding.resharding import Mesh, Names, Spec, mesh_axes, received
 
@@ -59,6 +62,11 @@ class Rule:
 
 def plain_axes(*factors: str | None) -> tuple[Axis, ...]:
     return tuple(map(Axis, factors))
+
+
+def unsplit_axes(arrays: Any) -> tuple[tuple[Axis, ...], ...]:
+    """For a tree of arrays that every device has whole."""
+    return tuple((Axis(),) * x.ndim for x in jax.tree.leaves(arrays))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ import mircuda_jax as mx
 from mircuda_jax import _ffi, _options
 from mircuda_jax._core import steps as _steps
 from mircuda_jax._core.operands import Format, Operand
+from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._cuda import runtime as _runtime
 from mircuda_jax._planning import planner as _planner
 from mircuda_jax._planning.device import H100, Device
@@ -131,7 +132,7 @@ def quantizer(dtype, shape, straight, transposed, storage=E4M3, power_of_two=Fal
     ]
 
     def quantize(x):
-        copies = _quantizer.quantize(Operand(x), *formats, _options.current())
+        copies = _quantizer.quantize(Quantization(Operand(x), *formats), _options.current())
         return [(copy.values, copy.scales) for copy in copies if copy is not None]
 
     with _options.override(device=H100):

@@ -27,11 +27,13 @@ from support import (
 
 import mircuda_jax as mx
 from mircuda_jax import _ffi, _options
+from mircuda_jax._cuda.choice import choose
 from mircuda_jax._planning import planner as _planner
 from mircuda_jax._planning.device import H100, Device
 from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan
-from mircuda_jax._primitives import fused_lowering as _fused_lowering
-from mircuda_jax._primitives.fused_dot import fused_dot_p
+from mircuda_jax._primitives.plain_dot import as_product
+from mircuda_jax._primitives.product import product_p
+from mircuda_jax._primitives.product.lowering import matrix_types
 
 RECIPES = {
     "block": mx.Recipe(),
@@ -58,7 +60,7 @@ def test_a_layer_is_one_kernel_and_nothing_else(m, quantized):
         return gelu_layer(x, w, bias, residual=mx.gated_linear(x, w, up))
 
     text = lower_for_cuda(block, x, w, w, spec(14336))
-    found = [fields(k) for k in re.findall(r'kernel = "(v1 (?:hopper|few_rows) [^"]*)"', text)]
+    found = [fields(k) for k in re.findall(r'kernel = "(v2 (?:hopper|few_rows) [^"]*)"', text)]
     assert [(k["gated"], k["bias"], k["residual"], k["keeps_products"]) for k in found] == [
         ("true", "none", "none", "false"),
         ("false", "bf16", "bf16", "false"),
@@ -156,7 +158,7 @@ class Case:
         """The layer's equation, and the jaxpr that makes its operands."""
         jaxpr = jax.make_jaxpr(lambda *args: self.function(*args))(*self.arguments).jaxpr
         *before, equation = jaxpr.eqns
-        assert equation.primitive is fused_dot_p
+        assert equation.primitive is product_p
         return equation, jaxpr.replace(eqns=before, outvars=equation.invars)
 
     def check(self, plan, keeps=False):
@@ -167,7 +169,8 @@ class Case:
         @jax.jit
         def run(*leaves):
             operands = jax.core.eval_jaxpr(prelude, [], *leaves)
-            return fused_dot_p.bind(*operands, **{**equation.params, "keeps": keeps})
+            wanted = equation.params["spec"].with_epilogue(keeps_products=keeps)
+            return product_p.bind(*operands, tree=equation.params["tree"], spec=wanted)
 
         leaves = jax.tree.leaves(self.arguments)
         spoiled = [x if x.dtype == INT8 else np.full(x.shape, np.nan, x.dtype) for x in leaves]
@@ -179,9 +182,8 @@ class Case:
             assert_rows_close(actual, wanted, 6e-3)
 
     def plans(self, family):
-        equation, _ = self.trace()
-        avals = [var.aval for var in equation.invars]
-        problem = _fused_lowering.request(avals, **equation.params).choose().problem
+        shapes, wanted = as_product(self.trace()[0])
+        problem = choose(matrix_types(shapes), wanted).problem
         return [plan for plan in _planner.candidates(problem, H100) if plan.family == family]
 
 

@@ -113,7 +113,7 @@ def test_a_stack_is_passed_whole():
         arguments = spec(8, 512), stack, spec(dtype=np.int32)
         for function in (lambda x, s, i: mx.dot(x, s[i])), (lambda x, s, i: mx.dot(x, s[1])):
             (kernel,) = kernels(function, *arguments)
-            assert "indexed=true" in kernel
+            assert "b_index" in kernel
 
 
 def test_a_slice_whose_axes_must_be_reordered_is_not_read_in_place():
@@ -121,7 +121,7 @@ def test_a_slice_whose_axes_must_be_reordered_is_not_read_in_place():
         return mx.einsum("bk,hkd->bhd", x, stack[1].reshape(2, 256, 128))
 
     (kernel,) = kernels(product, spec(8, 256), spec(3, 256, 256))
-    assert "indexed=false" in kernel
+    assert "b_index" not in kernel
 
 
 def test_large_unaligned_products_are_padded_onto_the_fast_path():

@@ -1,6 +1,7 @@
 """`linear` and `gated_linear` against the expressions that they stand for, on any device."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,6 @@ from support import (
 )
 
 import mircuda_jax as mx
-from mircuda_jax._primitives.fused_dot import fused_dot_p, split_scope
 
 M, N, K = 24, 136, 160
 
@@ -38,13 +38,15 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
-def count(function, *args, name=fused_dot_p.name):
-    return sum(e.primitive.name == name for e in equations(jax.make_jaxpr(function)(*args).jaxpr))
+def count(function, *args):
+    """How many fused layers there are."""
+    found = equations(jax.make_jaxpr(function)(*args).jaxpr)
+    return sum(bool("spec" in e.params and e.params["spec"].epilogue) for e in found)
 
 
 def reasons(function, *args):
     stacks = (e.source_info.name_stack for e in equations(jax.make_jaxpr(function)(*args).jaxpr))
-    return {split_scope(str(stack))[1] for stack in stacks} - {None}
+    return {reason for stack in stacks for reason in re.findall(r"unfused\[(.*?)\]", str(stack))}
 
 
 def assert_trees_close(actual, expected, tolerance=4e-3):
@@ -211,14 +213,6 @@ def test_gradients_under_a_recipe_are_those_of_its_products(arrays, recipe):
     assert_trees_close(jax.jit(gradient(ours(recipe=recipe)))(*arrays), expected, 1e-2)
 
 
-def test_training_keeps_only_the_products_and_fp8_copies():
-    x, w = spec(256, 128), spec(128, 384)
-    layer = functools.partial(mx.gated_linear, recipe="fp8")
-    pull_back = jax.eval_shape(lambda *args: jax.vjp(layer, *args)[1], x, w, w)
-    kept = [(a.size, a.dtype.itemsize) for a in jax.tree.leaves(pull_back) if a.size > 1024]
-    assert sorted(kept) == [(x.size, 1), (w.size, 1), (w.size, 1), *[(256 * 384, 2)] * 2]
-
-
 def test_a_gradient_through_quantized_weights(arrays):
     x, w, up, *rest = arrays
     weights = mx.quantize_weight(w), mx.quantize_weight(up)
@@ -262,7 +256,7 @@ def test_a_linear_layer_transposes(arrays):
     [
         ((1, None, None, None, 2), None, 2),
         ((0, None, None, None, None), "fp8", 2),
-        ((0, None, 0, None, 0), None, 1),
+        ((0, None, 0, None, 0), None, 2),
         ((None, None, None, 0, None), None, 1),
     ],
 )

@@ -22,6 +22,7 @@ from support import (
 import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._core.operands import Format, Operand
+from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._planning.device import Device
 from mircuda_jax._primitives import quantizer as _quantizer
 
@@ -77,7 +78,7 @@ def test_every_magnitude_and_tie(rng, storage, power_of_two, dtype, device):
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_both_orientations_from_one_kernel(rng, block, shape, dtype):
     x, format = uneven(rng, *shape, dtype=dtype), Format(np.dtype(E4M3), *block)
-    copies = _quantizer.quantize(Operand(x), format, format, _options.current())
+    copies = _quantizer.quantize(Quantization(Operand(x), format, format), _options.current())
     for copy, source in zip(copies, (x, x.mT), strict=True):
         assert_quantized_as_numpy(copy.scales_laid(True), source, block)
 

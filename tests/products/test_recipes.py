@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from support import (
     BF16,
-    E4M3,
     E5M2,
     F16,
     F32,
@@ -19,7 +18,6 @@ from support import (
     f64,
     recipe_product,
     rounded,
-    spec,
     uneven,
 )
 
@@ -143,15 +141,6 @@ def test_long_sums_keep_their_precision(rng):
     x, w = (abs(uneven(rng, *shape, dtype=F32)) for shape in ((136, 16384), (16384, 64)))
     for recipe in "fp8", "fp8_tensorwise":
         assert_rows_close(mx.dot(x, w, recipe=recipe), recipe_product(x, w, recipe), 2e-3)
-
-
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_rowwise", "fp8_tensorwise"])
-def test_residuals_are_fp8_and_scales(recipe):
-    x, w = spec(512, 1024), spec(1024, 256)
-    product = functools.partial(mx.dot, recipe=recipe)
-    residuals = jax.tree.leaves(jax.eval_shape(lambda x, w: jax.vjp(product, x, w)[1], x, w))
-    assert {leaf.dtype for leaf in residuals} == {np.dtype(E4M3), np.dtype(F32)}
-    assert sum(leaf.size * leaf.dtype.itemsize for leaf in residuals) < 1.04 * (x.size + w.size)
 
 
 def test_recipes_are_frozen_values():

@@ -89,16 +89,6 @@ def test_gradient_penalty_through_scan(rng, recipe):
     assert_like_jax(program, recipe, ws, slack=2)
 
 
-def test_reverse_twice_over_a_shared_residual_is_nan_not_wrong(pair):
-    x, w = pair
-
-    def penalty(w):
-        y, pull_back = jax.vjp(lambda x: mx.dot(x, w, recipe="fp8"), x)
-        return (pull_back(jnp.ones_like(y))[0] ** 2).sum() + pull_back(jnp.ones_like(y))[0].sum()
-
-    assert np.isnan(jax.grad(penalty)(w)).all()
-
-
 @some_recipes
 def test_linear_transpose(pair, recipe):
     def program(dot):

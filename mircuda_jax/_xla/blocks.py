@@ -1,10 +1,9 @@
-"""Quantization and quantized products in plain JAX, for wherever our kernels do not run.
+"""Quantizes and dequantizes plain arrays, block by block.
 
-`quantize` gives the same bytes as ffi/kernels/rounding.cuh, on any backend. XLA's own f32 division,
-FP8 conversion and maximum each differ between backends, so none of them is relied on.
+The bytes are those of our kernels, on any backend. XLA's own f32 division, FP8 conversion and
+maximum each differ between backends, so none of them is relied on.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mircuda_jax._core.operands import Format, Operand, block_count, covers
+from mircuda_jax._core.operands import block_count, covers
 
 _SIGN, _EXPONENT, _MANTISSA = np.uint32(1 << 31), np.uint32(0x7F800000), np.uint32(0x007FFFFF)
 
@@ -120,57 +119,3 @@ def dequantize_blocks(
     largest = float(jnp.finfo(jnp.bfloat16 if dtype == jnp.bfloat16 else np.float32).max)
     is_finite = jnp.isfinite(wide) & jnp.isfinite(each)
     return jnp.where(is_finite, jnp.clip(wide * each, -largest, largest), wide * each).astype(dtype)
-
-
-def quantize(operand: Operand, format: Format, maxima: jax.Array | None = None) -> Operand:
-    """A K-major quantized copy, whose scales lie as the operand's values did."""
-    laid = format if operand.k_major else format.T
-    values, scales = quantize_blocks(
-        operand.values, (laid.rows, laid.depth), format.storage, format.power_of_two, maxima
-    )
-    return Operand(values, scales, format, operand.k_major, operand.k_major).laid(True)
-
-
-def quantize_both_ways(
-    operand: Operand,
-    forward: Format | None,
-    backward: Format | None,
-    scales_k_major: bool,
-    maxima: Sequence[jax.Array | None] = (None, None),
-) -> tuple[Any, Any]:
-    """A copy of the operand in `forward` and one of its transpose in `backward`, where wanted."""
-    return (
-        forward and quantize(operand, forward, maxima[0]).scales_laid(scales_k_major),
-        backward and quantize(operand.T, backward, maxima[1]).scales_laid(scales_k_major),
-    )
-
-
-def dequantize(operand: Operand, dtype: Any) -> Operand:
-    """What an operand stands for, lying as its values do. A pending one is quantized first."""
-    if operand.format is None:
-        return operand.replace(values=operand.values.astype(dtype))
-    k_major = operand.k_major
-    laid = operand.format if k_major else operand.format.T
-    if not operand.is_quantized:
-        operand = quantize(operand, operand.format).laid(k_major)
-    scales = operand.scales_laid(k_major).scales
-    values = dequantize_blocks(operand.values, scales, (laid.rows, laid.depth), dtype)
-    return Operand(values, k_major=k_major)
-
-
-def dimension_numbers(a: Operand, b: Operand) -> Any:
-    """For the `dot_general` of two operands that both have the batch axes."""
-    batch = tuple(range(len(a.batch)))
-    starts = [len(batch) + x.row_axes * x.k_major for x in (a, b)]
-    return tuple(tuple(range(start, start + a.depth_axes)) for start in starts), (batch, batch)
-
-
-def with_common_batch(a: Operand, b: Operand) -> tuple[Operand, Operand]:
-    batch = a.batch or b.batch
-    a, b = (x if x.batch else jax.tree.map(lambda y: lax.broadcast(y, batch), x) for x in (a, b))
-    return a, b
-
-
-def product(a: Operand, b: Operand, dtype: Any, precision: lax.Precision) -> jax.Array:
-    a, b = with_common_batch(dequantize(a, np.float32), dequantize(b, np.float32))
-    return lax.dot_general(a.values, b.values, dimension_numbers(a, b), precision).astype(dtype)

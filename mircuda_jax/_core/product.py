@@ -1,0 +1,127 @@
+"""The one description of a product, which its primitive, its rules and its lowering all read.
+
+    y = epilogue(tokens @ weight.T for each weight, bias, residual)
+
+A plain, a quantized, a ragged and a fused product differ only in which parts they have.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from mircuda_jax._core.groups import Groups
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.steps import Step
+from mircuda_jax._options import Options
+from mircuda_jax._recipes import Recipe
+
+
+class Inputs(NamedTuple):
+    """A product's arrays. A gated layer has two weights, which are alike in all but their values.
+
+    `groups` divide the rows if the weight is a stack `[groups, N, K]`. If it is not, they divide
+    the contraction, as in a weight gradient, and the result is `[groups, M, N]`. `bias` is `[N]`,
+    after any batch axes, and `residual` has the result's shape.
+    """
+
+    tokens: Operand
+    weights: tuple[Operand, ...]
+    groups: Groups | None = None
+    bias: Any = None
+    residual: Any = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.tokens, *self.weights
+
+    @property
+    def weight(self) -> Operand:
+        return self.weights[0]
+
+    @property
+    def groups_divide_depth(self) -> bool:
+        return self.groups is not None and not self.weight.batch
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The result's leading axes."""
+        if self.groups is None:
+            return self.tokens.batch or self.weight.batch
+        return (self.groups.count,) if self.groups_divide_depth else ()
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return (*self.batch, *self.tokens.row_shape, *self.weight.row_shape)
+
+    @property
+    def is_empty(self) -> bool:
+        of_groups = (self.groups.rows, self.groups.count) if self.groups else ()
+        return 0 in (*self.result_shape, self.tokens.depth, *of_groups)
+
+    def with_operands(self, operands: Sequence[Operand]) -> Self:
+        return self._replace(tokens=operands[0], weights=tuple(operands[1:]))
+
+    def without_sources(self) -> Self:
+        return self.with_operands([x.replace(source=None) for x in self.operands])
+
+    def bare_products(self) -> list["Inputs"]:
+        """One for each weight, with nothing for an epilogue."""
+        return [Inputs(self.tokens, (weight,), self.groups) for weight in self.weights]
+
+    def matrices(self, transposed_in_memory: Sequence[bool]) -> Self:
+        """With each operand merged, and lying as it does in memory."""
+        pairs = zip(self.operands, transposed_in_memory, strict=True)
+        return self.with_operands([x.laid(x.k_major != flip).merged() for x, flip in pairs])
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """What follows the products: as `steps` to run, and as the user's `activation` to derive.
+
+    If it `keeps_products`, each bare product is one more result, after the layer's own.
+    """
+
+    steps: tuple[Step, ...]
+    dtype: np.dtype
+    keeps_products: bool = False
+    activation: core.ClosedJaxpr | None = dataclasses.field(default=None, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """All of a product that is no array.
+
+    Attributes:
+        dtype: of the bare products.
+        recipe: if there is one, every operand is quantized or pending; if not, none is.
+        sharding: the result's, on a mesh with Explicit axes.
+    """
+
+    dtype: np.dtype
+    options: Options
+    recipe: Recipe | None = None
+    precision: Any = None
+    sharding: jax.NamedSharding | None = None
+    epilogue: Epilogue | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def bare(self) -> Self:
+        return self.replace(epilogue=None)
+
+    def with_epilogue(self, **changes: Any) -> Self:
+        """With these fields of its epilogue changed, if it has one."""
+        epilogue = self.epilogue and dataclasses.replace(self.epilogue, **changes)
+        return self.replace(epilogue=epilogue)
+
+    def result_dtypes(self, weights: int) -> list[np.dtype]:
+        if self.epilogue is None:
+            return [self.dtype]
+        kept = [self.dtype] * weights if self.epilogue.keeps_products else []
+        return [self.epilogue.dtype, *kept]

@@ -1,0 +1,127 @@
+"""Chooses how a product runs on CUDA. Only shapes and types are read."""
+
+import dataclasses
+
+import jax
+
+from mircuda_jax._core import steps
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.product import Epilogue, Inputs, Spec
+from mircuda_jax._cuda.problems import DTYPES, TYPES, NoKernel, problem_for
+from mircuda_jax._options import Options
+from mircuda_jax._planning import ragged_planner
+from mircuda_jax._planning.planner import choose_plan
+from mircuda_jax._planning.plans import Fusion, Plan, PortablePlan, Problem, Side
+from mircuda_jax._xla.product import accumulator_type, tile_height
+
+_LEAST_WIDTH = 8  # of N and of K; XLA runs a thinner product as a fused loop
+
+
+class FasterInXla(NoKernel):
+    """A kernel could run the product, but XLA does it better. That is a choice, not a fallback."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A problem and its plan. If the problem has no `fusion`, XLA applies any epilogue.
+
+    Where the ragged kernel cannot run, the product `loops` over each group's tiles, and the
+    problem is that of one tile.
+    """
+
+    problem: Problem
+    plan: Plan
+    unfused: str | None = None  # why there is no fusion
+    loops: bool = False
+
+    def __str__(self) -> str:
+        problem = self.problem
+        types = "x".join(dict.fromkeys((problem.a.type, problem.b.type)))
+        types = "tf32" if types == "f32" and getattr(self.plan, "tensor_cores", True) else types
+        scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
+        text = f"{self.plan}, {types}{scaling}"
+        if self.loops:
+            return f"a loop over the groups' tiles, each {text}"
+        if problem.fusion:
+            return f"{text}, fused{' and gated' if problem.fusion.gated else ''}"
+        return f"{text}; unfused: {self.unfused}" if self.unfused else text
+
+
+def choose(inputs: Inputs, spec: Spec) -> Choice:
+    """For merged operands. Raises `NoKernel` if XLA must run the product."""
+    problem = problem_for(inputs, spec)
+    if inputs.groups is not None:
+        return _ragged(problem, inputs, spec)
+    if spec.epilogue is None:
+        return _planned(problem, spec.options)
+    unfused = "the kernel's sums are integers"
+    if problem.result != "s32":
+        fused = _planned(_fused(problem, inputs, spec.epilogue), spec.options)
+        if not isinstance(fused.plan, PortablePlan):
+            return fused
+        unfused = "the portable kernels have no epilogue"
+    return dataclasses.replace(_planned(problem, spec.options), unfused=unfused)
+
+
+def choose_for_whole(inputs: Inputs, spec: Spec, obstacle: str | None) -> Choice:
+    """As `choose`, for a product that is not a device's shard, and so may be left to XLA."""
+    if obstacle:
+        raise NoKernel(obstacle)
+    choice, options = choose(inputs, spec), spec.options
+    is_plain = spec.recipe is None and inputs.groups is None
+    is_free = not (options.plan or options.batch_invariant)
+    if is_plain and is_free and min(choice.problem.n, choice.problem.k) < _LEAST_WIDTH:
+        raise FasterInXla(f"it is thin (N or K is under {_LEAST_WIDTH}), which XLA does better")
+    return choice
+
+
+def _planned(problem: Problem, options: Options) -> Choice:
+    how = options.target(), options.batch_invariant, options.max_sms
+    return Choice(problem, options.plan or choose_plan(problem, *how))
+
+
+def _fused(problem: Problem, inputs: Inputs, epilogue: Epilogue) -> Problem:
+    bias, residual = (None if x is None else TYPES[x.dtype] for x in (inputs.bias, inputs.residual))
+    fusion = Fusion(
+        steps.as_text(epilogue.steps),
+        steps.instructions(epilogue.steps),
+        gated=len(inputs.weights) == 2,
+        bias=bias,
+        residual=residual,
+        keeps_products=epilogue.keeps_products,
+        batched=bool(inputs.batch),
+    )
+    return dataclasses.replace(problem, result=TYPES[epilogue.dtype], fusion=fusion)
+
+
+def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
+    options, device, groups = spec.options, spec.options.target(), inputs.groups
+    assert groups is not None
+    if problem.true_f32 or not device.is_hopper:
+        return dataclasses.replace(_of_one_tile(problem, inputs, spec), loops=True)
+    axis: ragged_planner.Axis = "along_depth" if inputs.groups_divide_depth else "along_rows"
+    plan = options.plan
+    if not (isinstance(plan, ragged_planner.RaggedPlan) and plan.ragged == axis):
+        plan = ragged_planner.choose_plan(problem, groups.count, axis, device, options.max_sms)
+    return Choice(problem, plan)
+
+
+def _of_one_tile(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
+    """For the dense products that `loop_over_groups` makes."""
+    assert inputs.groups is not None
+    height = tile_height(inputs.groups)
+
+    def matrix(side: Side, rows: int, depth: int, k_major: bool) -> Operand:
+        shape = (rows, depth) if k_major else (depth, rows)
+        return Operand(jax.ShapeDtypeStruct(shape, DTYPES[side.type]), k_major=k_major)
+
+    if inputs.groups_divide_depth:
+        a, b = (
+            matrix(problem.a, problem.m, height, False),
+            matrix(problem.b, problem.n, height, False),
+        )
+        spec = spec.replace(dtype=accumulator_type(spec.dtype))
+    else:
+        a = matrix(problem.a, height, problem.k, True)
+        b = matrix(problem.b, problem.n, problem.k, inputs.weight.k_major)
+    return choose(Inputs(a, (b,)), spec)

@@ -1,0 +1,187 @@
+"""One device's product of merged operands, as a custom call. It is traced during lowering.
+
+Operands are brought into the form that the chosen kernel reads, with XLA's operations only where
+the kernel cannot take them as they are.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.quantization import Copies, Quantization, quantized
+from mircuda_jax._cuda.choice import Choice
+from mircuda_jax._cuda.problems import DTYPES, kernel_scale_rows, kernel_scale_shape
+from mircuda_jax._cuda.quantizer import quantize_on_cuda
+from mircuda_jax._cuda.runtime import call_kernel
+from mircuda_jax._jax.lowering import safe_to_update
+from mircuda_jax._planning.plans import (
+    ALIGNMENT,
+    BLOCK_BYTES,
+    FewRowsPlan,
+    HopperPlan,
+    PortablePlan,
+    SplitPlan,
+    product_constants,
+    round_up,
+)
+from mircuda_jax._xla.blocks import spread
+from mircuda_jax._xla.product import loop_over_groups
+from mircuda_jax._xla.quantizer import widened
+
+# Up to this many tokens by channels, quantizing all rows costs less than finding the live ones.
+_FEW_VALUES = 2**22
+
+
+class Stack(NamedTuple):
+    """For a weight that is `entries[index]`, which the kernel reads in place."""
+
+    entries: Operand
+    index: Any
+
+
+def call_product(
+    inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None] = (None, None)
+) -> list[jax.Array]:
+    """The result, and then any bare products that are kept. `stacks` has one for each weight."""
+    problem, plan, options = choice.problem, choice.plan, spec.options
+    if choice.loops:
+        return [_loop(inputs, spec, choice)]
+
+    operands: dict[str, Any] = {}
+    settings: dict[str, Any] = {**plan.settings(), "dependent_launch": options.dependent_launch}
+    settings["max_sms"] = (options.max_sms or 0) if isinstance(plan, HopperPlan) else 0
+    for name, x, stack in zip(("a", "b", "up"), inputs.operands, (None, *stacks), strict=False):
+        if stack is not None:
+            x, operands[f"{name}_index"] = stack
+        x = _as_read(name, inputs, choice, _quantized(name, inputs, spec, choice, x))
+        operands |= {name: x.values, f"{name}_scales": x.scales}
+        if x.format and x.is_quantized and name != "up":  # whose scales lie as b's do
+            settings[f"{name}_scale_rows"] = kernel_scale_rows(x.format)
+            settings[f"{name}_scales_k_major"] = x.scales_k_major
+    if groups := inputs.groups:
+        operands |= {"sizes": groups.sizes, "skipped": groups.skipped}
+        settings["tokens"] = groups.rows if inputs.groups_divide_depth else 0
+    if inputs.bias is not None:
+        operands["bias"] = inputs.bias.reshape(-1, 1, problem.n)
+    if inputs.residual is not None:
+        operands["residual"] = inputs.residual.reshape(inputs.result_shape)
+
+    # CUTLASS stores whole vectors, so N itself must be aligned.
+    n = round_up(problem.n, 8) if _is_cutlass_on_tensor_cores(choice) else problem.n
+    result = jax.ShapeDtypeStruct((*inputs.batch, problem.m, n), DTYPES[problem.result])
+    dtypes = dict(
+        zip(
+            ("result", "product", "up_product"),
+            spec.result_dtypes(len(inputs.weights)),
+            strict=False,
+        )
+    )
+    results = dict.fromkeys(dtypes, result)
+    if isinstance(plan, SplitPlan):
+        results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
+    operands = {name: x for name, x in operands.items() if x is not None}
+    ys = call_kernel(plan.family, product_constants(problem, plan), settings, operands, results)
+    return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
+
+
+def _loop(inputs: Inputs, spec: Spec, choice: Choice) -> jax.Array:
+    def dense(a: Operand, b: Operand, dtype: np.dtype) -> jax.Array:
+        of_a_tile = dataclasses.replace(choice, loops=False)
+        return call_product(Inputs(a, (b,)), spec.replace(dtype=dtype), of_a_tile)[0]
+
+    return loop_over_groups(inputs, spec.dtype, dense, DTYPES[choice.problem.a.type])
+
+
+def _is_cutlass_on_tensor_cores(choice: Choice) -> bool:
+    return isinstance(choice.plan, PortablePlan) and choice.plan.tensor_cores
+
+
+def _quantized(name: str, inputs: Inputs, spec: Spec, choice: Choice, x: Operand) -> Operand:
+    """The operand in the slot `name`, quantized if it is pending and the kernel will not do it."""
+    if name == "a" and isinstance(choice.plan, FewRowsPlan) and choice.plan.quantizes:
+        return x
+    groups, sizes = inputs.groups, None
+    if groups and not inputs.groups_divide_depth:
+        if name != "a":
+            groups, sizes = None, groups.sizes
+        elif x.format and x.format.rows == 1 and x.rows * x.depth <= _FEW_VALUES:
+            groups = None
+
+    def quantize(request: Quantization) -> Copies:
+        (copy,) = filter(None, request.copy_types())
+        between = jax.make_jaxpr(functools.partial(_as_read, name, inputs, choice))(copy)
+        return quantize_on_cuda(request, spec.options, sizes, releases_early=not between.eqns)
+
+    return quantized(x, quantize, groups, inputs.groups_divide_depth)
+
+
+def _as_read(name: str, inputs: Inputs, choice: Choice, x: Operand) -> Operand:
+    """The operand in the type, layout and padding that the kernel reads."""
+    problem, plan, groups = choice.problem, choice.plan, inputs.groups
+    side = problem.a if name == "a" else problem.b
+    if problem.scaling == "unscaled":
+        x = widened(x, DTYPES[side.type], groups)
+        if groups and inputs.groups_divide_depth and side.k_major:
+            x = Operand(groups.pad(x.laid(False).values)).T
+    x = _with_kernel_scales(x.laid(side.k_major))
+    if isinstance(plan, HopperPlan):
+        if name == "a" and (plan.bulk_scales or plan.boxed_scales):
+            x = x.scales_laid(plan.boxed_scales)
+        elif name != "a" and problem.scaling == "column_scaled":
+            x = x.scales_laid(False)  # the kernel is much faster if it can copy them in runs
+    padding = [(0, 0)] * (x.values.ndim - 2) + [(0, n) for n in _padding(name, x, choice)]
+    return x.replace(values=jnp.pad(x.values, padding)) if np.any(padding) else x
+
+
+def _padding(name: str, x: Operand, choice: Choice) -> tuple[int, int]:
+    """How many zeros the kernel needs after an operand's lines, and after each line."""
+    (*_, lines, length), size = x.values.shape, x.values.dtype.itemsize
+    if _is_cutlass_on_tensor_cores(choice):
+        return 0 if name == "a" and x.k_major else -lines % 8, -length % 8
+    if isinstance(choice.plan, PortablePlan) or length * size % ALIGNMENT == 0:
+        return 0, 0
+    return 0, -length % (BLOCK_BYTES // size)  # to the whole lines that TMA reads best
+
+
+def _with_kernel_scales(x: Operand) -> Operand:
+    """Repeats the scales of blocks that are larger than the kernels'."""
+    if x.format is None or not x.is_quantized:
+        return x
+    axes = (-2, -1) if x.scales_k_major else (-1, -2)
+    blocks, units = (x.format.rows, x.format.depth), (kernel_scale_rows(x.format), 128)
+    for axis, block, unit, count in zip(axes, blocks, units, kernel_scale_shape(x), strict=True):
+        if block and count > 1:
+            x = x.replace(scales=spread(x.scales, axis, block // unit, count))
+    return x
+
+
+def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
+    """For each pass that XLA makes over an operand before the kernel: which one, and what for."""
+    problem = choice.problem
+    for i, x in enumerate(inputs.operands):
+        name, side = ("b", problem.b) if i else ("a", problem.a)
+        dtype = x.format.storage if x.format else x.values.dtype
+        if dtype != DTYPES[side.type]:
+            yield i, f"{'widened' if x.format else 'converted'} to {side.type}"
+        if x.k_major != side.k_major and x.rows > 1 and not x.is_pending:
+            yield i, "transposed"
+        shape = (x.rows, x.depth) if side.k_major else (x.depth, x.rows)
+        as_read = Operand(jax.ShapeDtypeStruct(shape, DTYPES[side.type]), k_major=side.k_major)
+        is_regrouped = inputs.groups_divide_depth and side.k_major and x.format is None
+        if is_regrouped or any(_padding(name, as_read, choice)):
+            yield i, "padded"
+
+
+def reads_in_place(inputs: Inputs, choice: Choice) -> bool:
+    """Whether the kernel takes the weights as they are, so that a stack of them would do."""
+    if inputs.groups or isinstance(choice.plan, PortablePlan):
+        return False
+    is_untouched = not any(operand for operand, _ in copies_made(inputs, choice))
+    return is_untouched and not any(x.batch or x.is_pending for x in inputs.weights)

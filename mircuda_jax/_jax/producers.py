@@ -1,0 +1,54 @@
+"""Looks at the operations that made an operand, so that a kernel can read their input instead.
+
+XLA folds a transpose or a slice into its own products, but before a custom call it makes a copy.
+The `value`s here are those of the StableHLO function that is being lowered.
+"""
+
+from typing import Any
+
+from jax.interpreters import mlir
+
+
+def _producer(value: Any, name: str) -> Any:
+    """The operation called `name` that made `value`, if one did in this function."""
+    operation = getattr(value.owner, "operation", None)
+    return operation if operation is not None and operation.name == name else None
+
+
+def _integers(operation: Any, attribute: str) -> tuple[int, ...]:
+    return tuple(mlir.ir.DenseI64ArrayAttr(operation.attributes[attribute]))
+
+
+def memory_order(value: Any) -> tuple[int, ...]:
+    """A value's axes from major to minor, as they lie before any transpose that made it."""
+    while constraint := _producer(value, "sdy.sharding_constraint"):
+        value = constraint.operands[0]
+    transpose = _producer(value, "stablehlo.transpose")
+    if transpose is None:
+        return tuple(range(len(value.type.shape)))
+    permutation = _integers(transpose, "permutation")
+    return tuple(permutation.index(axis) for axis in memory_order(transpose.operands[0]))
+
+
+def is_transpose(value: Any, ranks: tuple[int, int]) -> bool:
+    """Whether a value's last two groups of axes, of so many each, lie swapped in memory."""
+    shape = value.type.shape
+    spread = [axis for axis in memory_order(value) if shape[axis] != 1]
+    first, second = len(shape) - sum(ranks), len(shape) - ranks[1]
+    is_matrix = any(axis >= second for axis in spread)
+    return is_matrix and first <= spread[-1] < second
+
+
+def sliced_from(value: Any) -> tuple[Any, Any] | None:
+    """For a value that is `stack[i]`: the stack, and `i` as an int or as an int32 value."""
+    while reshape := _producer(value, "stablehlo.reshape"):
+        value = reshape.operands[0]
+    if cut := _producer(value, "stablehlo.dynamic_slice"):
+        start = cut.operands[1] if str(cut.operands[1].type) == "tensor<i32>" else None
+    elif cut := _producer(value, "stablehlo.slice"):
+        start = _integers(cut, "start_indices")[0]
+    else:
+        return None
+    stack = cut.operands[0]
+    is_one_entry = value.type.shape == [1, *stack.type.shape[1:]]
+    return (stack, start) if is_one_entry and start is not None else None

@@ -1,0 +1,149 @@
+"""The product's JVP and transpose.
+
+Under a recipe, the JVP quantizes each pending operand both ways from one read. One copy feeds the
+forward product, and the transposed one the other operand's gradient. Each copy keeps its `source`,
+through which any higher derivative flows unquantized: JAX gives FP8 values FP8 tangents, which
+could not be summed. A program with no higher derivative never reads a source, and XLA drops it.
+
+A layer's tangent is its products' tangents, taken through the user's own activation.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad
+
+from mircuda_jax._core.operands import Operand, activation_format
+from mircuda_jax._core.product import Epilogue, Inputs, Spec
+from mircuda_jax._jax.transforms import added, is_live, partial_jvp, zero_tangent
+from mircuda_jax._primitives.product.primitive import product, product_p
+from mircuda_jax._primitives.product.tangents import (
+    Term,
+    copies_of,
+    gradient,
+    tangent_product,
+    unquantized_product,
+)
+from mircuda_jax._xla.product import for_each_row
+
+
+def jvp(leaves: Any, tangents: Any, *, tree: Any, spec: Spec) -> Any:
+    inputs, changes = tree.unflatten(leaves), tree.unflatten(tangents)
+    differentiate = _quantized if _has_quantized_gradients(inputs, spec) else _unquantized
+    inputs, terms = differentiate(inputs, list(map(_live_tangent, changes.operands)), spec.bare)
+    results = product(inputs, spec.with_epilogue(keeps_products=True))
+    products = results[-len(inputs.weights) :]
+    of_products = [added(x) if x else zero_tangent(y) for x, y in zip(terms, products, strict=True)]
+    if (epilogue := spec.epilogue) is None:
+        return results, of_products
+
+    def layer(bias: Any, residual: Any, *products: jax.Array) -> jax.Array:
+        return as_written(products, bias, residual, epilogue)
+
+    primals = inputs.bias, inputs.residual, *products
+    _, of_layer = partial_jvp(layer, primals, [changes.bias, changes.residual, *of_products])
+    count = len(spec.result_dtypes(len(products)))
+    return results[:count], [of_layer, *of_products][:count]
+
+
+def _has_quantized_gradients(inputs: Inputs, spec: Spec) -> bool:
+    """A weight gradient, or a product of a derivative's copies, is now being derived again."""
+    is_derivative = inputs.groups_divide_depth or any(x.source for x in inputs.operands)
+    return (
+        spec.recipe is not None and spec.recipe.gradient_storage is not None and not is_derivative
+    )
+
+
+def _live_tangent(change: Operand) -> Operand | None:
+    """An operand that the user quantized has none."""
+    change = change.source or change
+    return change if is_live(change.values) and not change.is_quantized else None
+
+
+# The inputs of the forward product; and, to follow it, the terms of each product's tangent.
+_Linearized = tuple[Inputs, Iterator[list[jax.Array]]]
+
+
+def _unquantized(inputs: Inputs, tangents: Sequence[Operand | None], spec: Spec) -> _Linearized:
+    def terms(*pairs: tuple[Operand | None, Operand | None]) -> list[jax.Array]:
+        return [unquantized_product(a, b, inputs.groups, spec) for a, b in pairs if a and b]
+
+    pairs = zip(inputs.weights, tangents[1:], strict=True)
+    return inputs, (terms((tangents[0], b), (inputs.tokens, db)) for b, db in pairs)
+
+
+def _quantized(inputs: Inputs, tangents: Sequence[Operand | None], spec: Spec) -> _Linearized:
+    """The tokens are quantized once for all of the weights."""
+    assert spec.recipe is not None
+
+    def both_ways(x: Operand, transposed: Any, groups: Any = None) -> tuple[Operand, Operand]:
+        if x.is_quantized or transposed is None:
+            return x, x.T
+        return copies_of(x, x.format, transposed, groups, spec)
+
+    (da, *dbs), groups = tangents, inputs.groups
+    for_weights = activation_format(spec.recipe) if any(dbs) else None
+    tokens, transposed_tokens = both_ways(inputs.tokens, for_weights, groups)
+    weights = [both_ways(b, b.format if da else None) for b in inputs.weights]
+
+    def terms(transposed_weight: Operand, db: Operand | None) -> list[jax.Array]:
+        of_a = Term(da, transposed_weight) if da else None
+        of_b = Term(db, transposed_tokens) if db else None
+        return [tangent_product((of_a, of_b), groups, spec)] if da or db else []
+
+    forward = inputs.with_operands([tokens, *(straight for straight, _ in weights)])
+    return forward, map(terms, (transposed for _, transposed in weights), dbs)
+
+
+def as_written(products: Sequence[Any], bias: Any, residual: Any, epilogue: Epilogue) -> jax.Array:
+    """A layer's result in XLA, with the user's own activation and so with its derivative rules."""
+
+    def activated(products: Sequence[jax.Array], bias: Any) -> jax.Array:
+        y, *up = (x.astype(np.float32) for x in products)
+        if bias is not None:
+            y += for_each_row(bias.astype(np.float32), y)
+        if epilogue.activation is not None:
+            function = core.jaxpr_as_fun(epilogue.activation)
+            for _ in range(y.ndim - len(epilogue.activation.in_avals[0].shape)):
+                function = jax.vmap(function)  # over the axes that `vmap` has since put in front
+            y = function(y)[0].astype(np.float32)
+        return (y * up[0] if up else y).astype(epilogue.dtype)
+
+    # The backward pass starts again from the products, and so keeps no f32 array of their size.
+    y = jax.checkpoint(activated, prevent_cse=False)(products, bias)
+    return y if residual is None else y + residual.astype(epilogue.dtype)
+
+
+def unfused(*leaves: Any, tree: Any, spec: Spec) -> list[jax.Array] | None:
+    """A layer's results from bare products and XLA's operations; `None` for a bare product."""
+    if spec.epilogue is None:
+        return None
+    inputs = tree.unflatten(leaves)
+    products = [product(bare, spec.bare)[0] for bare in inputs.bare_products()]
+    y = as_written(products, inputs.bias, inputs.residual, spec.epilogue)
+    return [y, *products] if spec.epilogue.keeps_products else [y]
+
+
+def transpose(cotangents: Any, *leaves: Any, tree: Any, spec: Spec) -> Any:
+    if not any(map(is_live, cotangents)):
+        return [None] * len(leaves)
+    linear = {i: x.aval for i, x in enumerate(leaves) if ad.is_undefined_primal(x)}
+    if spec.recipe is None and spec.epilogue is None:
+        a, (b,), groups, *_ = tree.unflatten(leaves)
+        g = Operand(cotangents[0], row_axes=a.row_axes, depth_axes=b.row_axes)
+        of_tokens = 0 in linear
+        found = gradient(*((g, a, b.T) if of_tokens else (g.T, b, a.T)), groups, spec)
+        return [found if i in linear else None for i in range(len(leaves))]
+
+    # The product has been applied to a tangent directly, as in a user's `custom_jvp` rule.
+    def of_linear(chosen: dict[int, jax.Array]) -> Any:
+        return product_p.bind(
+            *(chosen.get(i, x) for i, x in enumerate(leaves)), tree=tree, spec=spec
+        )
+
+    _, pull_back = jax.vjp(of_linear, {i: ad.zeros_like_aval(x) for i, x in linear.items()})
+    (gradients,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))
+    return list(map(gradients.get, range(len(leaves))))

@@ -1,0 +1,179 @@
+"""The product's lowering: to our kernels or to XLA, on one device or on each of a mesh's."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.quantization import quantized
+from mircuda_jax._cuda.choice import Choice, FasterInXla, choose, choose_for_whole
+from mircuda_jax._cuda.problems import NoKernel
+from mircuda_jax._cuda.product import Stack, call_product, reads_in_place
+from mircuda_jax._jax.avals import Aval, reshaped, shapes_of
+from mircuda_jax._jax.lowering import device_count, is_partitioned, lower_first, lowering_platforms
+from mircuda_jax._jax.producers import is_transpose, sliced_from
+from mircuda_jax._planning.planner import MOST_ROWS_TO_QUANTIZE
+from mircuda_jax._primitives.platforms import lower_by_platform
+from mircuda_jax._primitives.quantizer import quantize
+from mircuda_jax._sharding.partitioning import Partitioned, lower_partitioned, obstacle_in
+from mircuda_jax._sharding.rules import on_device, product_rule
+from mircuda_jax._sharding.shard import Shard
+from mircuda_jax._xla.product import finish, multiply_in_xla
+
+
+class FallbackError(ValueError):
+    """A product lowered for CUDA would go to XLA, under `options(fallback="error")`."""
+
+
+class FallbackWarning(UserWarning):
+    """A product lowered for CUDA went to XLA, under `options(fallback="warn")`."""
+
+
+def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, spec: Spec) -> Any:
+    read, tree = jax.tree.flatten(tree.unflatten(range(len(values))).without_sources())
+    avals = [context.avals_in[i] for i in read]
+    context, values = context.replace(avals_in=avals), tuple(values[i] for i in read)
+    inputs, spec = tree.unflatten(values), spec.with_epilogue(activation=None)
+    flips = _transposed_in_memory(inputs)
+    matrices = matrix_types(tree.unflatten(shapes_of(avals)), flips)
+    choice = choose_or_report(context, matrices, spec)
+    if choice and is_partitioned(context):
+        return _lower_partitioned(context, values, tree, spec)
+
+    stacks: list[Any] = [(None, None)] * len(inputs.weights)
+    if choice and reads_in_place(matrices, choice):
+        pairs = zip(inputs.weights, matrices.weights, strict=True)
+        stacks = [_find_stack(weight, matrix, avals[0]) for weight, matrix in pairs]
+    stack_values, stack_types = zip(*stacks, strict=True)
+    values, tree = jax.tree.flatten((inputs, stack_values))
+    context = context.replace(avals_in=[*avals, *jax.tree.leaves(stack_types)])
+    return lower_by_platform(context, values, _on_one_device, tree, flips, spec, choice)
+
+
+def _transposed_in_memory(inputs: Inputs) -> tuple[bool, ...]:
+    """XLA folds a transpose into its own products, but before a custom call it makes a copy."""
+    return tuple(is_transpose(x.values, x.ranks(x.k_major)) for x in inputs.operands)
+
+
+@functools.lru_cache(maxsize=4096)
+def matrix_types(shapes: Inputs, flips: tuple[bool, ...] | None = None) -> Inputs:
+    """The merged operands, for inputs that hold shapes and types."""
+    return jax.eval_shape(lambda x: x.matrices(flips or [False] * len(x.operands)), shapes)
+
+
+def choose_or_report(
+    context: mlir.LoweringRuleContext, matrices: Inputs, spec: Spec, obstacle: str | None = None
+) -> Choice | None:
+    """The kernel for the whole product, or `None` if the product goes to XLA on every platform."""
+    is_for_cuda = "cuda" in lowering_platforms(context)
+    if matrices.is_empty or not (is_for_cuda or is_partitioned(context)):
+        return None
+    try:
+        return choose_for_whole(matrices, spec, obstacle or obstacle_in(context))
+    except FasterInXla:
+        return None
+    except NoKernel as reason:
+        a, b = matrices.tokens, matrices.weight
+        message = (
+            f"mircuda_jax: the {a.rows}x{b.rows}x{a.depth} product of {a.values.dtype} and"
+            f" {b.values.dtype} goes to XLA: {reason}"
+        )
+    if is_for_cuda and spec.options.fallback == "error":
+        raise FallbackError(message)
+    if is_for_cuda and spec.options.fallback == "warn":
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return None
+
+
+def _find_stack(weight: Operand, matrix: Operand, like: Aval) -> tuple[Any, Any]:
+    """For a weight that is `stack[i]`: a `Stack` of StableHLO values, and one of their types."""
+    sources = list(map(sliced_from, jax.tree.leaves(weight)))
+    if None in sources:
+        return None, None
+    arrays, (index, *others) = zip(*sources, strict=True)
+    pairs = list(zip(arrays, jax.tree.leaves(matrix), strict=True))
+    if any(tuple(x.type.shape[1:]) != entry.shape for x, entry in pairs):
+        return None, None
+    if any(type(other) is not type(index) or other != index for other in others):
+        return None, None
+    index = mlir.ir_constant(np.int32(index)) if isinstance(index, int) else index
+    types = [reshaped(like, x.type.shape, entry.dtype) for x, entry in pairs]
+    entries: Any = jax.tree.structure(matrix)
+    stack_type = Stack(entries.unflatten(types), reshaped(like, (), np.dtype(np.int32)))
+    return Stack(entries.unflatten(arrays), index), stack_type
+
+
+def _on_one_device(
+    on_cuda: bool, tree: Any, flips: Any, spec: Spec, choice: Choice | None, *arrays: jax.Array
+) -> list[jax.Array]:
+    inputs, stacks = tree.unflatten(arrays)
+    choice = choice if on_cuda else None
+    return _multiply(inputs.matrices(flips), spec, choice, on_cuda, inputs.result_shape, stacks)
+
+
+def _multiply(
+    matrices: Inputs,
+    spec: Spec,
+    choice: Choice | None,
+    on_cuda: bool,
+    shape: Sequence[int],
+    stacks: Sequence[Stack | None] = (None, None),
+    total: Callable[[jax.Array], jax.Array] = lambda y: y,
+) -> list[jax.Array]:
+    """One device's results. `total` adds up the devices' terms of each bare product."""
+    if choice and choice.problem.fusion:
+        return [y.reshape(shape) for y in call_product(matrices, spec, choice, stacks)]
+    widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
+    products = []
+    for bare, stack in zip(matrices.bare_products(), stacks, strict=False):
+        if choice:
+            (y,) = call_product(bare, spec.bare, choice, [stack])
+        else:
+            y = multiply_in_xla(
+                bare, spec.dtype, widened_precision if spec.recipe else spec.precision
+            )
+        products.append(total(y.reshape(shape)))
+    return finish(products, matrices, spec.epilogue) if spec.epilogue else products
+
+
+def _quantized_early(inputs: Inputs, spec: Spec, devices: int) -> Inputs:
+    """Operands are quantized where they lie, so that 8 bits are gathered.
+
+    Tokens in groups stay pending, and so do those that the few-rows kernel may quantize.
+    """
+    if inputs.groups_divide_depth:
+        return inputs
+    quantizer, tokens = functools.partial(quantize, options=spec.options), inputs.tokens
+    is_by_lines = tokens.format and (tokens.format.rows, tokens.format.depth) == (1, 128)
+    if not (inputs.groups or (is_by_lines and tokens.rows <= MOST_ROWS_TO_QUANTIZE * devices)):
+        tokens = quantized(tokens, quantizer)
+    return inputs.with_operands([tokens, *(quantized(x, quantizer) for x in inputs.weights)])
+
+
+def _lower_partitioned(
+    context: mlir.LoweringRuleContext, values: Sequence[Any], tree: Any, spec: Spec
+) -> Any:
+    devices = device_count(context)
+    context, values, whole = lower_first(
+        context, values, lambda *arrays: _quantized_early(tree.unflatten(arrays), spec, devices)
+    )
+    structure: Any = jax.tree.structure(whole)
+    flips = _transposed_in_memory(structure.unflatten(values))
+
+    def per_device(shard: Shard, *arrays: jax.Array) -> list[jax.Array]:
+        own = on_device(shard, structure.unflatten(arrays).matrices(flips), whole, spec.options)
+        # A device that has only part of K runs bare products: the epilogue comes after their sum.
+        choice = choose(own, spec.bare if shard.is_partial else spec) if shard.on_cuda else None
+        shape = own.result_shape if own.groups else shard.result_shape()
+        return _multiply(own, spec, choice, shard.on_cuda, shape, total=shard.sum)
+
+    key = structure, spec.replace(sharding=None), spec.options.target()
+    rule = product_rule(whole, len(context.avals_out))
+    return lower_partitioned(context, values, Partitioned(rule, per_device, key))
