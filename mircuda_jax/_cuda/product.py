@@ -110,7 +110,7 @@ def _quantized(name: str, inputs: Inputs, spec: Spec, choice: Choice, x: Operand
     groups, sizes = inputs.groups, None
     if groups and not inputs.groups_divide_depth:
         if name != "a":
-            groups, sizes = None, groups.sizes
+            sizes, groups = groups.sizes, None
         elif x.format and x.format.rows == 1 and x.rows * x.depth <= _FEW_VALUES:
             groups = None
 

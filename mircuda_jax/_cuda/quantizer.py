@@ -40,7 +40,8 @@ def quantize_on_cuda(
 
     x, groups = request.operand.laid(True).values, request.groups
     x = x if TYPES.get(x.dtype) in ("bf16", "f16") else x.astype(np.float32)
-    operands, results = {"input": x}, {}
+    operands = {"input": x}
+    results: dict[str, jax.ShapeDtypeStruct] = {}
     for i, (name, copy) in enumerate(zip(_COPIES, request.copy_types(), strict=True)):
         if copy:
             results |= {name: copy.values, f"{name}_scales": copy.scales}

@@ -35,7 +35,7 @@ def multiply_in_xla(inputs: Inputs, dtype: np.dtype, precision: Any) -> jax.Arra
 
 def finish(products: Sequence[jax.Array], inputs: Inputs, epilogue: Epilogue) -> list[jax.Array]:
     """A layer's results from its bare products. Derivatives would miss the activation's rules."""
-    first, up = (*products, None)[:2]
+    first, up = products[0], products[1] if len(products) == 2 else None
     y = steps.evaluate(epilogue.steps, first, up, for_each_row(inputs.bias, first), inputs.residual)
     return [y.astype(epilogue.dtype), *(products if epilogue.keeps_products else ())]
 
@@ -44,7 +44,7 @@ def for_each_row(bias: jax.Array | None, product: jax.Array) -> Any:
     return None if bias is None else jnp.expand_dims(bias, range(bias.ndim - 1, product.ndim - 1))
 
 
-def _unquantized(inputs: Inputs, wide: Any) -> Sequence[Operand]:
+def _unquantized(inputs: Inputs, wide: Any) -> tuple[Operand, Operand]:
     """The two operands as they are, or else what they stand for once quantized, as `wide`."""
     a, b, groups, by_depth = *inputs.operands, inputs.groups, inputs.groups_divide_depth
     if a.format is None:

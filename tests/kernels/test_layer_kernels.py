@@ -80,7 +80,7 @@ def test_transposes_and_slices_of_stacks_are_read_in_place():
 
     for stack in spec(3, 512, 384), jax.eval_shape(mx.quantize_weight, spec(3, 512, 384)):
         (kernel,) = kernels(sliced, spec(8, 512), stack, spec(dtype=jnp.int32))
-        assert fields(kernel)["indexed"] == fields(kernel)["up_indexed"] == "true"
+        assert "b_index" in kernel and "up_index" in kernel
 
 
 def test_a_training_step_quantizes_each_array_once():

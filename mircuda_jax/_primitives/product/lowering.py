@@ -52,9 +52,9 @@ def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, sp
         pairs = zip(inputs.weights, matrices.weights, strict=True)
         stacks = [_find_stack(weight, matrix, avals[0]) for weight, matrix in pairs]
     stack_values, stack_types = zip(*stacks, strict=True)
-    values, tree = jax.tree.flatten((inputs, stack_values))
+    leaves, tree = jax.tree.flatten((inputs, stack_values))
     context = context.replace(avals_in=[*avals, *jax.tree.leaves(stack_types)])
-    return lower_by_platform(context, values, _on_one_device, tree, flips, spec, choice)
+    return lower_by_platform(context, leaves, _on_one_device, tree, flips, spec, choice)
 
 
 def _transposed_in_memory(inputs: Inputs) -> tuple[bool, ...]:
