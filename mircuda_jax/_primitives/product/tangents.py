@@ -148,7 +148,9 @@ def _transpose(cotangent: Any, *leaves: Any, tree: Any, spec: Spec) -> Any:
     places, _ = tree.unflatten(range(len(leaves)))
     for term, copy, place in zip((of_a, of_b), copies, places, strict=True):
         if term:
-            gradients[place.tangent.values] = gradient(copy, term.tangent, term.transposed_other, groups, spec)
+            gradients[place.tangent.values] = gradient(
+                copy, term.tangent, term.transposed_other, groups, spec
+            )
     return gradients
 
 
