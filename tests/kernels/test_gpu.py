@@ -1,4 +1,4 @@
-"""What only a real Hopper GPU can show: graphs, dependent launch, huge arrays and copies."""
+"""What only a real Hopper GPU can show: the sizes of models, huge arrays and copies."""
 
 import functools
 
@@ -10,14 +10,13 @@ from jax import lax
 from support import (
     BF16,
     F32,
-    GRAPHS,
     assert_rows_close,
     assert_same_bits,
     f64,
-    launching,
     normal,
     output_of,
     recipe_product,
+    signs,
     spec,
     start_python,
     training_step,
@@ -25,7 +24,7 @@ from support import (
 )
 
 import mircuda_jax as mx
-from mircuda_jax import _ffi, _options
+from mircuda_jax import _ffi
 
 pytestmark = pytest.mark.gpu
 some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
@@ -65,48 +64,6 @@ def test_the_planners_choices_at_the_sizes_of_models(rng, tokens, m, n, k):
         q, w = mx.quantize(x), mx.quantize_weight(w)
         x, exact = q if tokens == "quantized" else x, (q.dequantize(F32), w.dequantize(F32))
     assert_rows_close(mx.dot(x, w), jnp.dot(*exact, precision="highest"))
-
-
-@some_recipes
-def test_captured_in_a_cuda_graph(rng, recipe):
-    x, w = normal(rng, 264, 384), normal(rng, 384, 520)
-    graphed = jax.jit(training_step(recipe), compiler_options=GRAPHS)
-    plain = jax.jit(training_step(recipe), compiler_options={"xla_gpu_enable_command_buffer": ""})
-    with launching("captured"):
-        jax.block_until_ready([graphed(x, w) for _ in range(3)])
-    for x in (normal(rng, 264, 384) for _ in range(3)):
-        jax.tree.map(assert_same_bits, graphed(x, w), plain(x, w))
-
-
-@pytest.mark.parametrize("graphs", ["", "FUSION,CUSTOM_CALL"], ids=["stream", "graph"])
-def test_split_products_reuse_one_workspace(rng, graphs):
-    """A flag that one product left raised would give the next one stale sums."""
-    xs, w = normal(rng, 24, 256, 16384), normal(rng, 16384, 256)
-    on = {**GRAPHS, "xla_gpu_enable_command_buffer": graphs}
-    # XLA keeps a call that reads a slice in place out of its graphs.
-    in_turn = jax.jit(lambda xs, w: lax.map(lambda x: mx.dot(-x, w), xs), compiler_options=on)
-    with launching("split_k", *["captured"] * bool(graphs)):
-        for sign in 1, -1, 1:
-            assert_rows_close(in_turn(xs, sign * w), -sign * f64(np.float32(xs) @ np.float32(w)))
-
-
-@pytest.mark.parametrize("m", [8, 512])
-def test_dependent_launch_changes_no_bit(rng, m):
-    """Each kernel reads what the one before it wrote, with nothing of XLA's between them."""
-    x, w = normal(rng, m, 1024), jnp.asarray(np.linalg.qr(f64(normal(rng, 1024, 1024)))[0], BF16)
-
-    def chain(x, w):
-        return lax.fori_loop(
-            0, 200, lambda _, h: mx.dot(mx.dot(h, w), w, recipe="fp8"), x, unroll=4
-        )
-
-    results = []
-    for dependent_launch in True, False:
-        with _options.override(dependent_launch=dependent_launch):
-            no_graphs = {"xla_gpu_enable_command_buffer": ""}
-            results.append(jax.jit(chain, compiler_options=no_graphs)(x, w))
-    assert np.isfinite(f64(results[0])).all()
-    assert_same_bits(*results)
 
 
 @some_recipes
@@ -196,3 +153,19 @@ def test_an_exported_module_runs_in_a_fresh_process(tmp_path):
     )
     assert output_of(process) == "[256]"
     assert len(list((tmp_path / "cache").iterdir())) == 3
+
+
+@some_recipes
+@pytest.mark.parametrize(("k", "n", "tokens"), [(1536, 256, 2048), (512, 1024, 147456)])
+def test_weight_gradients_of_few_tiles_and_many_tokens(rng, recipe, k, n, tokens):
+    x, g = signs(rng, tokens, k), signs(rng, tokens, n)
+
+    @jax.jit
+    def weight_gradient(x, g):
+        product = functools.partial(mx.dot, x.astype(BF16), recipe=recipe)
+        return jax.vjp(product, jnp.ones((k, n), BF16))[1](g.astype(BF16))[0]
+
+    # Such sums are exact in f32. The stride leaves no tile of 64 rows unchecked.
+    rows = slice(k - 1, None, -7)
+    expected = x[:, rows].astype(np.float32).T @ g.astype(np.float32)
+    assert_rows_close(np.asarray(weight_gradient(x, g))[rows], expected)

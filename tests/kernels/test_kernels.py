@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import (
     BF16,
+    E4M3,
     F16,
     F32,
     INT8,
@@ -231,3 +232,15 @@ def test_other_clusters(rng, kind, cluster):
 def test_impossible_plans_are_refused(rng, plan, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         run(plan, mx.dot, normal(rng, 64, 64), normal(rng, 64, 64))
+
+
+@pytest.mark.parametrize("tile", [(128, 256, 2), (128, 96, 1), (64, 128, 2)], ids=str)
+def test_tiles_that_span_blocks_take_each_blocks_scale(tile):
+    problem = Problem(1, 256, 256, 128, Side("e4m3"), Side("e4m3"), "bf16", "block_scaled")
+    plans = _planner.hopper_plans(problem, H100)
+    (plan,) = (plan for plan in plans if (plan.tile_m, plan.tile_n, plan.cluster_m) == tile)
+    a = mx.QuantizedArray(jnp.ones((256, 128), E4M3), jnp.array([[2.0], [4.0]]), (128, 128))
+    b = mx.QuantizedArray(jnp.ones((256, 128), E4M3), jnp.array([[1.0], [2.0]]), (128, 128))
+    with _options.override(plan=plan), launching("hopper"):
+        y = f64(mx.dot(a, b.T))
+    np.testing.assert_array_equal(y, np.kron([[256, 512], [512, 1024]], np.ones((128, 128))))

@@ -1,13 +1,14 @@
 """What only a Hopper GPU can show of ragged products: each tiling, graphs, races and sizes."""
 
 import dataclasses
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, GRAPHS, assert_same_bits, f64, launching, normal, spec, uneven
+from support import BF16, GRAPHS, alone, assert_same_bits, f64, launching, normal, spec, uneven
 from support.ragged import (
     assert_all_close,
     expected_step,
@@ -138,3 +139,27 @@ def test_temporaries_are_only_the_quantized_copies(recipe):
     compiled = step(recipe=recipe).lower(x, w, x, spec(64, dtype=np.int32)).compile()
     copies = 2 * (2 * x.size + 64 * 128 * 1024 + w.size) if recipe else 0
     assert compiled.memory_analysis().temp_size_in_bytes < 1.04 * copies + 2**16
+
+
+@some_recipes
+def test_the_weight_gradient_of_wide_experts(rng, recipe):
+    sizes = [700, 0, 129, 1219]
+    x, w, g = normal(rng, 2048, 2048), normal(rng, 4, 2048, 768), normal(rng, 2048, 768)
+    results = step(recipe=recipe)(x, w, g, np.array(sizes, np.int32))
+    assert_all_close(results, expected_step(x, w, g, spans(sizes, 2048), recipe))
+
+
+@alone
+def test_ragged_time_follows_the_live_rows():
+    x, w = jnp.ones((65536, 8192), BF16), jnp.ones((8, 8192, 2048), BF16)
+    product = jax.jit(mx.ragged_dot)
+
+    def seconds(rows):
+        sizes, times = jnp.full(8, rows // 8, np.int32), []
+        for _ in range(10):
+            start = time.perf_counter()
+            product(x, w, sizes).block_until_ready()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    assert seconds(512) < seconds(65536) / 2

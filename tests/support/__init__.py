@@ -26,8 +26,9 @@ ON_HOPPER = cuda_device() is not None and cuda_device().is_hopper
 
 alone = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs a quiet machine")
 
-# Compiler options that put even one of our calls in a CUDA graph.
-GRAPHS = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL"}
+# Compiler options that put even one of our calls in a CUDA graph, or none.
+GRAPHS = {"xla_gpu_graph_min_graph_size": 1}
+STREAM = {"xla_gpu_enable_command_buffer": ""}
 
 # Each preset's storage, activation block and weight block.
 RECIPES = {
@@ -57,6 +58,11 @@ def uneven(rng, *shape, dtype=BF16):
         sizes = np.repeat(rng.uniform(0.25, 4, -(-shape[axis] // 128)), 128)[: shape[axis]]
         x *= sizes.reshape(-1, *[1] * (len(shape) - 1 - axis))
     return jnp.asarray(x.astype(dtype))
+
+
+def signs(rng, *shape):
+    """-1, 0 and 1, which every recipe keeps exactly."""
+    return rng.integers(-1, 2, shape, np.int8)
 
 
 def f64(x):
