@@ -1,5 +1,5 @@
-import collections
 import contextlib
+import itertools
 import os
 
 # Several test processes may share one GPU, and the sharding tests want eight CPU devices.
@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from support import ON_HOPPER
 from support.interpreter import interpreting
+from support.thinning import by_test, covering, evenly_spread
 
 import mircuda_jax as mx
 
@@ -23,6 +24,7 @@ import mircuda_jax as mx
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
     parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
+    parser.addoption("--whole-sweeps", action="store_true", help="as on a GPU, thin no sweep")
     parser.addoption(
         "--interpret",
         action="store_true",
@@ -30,17 +32,13 @@ def pytest_addoption(parser):
     )
 
 
-def thinned(items, most):
-    tests = collections.defaultdict(list)
-    for item in items:
-        tests[item.nodeid.partition("[")[0]].append(item)
-    for cases in tests.values():
-        yield from cases[:: -len(cases) // most][::-1]
-
-
 def pytest_collection_modifyitems(config, items):
+    tests = by_test(items)
+    if not (ON_HOPPER or config.getoption("whole_sweeps")):
+        tests = [covering(x) if x[0].get_closest_marker("sweep") else x for x in tests]
     if most := config.getoption("cases"):
-        items[:] = thinned(items, most)
+        tests = [evenly_spread(cases, most) for cases in tests]
+    items[:] = itertools.chain(*tests)
     interprets_gpu_tests = config.getoption("interpret") and config.getoption("markexpr") == "gpu"
     for item in items:
         if item.get_closest_marker("gpu") and not (ON_HOPPER or interprets_gpu_tests):

@@ -18,22 +18,26 @@ from support import (
     F32,
     INT8,
     RECIPES,
+    assert_all_close,
     assert_rows_close,
     assert_same_bits,
     dequantized,
+    expected_dense_step,
     f64,
     kernels,
     numpy_quantize,
     recipe_product,
     rounded,
+    some_recipes,
     spec,
     training_step,
     uneven,
+    with_gradients,
 )
 from support.interpreter import interpret, interpreting, launches
 from support.interpreter.calls import Refused
-from support.meshes import both_kinds, cpu_mesh, giving, run_on, with_gradients
-from support.ragged import assert_all_close, expected_step, spans, step, with_nan_padding
+from support.meshes import both_kinds, cpu_mesh, giving, run_on
+from support.ragged import expected_step, spans, step, with_nan_padding
 
 import mircuda_jax as mx
 from mircuda_jax import _options
@@ -57,11 +61,6 @@ def run(function, *args, launching):
     for pattern in launching:
         assert re.search(pattern, launched), f"no call matches '{pattern}' in:\n{launched}"
     return results
-
-
-def dense_step(x, w, g, recipe):
-    y, dx, dw = expected_step(x, np.asarray(w)[None], g, [slice(0, len(x))], recipe)
-    return y, dx, dw[0]
 
 
 def operands(rng, m, n, k, dtype=BF16):
@@ -94,7 +93,7 @@ def operands(rng, m, n, k, dtype=BF16):
 def test_a_dense_product_and_its_gradients(rng, m, n, k, dtype, recipe, launching):
     arrays = operands(rng, m, n, k, dtype)
     results = run(training_step(recipe), *arrays, launching=launching)
-    assert_all_close(results, dense_step(*arrays, recipe))
+    assert_all_close(results, expected_dense_step(*arrays, recipe))
 
 
 @pytest.mark.parametrize(("recipe", "tolerance"), [(None, None), ("fp8", 8e-3)])
@@ -102,7 +101,7 @@ def test_an_older_card(rng, recipe, tolerance):
     arrays = operands(rng, 520, 516, 514)
     with _options.override(device=AMPERE):
         results = run(training_step(recipe), *arrays, launching=["portable .*tensor_cores=true"])
-    assert_all_close(results, dense_step(*arrays, recipe), tolerance)
+    assert_all_close(results, expected_dense_step(*arrays, recipe), tolerance)
 
 
 @pytest.mark.parametrize("power_of_two", [False, True])
@@ -121,7 +120,7 @@ def test_integers_are_exact(rng):
     np.testing.assert_array_equal(y, x.astype(int) @ w.astype(int))
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 @pytest.mark.parametrize(("left", "right"), [((3,), (3,)), ((), (3,))])
 def test_batches(rng, recipe, left, right):
     x, w = uneven(rng, *left, 136, 256), uneven(rng, *right, 256, 384)
@@ -137,7 +136,7 @@ def test_scales_that_come_by_tma(rng, route):
     assert_rows_close(y, recipe_product(x, w, "fp8"))
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 @pytest.mark.parametrize("m", [8, 200])
 def test_a_scan_reads_its_stacks_in_place(rng, m, recipe):
     def layers(x, gates, ups):
@@ -175,15 +174,15 @@ def test_fused_layers_tell_their_operands_apart(rng, m, family, recipe):
     assert_rows_close(gated, np.maximum(first, 0) * second)
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_a_gated_layer_keeps_each_product_for_its_gradients(rng, recipe):
     x, w, g = operands(rng, 136, 264, 256, F32)
     up = uneven(rng, 256, 264, dtype=F32)
     layer = functools.partial(mx.gated_linear, activation=jnp.square, recipe=recipe)
     _, dx, dw, dup = run(with_gradients(layer), x, w, up, g, launching=["up_product"])
-    gate, second = (dense_step(x, v, g, recipe)[0] for v in (w, up))
-    _, through_gate, expected_dw = dense_step(x, w, 2 * f64(g) * gate * second, recipe)
-    _, through_up, expected_dup = dense_step(x, up, f64(g) * gate**2, recipe)
+    gate, second = (expected_dense_step(x, v, g, recipe)[0] for v in (w, up))
+    _, through_gate, expected_dw = expected_dense_step(x, w, 2 * f64(g) * gate * second, recipe)
+    _, through_up, expected_dup = expected_dense_step(x, up, f64(g) * gate**2, recipe)
     assert_all_close((dx, dw, dup), (through_gate + through_up, expected_dw, expected_dup), 1e-2)
 
 
@@ -246,13 +245,13 @@ def test_a_checkpoints_weight_and_the_gradient_through_it(rng):
 
 
 @both_kinds
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_each_device_of_a_mesh_runs_its_own_kernels(rng, kind, recipe):
     mesh, arrays = cpu_mesh(kind, data=2, model=2), operands(rng, 256, 128, 512)
     product = functools.partial(mx.dot, recipe=recipe, **giving(mesh, P("data")))
     specs, before = (P("data", "model"), P("model"), P("data")), len(launches())
     results, _ = run_on(mesh, with_gradients(product), arrays, specs)
-    assert_all_close(results, dense_step(*arrays, recipe), 8e-3)
+    assert_all_close(results, expected_dense_step(*arrays, recipe), 8e-3)
     assert sum("quantize" not in call for call in launches()[before:]) == 3 * 4
 
 

@@ -4,7 +4,6 @@ import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -14,20 +13,14 @@ from support import (
     F16,
     F32,
     INT8,
-    ON_HOPPER,
     RECIPES,
-    assert_rows_close,
     families,
     kernels,
     lower_for_cuda,
-    normal,
-    rounded,
     spec,
 )
 
 import mircuda_jax as mx
-from mircuda_jax import _options
-from mircuda_jax._planning.device import H100, Device
 
 LARGE = spec(4096, 4096)
 fp8_dot = functools.partial(mx.dot, recipe="fp8")
@@ -128,56 +121,6 @@ def test_large_unaligned_products_are_padded_onto_the_fast_path():
     assert families(mx.dot, spec(4096, 768), spec(768, 50257)) == ["hopper"]
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89])
-@pytest.mark.parametrize(
-    ("m", "n", "k", "name"),
-    [
-        (16, 4096, 4096, "short"),
-        (16, 16384, 4096, "wide"),
-        (512, 512, 512, "bulk"),
-        (9, 105, 107, "simt"),
-    ],
-)
-def test_older_cards_take_the_portable_kernels(capability, m, n, k, name):
-    with _options.override(device=Device(capability, 108)):
-        (product,) = mx.explain(mx.dot, spec(m, k), spec(k, n))
-        assert name in product.kernel
-        assert families(fp8_dot, spec(m, k), spec(k, n)) == ["portable"]
-
-
-@pytest.mark.parametrize("capability", [75, 100, 120])
-def test_other_cards_go_to_xla_and_say_so(capability):
-    with _options.override(device=Device(capability, 148)):
-        with pytest.raises(mx.FallbackError, match=f"sm_{capability}"):
-            lower_for_cuda(fp8_dot, LARGE, LARGE)
-        with mx.options(fallback="allow"):
-            assert families(fp8_dot, LARGE, LARGE) == []
-            assert f"sm_{capability}" in mx.explain(mx.dot, LARGE, LARGE)[0].reason
-
-
-def test_fallback_is_part_of_the_jit_key():
-    x, product = spec(8, 8, dtype=np.int32), jax.jit(mx.dot)
-    with mx.options(fallback="allow"):
-        assert "stablehlo.dot_general" in lower_for_cuda(product, x, x)
-    with mx.options(fallback="warn"), pytest.warns(mx.FallbackWarning, match="8x8x8.*int32"):
-        lower_for_cuda(product, x, x)
-    with pytest.raises(mx.FallbackError, match="int32"):
-        lower_for_cuda(product, x, x)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "x", "w", "reason"),
-    [
-        (None, (1, 2**31), (2**31, 1), "longer than"),
-        (None, (2**30, 2, 8), (2**30, 8, 2), r"2\^30 tiles"),
-        ("fp8", (2**26, 4096), (4096, 8), r"2\^31 scales"),
-    ],
-)
-def test_sizes_past_a_limit_are_not_given_to_a_kernel(recipe, x, w, reason):
-    with pytest.raises(mx.FallbackError, match=reason):
-        lower_for_cuda(functools.partial(mx.matmul, recipe=recipe), spec(*x), spec(*w))
-
-
 @pytest.mark.parametrize(
     ("m", "k", "is_quantized", "routes"),
     [
@@ -194,26 +137,6 @@ def test_tma_loads_the_scales_only_where_they_are_aligned(m, k, is_quantized, ro
     assert re.findall(r"(\w+)_scales=true", kernels(mx.dot, tokens, weight)[-1]) == routes
 
 
-def test_symbolic_shapes_go_to_xla():
-    (m,) = jax.export.symbolic_shape("m")
-    with mx.options(fallback="warn"), pytest.warns(mx.FallbackWarning, match="symbolic"):
-        jax.export.export(jax.jit(mx.dot), platforms=["cuda"])(spec(m, 64), spec(64, 64))
-
-
-def test_a_training_step_is_exported_for_any_number_of_tokens(rng):
-    def weight_gradient(x, g):
-        return jax.vjp(functools.partial(fp8_dot, x), jnp.ones((256, 128), BF16))[1](g)[0]
-
-    (m,) = jax.export.symbolic_shape("m")
-    export = functools.partial(jax.export.export, disabled_checks=mx.export_checks())
-    with mx.options(fallback="allow"), jax.default_device(jax.devices("cpu")[0]):
-        exporter = export(jax.jit(weight_gradient), platforms=["cpu", "cuda"])
-        exported = exporter(spec(m, 256), spec(m, 128))
-        for tokens in 16, 200:
-            x, g = normal(rng, tokens, 256), normal(rng, tokens, 128)
-            assert_rows_close(exported.call(x, g), rounded(x, (128, 1)).T @ rounded(g, (128, 1)))
-
-
 def test_options_nest_and_are_checked():
     with mx.options(max_sms=np.int64(7)), mx.options(batch_invariant=True):
         (kernel,) = kernels(mx.dot, spec(1, 4096), LARGE)
@@ -221,50 +144,3 @@ def test_options_nest_and_are_checked():
     for bad in {"fallback": "raise"}, {"max_sms": 0}, {"max_sms": 1.5}, {"batch_invariant": "yes"}:
         with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
             mx.options(**bad)
-
-
-def test_explain_lists_every_product():
-    def model(x, ws, scale):
-        with jax.named_scope("layers"):
-            h, _ = lax.scan(lambda h, w: (fp8_dot(h, w) * scale, None), x, ws)
-        scores = mx.einsum("bqd,bkd->bqk", h, h)
-        return jnp.matmul(scores, h), "not an array"
-
-    with _options.override(device=H100):
-        table = mx.explain(model, spec(2, 300, 256), spec(3, 256, 256), scale=0.5)
-    layer, scores, plain = table
-    assert (layer.m, layer.n, layer.k, layer.batch, layer.recipe) == (600, 256, 256, (), "fp8")
-    assert (scores.m, scores.n, scores.k, scores.batch, scores.recipe) == (
-        300,
-        300,
-        256,
-        (2,),
-        None,
-    )
-    assert "layers" in layer.scope and "e4m3" in layer.kernel and layer.reason is None
-    assert plain.kernel is None and "JAX's own" in plain.reason
-    first = model.__code__.co_firstlineno
-    assert [p.source for p in table] == [f"{__file__}:{first + i}" for i in (2, 3, 4)]
-    assert len(str(table).splitlines()) == 4 and layer.kernel in str(table)
-
-
-def test_explain_sees_derivatives():
-    reverse = mx.explain(gradients(fp8_dot), spec(512, 256), spec(256, 128))
-    assert sorted((p.m, p.n, p.k) for p in reverse) == [
-        (256, 128, 512),
-        (512, 128, 256),
-        (512, 256, 128),
-    ]
-    assert all(p.source.startswith(__file__) for p in reverse)
-    forward = mx.explain(lambda x, w: jax.jvp(fp8_dot, (x, w), (x, w)), LARGE, LARGE)
-    assert [p.recipe for p in forward] == ["fp8", None, None]
-
-
-def test_explain_tells_the_truth_about_this_machine():
-    (product,) = mx.explain(mx.dot, LARGE, LARGE)
-    if ON_HOPPER:
-        assert product.kernel.startswith("hopper")
-    elif jax.default_backend() == "cpu":
-        assert (
-            product.kernel is None and "no CUDA device (an H100 would run hopper" in product.reason
-        )

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from support import (
     BF16,
     F16,
@@ -223,26 +222,6 @@ def test_a_gradient_through_quantized_weights(arrays):
     assert_rows_close(actual, expected, 1e-2)
 
 
-def test_forward_mode(arrays):
-    actual, expected = (
-        jax.jit(functools.partial(jax.jvp, f))(arrays, arrays) for f in (ours(), written_out())
-    )
-    assert_trees_close(actual, expected)
-
-
-@pytest.mark.parametrize("recipe", [None, "fp8"])
-def test_second_derivatives(arrays, recipe):
-    x, w, up, *_ = arrays
-
-    def second(layer):
-        first = jax.grad(lambda x, w: jnp.sum(layer(x, w) ** 2))
-        return jax.jit(lambda x, w: jax.jvp(first, (x, w), (x, w))[1])(x, w)
-
-    dot = functools.partial(mx.dot, recipe=recipe)
-    expected = second(lambda x, w: jax.nn.silu(dot(x, w)) * dot(x, up))
-    assert_rows_close(second(lambda x, w: mx.gated_linear(x, w, up, recipe=recipe)), expected, 2e-2)
-
-
 def test_a_linear_layer_transposes(arrays):
     x, w, _, _, residual = arrays
     transposed = jax.linear_transpose(lambda x, r: mx.linear(x, w, residual=r), x, residual)
@@ -292,46 +271,6 @@ def test_remat(arrays, policy, layers):
     function = gradient(jax.checkpoint(squared, policy=policy))
     assert count(function, *arrays) == layers
     assert_trees_close(jax.jit(function)(*arrays), jax.jit(gradient(squared))(*arrays), 1e-4)
-
-
-def test_scan(rng):
-    x, ws = normal(rng, M, K, dtype=F32), normal(rng, 3, K, K, dtype=F32) / K**0.5
-
-    def loss(layer, x, ws):
-        return jnp.sum(lax.scan(lambda h, w: (layer(h, w), None), x, ws)[0] ** 2)
-
-    actual, expected = (
-        jax.jit(jax.grad(functools.partial(loss, layer), (0, 1)))(x, ws)
-        for layer in (
-            lambda h, w: mx.linear(h, w, activation=jnp.tanh, residual=h),
-            lambda h, w: jnp.tanh(jnp.dot(h, w, precision="highest")) + h,
-        )
-    )
-    assert_trees_close(actual, expected, 1e-2)
-
-
-@pytest.mark.parametrize("recipe", [None, "fp8"])
-def test_shard_map(arrays, recipe):
-    mesh = jax.make_mesh((2,), "i", (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
-    arrays = jax.device_put(arrays, jax.NamedSharding(mesh, jax.P()))
-    rows, whole = jax.P("i"), jax.P()
-    actual, expected = (
-        jax.shard_map(f, mesh=mesh, in_specs=(rows, whole, whole, whole, rows), out_specs=rows)
-        for f in (
-            ours(jax.nn.gelu, recipe=recipe),
-            written_out(jax.nn.gelu, functools.partial(mx.dot, recipe=recipe)),
-        )
-    )
-    assert count(actual, *arrays) == 2
-    assert_trees_close(*(jax.jit(gradient(f))(*arrays) for f in (actual, expected)), 1e-2)
-
-
-def test_export(arrays):
-    exported = jax.export.export(
-        jax.jit(ours()), platforms=("cpu", "cuda"), disabled_checks=mx.export_checks()
-    )(*arrays)
-    restored = jax.export.deserialize(exported.serialize())
-    assert_trees_close(restored.call(*arrays), written_out()(*arrays))
 
 
 def test_eager_calls_see_a_closure_change_and_otherwise_compile_once(arrays, caplog):

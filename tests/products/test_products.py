@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, E4M3, E5M2, F16, F32, INT8, assert_rows_close, f64, normal
+from support import BF16, E4M3, E5M2, F16, F32, INT8, assert_rows_close, f64, normal, some_recipes
 
 import mircuda_jax as mx
 
@@ -102,7 +102,7 @@ def test_dot_general_takes_lists_and_positional_precision(rng):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(4, 8, 0), (0, 8, 128), (4, 0, 128)])
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_zero_sizes(m, n, k, recipe):
     x, w = jnp.ones((m, k), BF16), jnp.ones((k, n), BF16)
     y, pull_back = jax.vjp(lambda x, w: mx.dot(x, w, recipe=recipe), x, w)
@@ -156,7 +156,7 @@ def test_raw_int8_is_exact_and_wraps(rng, m, preferred):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex64, np.int32, np.uint8, bool])
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_other_types_go_to_xla(rng, dtype, recipe):
     x, w = (rng.integers(0, 3, shape).astype(dtype) for shape in ((5, 7), (7, 3)))
     with jax.enable_x64(), mx.options(fallback="allow"):
@@ -250,3 +250,14 @@ def test_random_dot_general(seed):
     axes = [[names.index(name) for name in side] for side in (left, right, result)]
     expected = np.einsum(f64(x), axes[0], f64(w), axes[1], axes[2])
     assert_rows_close(mx.dot_general(x, w, numbers, None, F32), expected)
+
+
+@pytest.mark.parametrize("preferred", [None, F32])
+def test_bf16_gradients(rng, preferred):
+    x, w = normal(rng, 3, 72, 200), normal(rng, 200, 136)
+    y, pull_back = jax.vjp(lambda x, w: mx.dot(x, w, preferred_element_type=preferred), x, w)
+    g = normal(rng, *y.shape).astype(y.dtype)
+    dx, dw = pull_back(g)
+    assert dx.dtype == dw.dtype == BF16
+    assert_rows_close(dx, f64(g) @ f64(w).T)
+    assert_rows_close(dw, np.einsum("bmk,bmn->kn", f64(x), f64(g)))

@@ -17,6 +17,7 @@ from support import (
     F32,
     INT8,
     RECIPES,
+    assert_all_close,
     assert_rows_close,
     assert_same_bits,
     dequantized,
@@ -24,17 +25,11 @@ from support import (
     launching,
     normal,
     rounded,
+    some_recipes,
     spec,
     uneven,
 )
-from support.ragged import (
-    assert_all_close,
-    expected_step,
-    on_dirty_memory,
-    spans,
-    step,
-    with_nan_padding,
-)
+from support.ragged import expected_step, on_dirty_memory, spans, step, with_nan_padding
 
 import mircuda_jax as mx
 
@@ -104,7 +99,7 @@ def test_a_group_is_blind_to_the_others(rng, recipe):
         (150, 16, 16, [2] * 70),
     ],
 )
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_awkward_shapes(rng, m, k, n, sizes, recipe):
     x, w, g = normal(rng, m, k), normal(rng, len(sizes), k, n), normal(rng, m, n)
     results = on_dirty_memory(step(recipe=recipe), x, w, g, sizes)
@@ -112,14 +107,15 @@ def test_awkward_shapes(rng, m, k, n, sizes, recipe):
 
 
 @pytest.mark.parametrize(("m", "k", "n", "count"), [(0, 8, 8, 2), (4, 0, 8, 2), (4, 8, 8, 0)])
-def test_empty_operands(m, k, n, count):
+@some_recipes
+def test_empty_operands(m, k, n, count, recipe):
     x, w, g = jnp.ones((m, k)), jnp.ones((count, k, n)), jnp.ones((m, n))
-    y, dx, dw = step(recipe="fp8")(x, w, g, np.full(count, 2))
+    y, dx, dw = step(recipe=recipe)(x, w, g, np.full(count, 2))
     assert (y.shape, dx.shape, dw.shape) == (g.shape, x.shape, w.shape)
     assert not any(f64(result).any() for result in (y, dx, dw))
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_transposed_operands(rng, recipe):
     x, w, g = uneven(rng, 160, 144), uneven(rng, 3, 144, 272), uneven(rng, 160, 272)
     sizes = [17, 0, 130]
@@ -159,7 +155,7 @@ def test_gradients_reach_the_plain_operand(rng):
     assert_all_close((dx, dw), expected, 8e-3)
 
 
-@pytest.mark.parametrize("recipe", [None, "fp8"])
+@some_recipes
 def test_group_offset(rng, recipe):
     x, w, g = uneven(rng, 300, 128), uneven(rng, 2, 128, 136), uneven(rng, 300, 136)
     sizes, function = [31, -4, 150, 9, 200], step(recipe=recipe)
@@ -253,3 +249,33 @@ def test_the_example_layer_trains(monkeypatch):
     moe = importlib.import_module("mixture_of_experts")
     _, losses = moe.train(moe.PRODUCTS["mx.ragged_dot, fp8"], moe.SMALL, steps=20)
     assert losses[-1] < 0.6 * losses[0]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "axes"),
+    [
+        (None, (1, None, None)),
+        (None, (None, 2, None)),
+        (None, (None, None, 0)),
+        ("fp8", (0, None, None)),
+        ("fp8", (0, 0, 1)),
+        ("fp8_tensorwise", (0, None, None)),
+    ],
+)
+def test_vmap_over_any_argument(rng, recipe, axes):
+    stacks = normal(rng, 2, 24, 32), normal(rng, 2, 3, 32, 16), np.array([[5, -1, 16], [9, 9, 9]])
+    pairs = list(zip(stacks, axes, strict=True))
+    mapped = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in pairs]
+    y = jax.jit(jax.vmap(functools.partial(mx.ragged_dot, recipe=recipe), axes))(*mapped)
+    for i in range(2):
+        x, w, sizes = (x[0 if axis is None else i] for x, axis in pairs)
+        assert_all_close([y[i]], expected_step(x, w, y[i], spans(sizes, 24), recipe)[:1])
+
+
+def test_export_with_a_symbolic_number_of_rows(rng):
+    (rows,), sizes = jax.export.symbolic_shape("rows"), np.array([5, 0, 16], np.int32)
+    x, w = normal(rng, 24, 16), normal(rng, 3, 16, 8)
+    with mx.options(fallback="allow"):
+        exported = jax.export.export(jax.jit(mx.ragged_dot))(spec(rows, 16), w, sizes)
+    y = exported.call(x, w, sizes)
+    assert_all_close([y], expected_step(x, w, y, spans(sizes, 24))[:1])

@@ -3,8 +3,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import BF16, E5M2, F16, F32, RECIPES, TOLERANCE, assert_rows_close, f64
-from support.ragged import assert_all_close, expected_step, quantizers, spans, with_nan_padding
+from support import (
+    BF16,
+    E5M2,
+    F16,
+    F32,
+    RECIPES,
+    TOLERANCE,
+    assert_all_close,
+    assert_rows_close,
+    f64,
+    quantizers,
+)
+from support.ragged import expected_step, spans, with_nan_padding
 
 import mircuda_jax as mx
 

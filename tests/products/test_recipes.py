@@ -18,7 +18,9 @@ from support import (
     f64,
     recipe_product,
     rounded,
+    spec,
     uneven,
+    with_gradients,
 )
 
 import mircuda_jax as mx
@@ -149,3 +151,32 @@ def test_recipes_are_frozen_values():
         mx.Recipe().storage = E5M2
     with pytest.raises(ValueError, match="'fp8', 'fp8_rowwise', 'fp8_tensorwise', 'int8'"):
         mx.dot(jnp.ones(2), jnp.ones(2), recipe="fp9")
+
+
+@pytest.mark.parametrize("m", [7, 1088])
+def test_the_last_rows_of_a_partial_tile_keep_their_scales(rng, m):
+    magnitudes = 2.0 ** (np.arange(m) % 5)[:, None]
+    x, w = (rng.standard_normal((m, 256)) * magnitudes).astype(BF16), uneven(rng, 256, 256)
+    assert_rows_close(mx.dot(x, w, recipe="fp8"), recipe_product(x, w, "fp8"))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0), (1, 2), (2, None)])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_vmap_equals_a_loop(rng, recipe, in_axes, batch):
+    sizes = np.array([1, 30, 0.01], np.float32).reshape(3, *[1] * len(batch), 1, 1)
+    shapes = (20, 136), (136, 72)
+    xs, ws = (rng.standard_normal((3, *batch, *shape), np.float32) * sizes for shape in shapes)
+    product = jax.jit(functools.partial(mx.matmul, recipe=recipe))
+    pairs = list(zip((xs, ws), in_axes, strict=True))
+    args = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in pairs]
+    loop = [product(*(x[0 if axis is None else i] for x, axis in pairs)) for i in range(3)]
+    assert_rows_close(jax.vmap(product, in_axes)(*args), np.stack(loop))
+
+
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+def test_grad_of_vmap_has_no_gradient_per_token(recipe):
+    layer = jax.vmap(functools.partial(mx.dot, recipe=recipe), (0, None))
+    products = mx.explain(with_gradients(layer), spec(512, 256), spec(256, 128), spec(512, 128))
+    assert [product.batch for product in products] == [()] * 3

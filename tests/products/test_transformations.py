@@ -1,79 +1,170 @@
-"""JAX's transformations, with and without a recipe."""
+"""JAX's transformations: one suite that dense, ragged and fused products all pass."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
-from jax.sharding import AxisType, NamedSharding
-from support import BF16, F32, RECIPES, assert_rows_close, f64, families, normal, spec
+from jax import P, lax
+from support import (
+    BF16,
+    F32,
+    RECIPES,
+    assert_rows_close,
+    count_products,
+    f64,
+    normal,
+    some_recipes,
+)
+from support.meshes import AUTO, both_kinds, mesh_of_this_machine, place
 
 import mircuda_jax as mx
 
-any_recipe = pytest.mark.parametrize("recipe", [None, *RECIPES])
-some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
 exact_dot = functools.partial(jnp.dot, precision="highest")
 
 
-def assert_like_jax(program, recipe, *args, slack=1):
-    """Compares `program(dot)(*args)` with the same in f32 by `jnp.dot`."""
-    actual = program(functools.partial(mx.dot, recipe=recipe))(*args)
-    expected = program(exact_dot)(*args)
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-        assert ours.dtype == theirs.dtype
-        error = np.linalg.norm(f64(ours) - f64(theirs)) / np.linalg.norm(f64(theirs))
-        assert error < slack * (0.08 if recipe else 3e-3)
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """A product of tokens `[M, K]` and weights `[*stack, K, N]`, and what it should be near."""
+
+    recipe: str | None = None
+    stack = ()
+    gradient_products = 2
+    quantized_tolerance = 0.08
+
+    def ours(self, x, w):
+        return mx.dot(x, w, recipe=self.recipe)
+
+    def reference(self, x, w):
+        return exact_dot(x, w)
+
+    def operands(self, rng, m, k, n, dtype=F32):
+        w = rng.standard_normal((*self.stack, k, n)) / k**0.5
+        return normal(rng, m, k, dtype=dtype), jnp.asarray(w.astype(dtype))
+
+    def check(self, program, *args, slack=1, wrap=jax.jit):
+        """Compares `program(product)(*args)` for ours and for the reference, as whole arrays."""
+        actual, expected = wrap(program(self.ours))(*args), jax.jit(program(self.reference))(*args)
+        assert jax.tree.structure(actual) == jax.tree.structure(expected)
+        tolerance = slack * (self.quantized_tolerance if self.recipe else 3e-3)
+        for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            assert np.linalg.norm(f64(ours) - f64(theirs)) < tolerance * np.linalg.norm(f64(theirs))
+
+    def __str__(self):
+        return f"{type(self).__name__.lower()}-{self.recipe}"
+
+
+class Ragged(Dense):
+    """The second group is empty, and the last rows are in none."""
+
+    stack = (3,)
+    quantized_tolerance = 0.12
+
+    def ours(self, x, w):
+        return mx.ragged_dot(x, w, [len(x) // 4, 0, len(x) // 2], recipe=self.recipe)
+
+    def reference(self, x, w):
+        row, first, second = np.arange(len(x))[:, None], len(x) // 4, len(x) // 2
+        y = jnp.where(row < first, exact_dot(x, w[0]), exact_dot(x, w[2]))
+        return jnp.where(row < first + second, y, 0)
+
+
+class Linear(Dense):
+    """Under a recipe, its reference is written out with the dense product of that recipe."""
+
+    quantized_tolerance = 0.02
+
+    def dot(self, x, w):
+        return mx.dot(x, w, recipe=self.recipe) if self.recipe else exact_dot(x, w)
+
+    def ours(self, x, w):
+        return mx.linear(x, w, w[0], activation=jax.nn.silu, residual=x[:, :1], recipe=self.recipe)
+
+    def reference(self, x, w):
+        return jax.nn.silu(self.dot(x, w) + w[0]) + x[:, :1]
+
+
+class Gated(Linear):
+    stack = (2,)
+    gradient_products = 4
+
+    def ours(self, x, w):
+        return mx.gated_linear(x, w[0], w[1], recipe=self.recipe)
+
+    def reference(self, x, w):
+        return jax.nn.silu(self.dot(x, w[0])) * self.dot(x, w[1])
+
+
+PRODUCTS = [kind(recipe) for kind in (Dense, Ragged, Linear, Gated) for recipe in (None, "fp8")]
+OTHER_RECIPES = [Dense(recipe) for recipe in RECIPES if recipe != "fp8"]
+each_product = pytest.mark.parametrize("product", PRODUCTS, ids=str)
+each_product_and_recipe = pytest.mark.parametrize("product", PRODUCTS + OTHER_RECIPES, ids=str)
 
 
 @pytest.fixture
 def pair(rng):
-    return normal(rng, 48, 136, dtype=F32), normal(rng, 136, 72, dtype=F32) / 12
+    return Dense().operands(rng, 48, 136, 72)
 
 
 def squares(dot):
     return lambda x, w: (dot(x, w) ** 2).sum()
 
 
-@any_recipe
+def with_both_gradients(dot):
+    return jax.value_and_grad(squares(dot), (0, 1))
+
+
+@pytest.mark.sweep
+@each_product_and_recipe
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
-def test_grad(pair, recipe, wrap):
-    assert_like_jax(lambda dot: wrap(jax.value_and_grad(squares(dot), (0, 1))), recipe, *pair)
+def test_grad(rng, product, wrap):
+    product.check(with_both_gradients, *product.operands(rng, 48, 136, 72), wrap=wrap)
 
 
-@pytest.mark.parametrize("preferred", [None, F32])
-def test_bf16_gradients(rng, preferred):
-    x, w = normal(rng, 3, 72, 200), normal(rng, 200, 136)
-    y, pull_back = jax.vjp(lambda x, w: mx.dot(x, w, preferred_element_type=preferred), x, w)
-    g = normal(rng, *y.shape).astype(y.dtype)
-    dx, dw = pull_back(g)
-    assert dx.dtype == dw.dtype == BF16
-    assert_rows_close(dx, f64(g) @ f64(w).T)
-    assert_rows_close(dw, np.einsum("bmk,bmn->kn", f64(x), f64(g)))
+@each_product_and_recipe
+def test_jvp(rng, product):
+    pair, tangents = (product.operands(rng, 48, 136, 72) for _ in range(2))
+    product.check(lambda dot: functools.partial(jax.jvp, dot), pair, tangents)
 
 
-@any_recipe
-def test_jvp(pair, recipe):
-    assert_like_jax(
-        lambda dot: lambda x, w: jax.jvp(dot, (x, w), (x[::-1], w[::-1])), recipe, *pair
-    )
+@pytest.mark.sweep
+@each_product
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_jacobians(rng, product, jacobian):
+    product.check(lambda dot: jacobian(dot, (0, 1)), *product.operands(rng, 4, 8, 8))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+def test_hessians_of_small_tokens(rng, recipe, outer, inner):
+    x, w = normal(rng, 2, 8, dtype=F32) / 1000, normal(rng, 8, 8, dtype=F32)
+    Dense(recipe).check(lambda dot: outer(inner(squares(dot), (0, 1)), (0, 1)), x, w)
+
+
+@each_product
+def test_second_derivatives_along_a_direction(rng, product):
+    """Forward over reverse, and reverse over reverse."""
+
+    def program(dot):
+        gradient = jax.grad(squares(dot), (0, 1))
+
+        def slope(pair, direction):
+            return sum(map(jnp.vdot, gradient(*pair), direction))
+
+        return lambda *pairs: (jax.jvp(gradient, *pairs)[1], jax.grad(slope)(*pairs))
+
+    product.check(program, *(product.operands(rng, 24, 16, 8) for _ in range(2)))
 
 
 @some_recipes
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
-def test_jacobians(rng, recipe, jacobian):
-    x, w = normal(rng, 2, 8, dtype=F32), normal(rng, 8, 8, dtype=F32)
-    assert_like_jax(lambda dot: jacobian(dot, (0, 1)), recipe, x, w)
-
-
-@any_recipe
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
-def test_second_derivatives(rng, recipe, outer, inner):
-    x, w = normal(rng, 2, 8, dtype=F32) / 1000, normal(rng, 8, 8, dtype=F32)
-    assert_like_jax(lambda dot: jax.jit(outer(inner(squares(dot), (0, 1)), (0, 1))), recipe, x, w)
+def test_a_ragged_hessian(rng, recipe):
+    product = Ragged(recipe)
+    product.check(lambda dot: jax.hessian(squares(dot), 1), *product.operands(rng, 24, 4, 2))
 
 
 @some_recipes
@@ -86,7 +177,7 @@ def test_gradient_penalty_through_scan(rng, recipe):
 
         return jax.jit(jax.grad(lambda ws: (jax.grad(loss)(x, ws) ** 2).sum()))
 
-    assert_like_jax(program, recipe, ws, slack=2)
+    Dense(recipe).check(program, ws, slack=2)
 
 
 @some_recipes
@@ -94,147 +185,118 @@ def test_linear_transpose(pair, recipe):
     def program(dot):
         return lambda x, w: jax.linear_transpose(lambda x: dot(x, w), x)(exact_dot(x, w))
 
-    assert_like_jax(program, recipe, *pair)
+    Dense(recipe).check(program, *pair)
 
 
-@any_recipe
-@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0), (1, 2), (2, None)])
-@pytest.mark.parametrize("batch", [(), (2,)])
-def test_vmap_equals_a_loop(rng, recipe, in_axes, batch):
-    sizes = np.array([1, 30, 0.01], np.float32).reshape(3, *[1] * len(batch), 1, 1)
-    xs, ws = (normal(rng, 3, *batch, *shape, dtype=F32) * sizes for shape in ((20, 136), (136, 72)))
-    product = functools.partial(mx.matmul, recipe=recipe)
-    pairs = list(zip((xs, ws), in_axes, strict=True))
-    args = [x[0] if axis is None else jnp.moveaxis(x, 0, axis) for x, axis in pairs]
-    loop = [product(*(x[0 if axis is None else i] for x, axis in pairs)) for i in range(3)]
-    assert_rows_close(jax.vmap(product, in_axes)(*args), np.stack(loop))
+@each_product_and_recipe
+def test_vmap_and_grad_in_either_order(rng, product):
+    def program(dot):
+        return lambda xs, ws: (
+            jax.vmap(jax.grad(squares(dot), (0, 1)), (0, None))(xs, ws[0]),
+            jax.grad(squares(jax.vmap(dot, (0, None))), (0, 1))(xs, ws[0]),
+            jax.grad(squares(jax.vmap(dot, (None, 0))), (0, 1))(xs[0], ws),
+        )
+
+    pairs = [product.operands(rng, 8, 136, 72) for _ in range(3)]
+    product.check(program, *map(np.stack, zip(*pairs, strict=True)))
 
 
-@any_recipe
-def test_vmap_and_grad_in_either_order(rng, recipe):
-    xs, w = normal(rng, 5, 8, 136, dtype=F32), normal(rng, 136, 72, dtype=F32)
-    assert_like_jax(lambda dot: jax.vmap(jax.grad(squares(dot), (0, 1)), (0, None)), recipe, xs, w)
-    assert_like_jax(lambda dot: jax.grad(squares(jax.vmap(dot, (0, None))), (0, 1)), recipe, xs, w)
-    ws, x = jnp.stack([w, w[::-1]]), xs[0]
-    assert_like_jax(lambda dot: jax.grad(squares(jax.vmap(dot, (None, 0))), (0, 1)), recipe, x, ws)
-
-
-@any_recipe
-def test_grad_of_vmap_has_no_gradient_per_token(recipe):
-    layer = jax.vmap(functools.partial(mx.dot, recipe=recipe), (0, None))
-    products = mx.explain(jax.grad(squares(layer), (0, 1)), spec(512, 256), spec(256, 128))
-    assert [product.batch for product in products] == [()] * 3
-
-
-@some_recipes
+@pytest.mark.sweep
+@each_product
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
-def test_scan(rng, recipe, wrap):
-    x, ws = normal(rng, 24, 128, dtype=F32), normal(rng, 3, 128, 128, dtype=F32) / 12
+def test_scan(rng, product, wrap):
+    xs, ws = zip(*(product.operands(rng, 24, 128, 128) for _ in range(3)), strict=True)
 
     def program(dot):
         layer = wrap(lambda h, w: (h + jnp.tanh(dot(h, w)), None))
-        return jax.value_and_grad(lambda x, ws: (lax.scan(layer, x, ws)[0] ** 2).sum(), (0, 1))
+        return with_both_gradients(lambda x, ws: lax.scan(layer, x, ws)[0])
 
-    assert_like_jax(program, recipe, x, ws)
+    product.check(program, xs[0], np.stack(ws), slack=1.5)
 
 
-@some_recipes
+@pytest.mark.sweep
+@each_product
 @pytest.mark.parametrize(
-    ("policy", "count"),
-    [("dots_saveable", 3), ("dots_with_no_batch_dims_saveable", 3), ("nothing_saveable", 4)],
+    ("policy", "forward_passes"), [("dots_saveable", 1), ("nothing_saveable", 2)]
 )
-def test_remat_policies_see_our_products(pair, recipe, policy, count):
+def test_remat_policies_see_our_products(rng, product, policy, forward_passes):
     def program(dot):
         chosen = getattr(jax.checkpoint_policies, policy)
-        loss = jax.checkpoint(lambda x, w: jnp.sin(dot(x, w)).sum(), policy=chosen)
-        return jax.value_and_grad(loss, (0, 1))
+        return with_both_gradients(jax.checkpoint(lambda *xs: jnp.sin(dot(*xs)), policy=chosen))
 
-    assert_like_jax(program, recipe, *pair)
-    found = families(program(functools.partial(mx.dot, recipe=recipe)), *pair)
-    assert len(found) - found.count("quantize") == count
+    pair = product.operands(rng, 48, 136, 72)
+    product.check(program, *pair, slack=2)
+    count = count_products(program(product.ours), *pair)
+    assert count == forward_passes + product.gradient_products
 
 
 @some_recipes
-def test_results_can_be_updated_in_place(rng, recipe):
-    x, w = normal(rng, 256, 256), normal(rng, 256, 128)
+def test_a_dense_product_has_no_batch_for_remat(pair, recipe):
+    policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    layer = jax.checkpoint(lambda *xs: jnp.sin(mx.dot(*xs, recipe=recipe)), policy=policy)
+    assert count_products(with_both_gradients(layer), *pair) == 3
 
+
+@each_product
+def test_results_can_be_updated_in_place(rng, product):
     def results(x, w):
-        y, pull_back = jax.vjp(functools.partial(mx.dot, recipe=recipe), x, w)
-        return y, pull_back(w)[1], mx.quantize(x).values
+        y, pull_back = jax.vjp(product.ours, x, w)
+        return y, *pull_back(x[:, :128]), mx.quantize(x).values
 
-    updated = jax.jit(lambda x, w: [y.at[1].set(0) for y in results(x, w)])(x, w)
-    for actual, whole in zip(updated, results(x, w), strict=True):
-        assert_rows_close(actual, f64(whole) * (np.arange(256) != 1)[:, None], 5e-3)
-
-
-def mesh_of(axis_type):
-    count = min(4, jax.device_count())
-    return jax.make_mesh((count,), ("x",), (axis_type,), devices=jax.devices()[:count])
+    pair = product.operands(rng, 256, 256, 128, BF16)
+    updated = jax.jit(lambda *pair: [y.at[1].set(0) for y in results(*pair)])(*pair)
+    for actual, whole in zip(updated, map(f64, jax.jit(results)(*pair)), strict=True):
+        whole[1] = 0
+        assert_rows_close(actual, whole, 1e-2)
 
 
-@some_recipes
-@pytest.mark.parametrize("specs", [(jax.P("x"), jax.P()), (jax.P(None, "x"), jax.P("x"))])
-def test_shard_map(rng, recipe, specs):
-    x, w = normal(rng, 64, 512, dtype=F32), normal(rng, 512, 72, dtype=F32)
-
+@pytest.mark.sweep
+@each_product
+@pytest.mark.parametrize("split", ["rows", "depth"])
+def test_shard_map(rng, product, split):
     def program(dot):
-        def local(x, w):
-            return dot(x, w) if specs[1] == jax.P() else lax.psum(dot(x, w), "x")
+        mapped = functools.partial(jax.shard_map, mesh=mesh_of_this_machine(AUTO))
+        if split == "rows":
+            return with_both_gradients(mapped(dot, in_specs=(P("x"), P()), out_specs=P("x")))
+        specs = P(None, "x"), P(*[None] * len(product.stack), "x")
+        summed = mapped(lambda x, w: lax.psum(dot(x, w), "x"), in_specs=specs, out_specs=P())
+        return with_both_gradients(summed)
 
-        out = jax.P("x") if specs[1] == jax.P() else jax.P()
-        mapped = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), in_specs=specs, out_specs=out)
-        return jax.jit(jax.value_and_grad(squares(mapped), (0, 1)))
-
-    assert_like_jax(program, recipe, x, w)
-    found = families(program(functools.partial(mx.dot, recipe=recipe)), x, w)
-    assert len(found) - found.count("quantize") == 3
-
-
-def test_shard_map_with_quantized_weights(rng):
-    x, q = normal(rng, 64, 256), mx.quantize_weight(normal(rng, 256, 136))
-    mapped = jax.shard_map(
-        mx.dot, mesh=mesh_of(AxisType.Auto), in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x")
-    )
-    assert_rows_close(jax.jit(mapped)(x, q), f64(mx.dot(x, q)))
+    pair = product.operands(rng, 64, 512, 72)
+    product.check(program, *pair)
+    assert count_products(program(product.ours), *pair) == 1 + product.gradient_products
 
 
-def test_shard_map_never_splits_the_wrong_axis_of_a_transposed_weight(rng):
-    mesh = jax.make_mesh((2, 2), ("k", "n"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")[:4])
-    x, q = jax.device_get((normal(rng, 8, 256), mx.quantize_weight(normal(rng, 256, 256))))
-
-    def run(view, weight, spec):
-        def local(x, w):
-            return lax.psum(mx.dot(x, view(w), preferred_element_type=F32), "k")
-
-        specs = {"in_specs": (jax.P(None, "k"), spec), "out_specs": jax.P(None, "n")}
-        return jax.jit(jax.shard_map(local, mesh=mesh, **specs))(x, weight)
-
-    with pytest.raises(ValueError, match=r"Pass its \.mT"):
-        run(lambda w: w, q, jax.P("k", "n"))
-    assert_rows_close(run(lambda w: w.mT, q.mT, jax.P("n", "k")), f64(mx.dot(x, q)), 5e-3)
-
-
-@some_recipes
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_jit_gives_the_right_answer_and_type(rng, recipe, axis_type):
-    mesh = mesh_of(axis_type)
-    x = jax.device_put(normal(rng, 4, 32, 256, dtype=F32), NamedSharding(mesh, jax.P("x")))
-    w = jax.device_put(normal(rng, 256, 72, dtype=F32), NamedSharding(mesh, jax.P()))
+@pytest.mark.sweep
+@each_product
+@both_kinds
+def test_sharded_jit_gives_the_right_answer_and_type(rng, product, kind):
+    mesh = mesh_of_this_machine(kind)
+    pair = place(mesh, product.operands(rng, 128, 256, 72), (P("x"), P()))
     with jax.set_mesh(mesh):
-        assert jax.typeof(mx.dot(x, w, recipe=recipe)) == jax.typeof(jnp.dot(x, w))
-        assert_like_jax(lambda dot: jax.jit(jax.grad(squares(dot), (0, 1))), recipe, x, w)
+        ours, theirs = (jax.eval_shape(f, *pair) for f in (product.ours, product.reference))
+        assert (ours.shape, ours.dtype, ours.sharding) == (
+            theirs.shape,
+            theirs.dtype,
+            theirs.sharding,
+        )
+        product.check(with_both_gradients, *pair)
+
+
+@both_kinds
+def test_sharded_arrays_are_quantized_and_multiplied_eagerly(rng, kind):
+    mesh, arrays = mesh_of_this_machine(kind), (normal(rng, 4, 32, 256), normal(rng, 256, 72))
+    x, w = place(mesh, arrays, (P("x"), P()))
+    with jax.set_mesh(mesh):
         q = mx.quantize(x)
         assert_rows_close(mx.dot(q, mx.quantize_weight(w)), f64(x) @ f64(w), 0.08)
         assert_rows_close(q.dequantize(), f64(x), 0.05)
 
 
-@some_recipes
-def test_export_round_trip(rng, recipe):
-    x, w = normal(rng, 136, 256), normal(rng, 256, 72)
-    product = jax.jit(functools.partial(mx.dot, recipe=recipe))
-    export = jax.export.export(
-        product, platforms=("cpu", "cuda"), disabled_checks=mx.export_checks()
-    )
-    exported = export(x, w)
-    assert "mircuda_" in exported.mlir_module()
-    assert_rows_close(exported.call(x, w), f64(product(x, w)))
+@each_product
+def test_export_round_trip(rng, product):
+    pair, function = product.operands(rng, 136, 256, 72, BF16), jax.jit(product.ours)
+    how = {"platforms": ("cpu", "cuda"), "disabled_checks": mx.export_checks()}
+    exported = jax.export.deserialize(jax.export.export(function, **how)(*pair).serialize())
+    assert "@mircuda_" in exported.mlir_module()
+    assert_rows_close(exported.call(*pair), function(*pair), 1e-2)

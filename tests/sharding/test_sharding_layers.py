@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 from jax import P
-from support import F32, dequantized, f64, rounded, spec, uneven
+from support import F32, dequantized, f64, rounded, spec, uneven, with_gradients
 from support.interpreter import interpreting
 from support.meshes import (
     AUTO,
     EXPLICIT,
     PARALLELISMS,
-    assert_all_close,
+    assert_close_in_f32,
     both_kinds,
     compile_on,
     cpu_mesh,
@@ -20,7 +20,6 @@ from support.meshes import (
     kinds,
     run_on,
     traffic,
-    with_gradients,
 )
 
 import mircuda_jax as mx
@@ -58,7 +57,7 @@ def test_layers_are_those_of_jax_with_no_more_traffic(rng, name, kind):
         run_on(mesh, with_gradients(f), arrays, specs, (result, *specs[:-1]))
         for f in (ours, theirs)
     )
-    assert_all_close(found, wanted, 1e-4)
+    assert_close_in_f32(found, wanted, 1e-4)
     assert traffic(compiled) <= traffic(reference)
 
 
@@ -82,7 +81,7 @@ def test_the_activation_follows_a_sum_whose_shards_cut_blocks(rng):
     q = mx.quantize_weight(w)
     layer = functools.partial(mx.linear, activation=jax.nn.relu)
     y, _ = run_on(cpu_mesh(k=4, n=2), layer, (x, q, bias), (P(None, "k"), P("k", "n"), P("n")))
-    assert_all_close(y, np.maximum(rounded(x, (1, 128)) @ dequantized(q) + f64(bias), 0))
+    assert_close_in_f32(y, np.maximum(rounded(x, (1, 128)) @ dequantized(q) + f64(bias), 0))
 
 
 def test_the_cache_key_tells_activations_apart():

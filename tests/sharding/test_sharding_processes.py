@@ -1,26 +1,21 @@
-"""Sharded programs across processes: the persistent cache, export, `jax.distributed`, and a
-training step compiled for eight GPUs."""
+"""Sharded programs across processes: the persistent cache, export and `jax.distributed`."""
 
 import functools
 import json
-import runpy
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
-import pytest
 from support import assert_rows_close, output_of, recipe_product, start_python, uneven
-from support.interpreter import interpreting
-from support.meshes import QUICKLY, kernel_calls, kinds, place
+from support.meshes import place
 
 import mircuda_jax as mx
 
 TESTS = Path(__file__).parents[1]
-EXAMPLE = TESTS.parent / "examples" / "sharded_training.py"
 
 PRELUDE = f"""
-    import functools, json, os, pathlib, runpy, sys
+    import functools, json, os, pathlib, sys
     sys.path.insert(0, {str(TESTS)!r})
     import jax, numpy as np
     from jax import P
@@ -58,7 +53,7 @@ def test_the_persistent_cache_and_an_export_serve_a_second_process(tmp_path):
                 how = {"platforms": ("cpu", "cuda"), "disabled_checks": mx.export_checks()}
                 file.write_bytes(jax.export.export(product, **how)(*pair).serialize())
         a, b = rounded(x, (1, 128), E4M3, power_of_two), rounded(w, (128, 128), E4M3, power_of_two)
-        jax.tree.map(lambda y: assert_all_close(y, a @ b), y)
+        jax.tree.map(lambda y: assert_close_in_f32(y, a @ b), y)
         return served
 
     served = [is_served(EXPLICIT, False)]
@@ -98,7 +93,7 @@ def test_two_distributed_processes():
         everywhere = jax.NamedSharding(mesh, P())
         product = functools.partial(mx.dot, **giving(mesh, everywhere))
         y = jax.jit(product, out_shardings=everywhere)(*pair)
-        assert_all_close(y, recipe_product(x, w, recipe) if recipe else f64(x) @ f64(w))
+        assert_close_in_f32(y, recipe_product(x, w, recipe) if recipe else f64(x) @ f64(w))
     print(jax.process_count(), jax.device_count())
     """
     processes = [
@@ -124,55 +119,3 @@ def test_each_device_and_thread_gets_the_same_answer(rng):
     with ThreadPoolExecutor(len(calls)) as threads:
         for y in threads.map(lambda call: call[0](*call[1]), calls):
             assert_rows_close(y, recipe_product(x, w, "fp8"))
-
-
-def assert_every_product_is_ours(text, tokens, width, hidden):
-    """For the example on 2 x 4 devices, given one device's sizes.
-
-    A layer has nine products. The layers share a loop, from which XLA may peel an iteration.
-    """
-    calls = kernel_calls(text)
-    found = [types[0] for family, types in calls if family != "quantize"]
-    shapes = (tokens, hidden), (tokens, width), (width, hidden), (hidden, width)
-    assert len(found) >= 9 and set(found) == {f"bf16[{m},{n}]" for m, n in shapes}
-    assert all(types[0].startswith("f8e4m3fn") for family, types in calls if family == "quantize")
-    assert len(calls) > len(found) and text.count("a=e4m3") >= len(found)
-    assert " dot(" not in text and "__cublas" not in text and "CustomSPMDPartitioning" not in text
-
-
-def test_the_example_compiles_to_our_kernels_on_each_shard():
-    example = runpy.run_path(str(EXAMPLE))
-    mesh = example["make_mesh"](jax.devices("cpu"))
-    weights, batch = example["types"](example["Sizes"](), mesh)
-    with jax.set_mesh(mesh), interpreting():
-        compiled = example["train_step"].lower(weights, batch, batch).compile(QUICKLY)
-    assert_every_product_is_ours(compiled.as_text(), 8192, 4096, 3584)
-    assert set(kinds(compiled)) == {"all-gather", "all-reduce", "reduce-scatter"}
-
-
-def test_the_example_trains():
-    example = runpy.run_path(str(EXAMPLE))
-    mesh = example["make_mesh"](jax.devices("cpu"))
-    first, *_, last = example["train"](example["SMALL"], mesh, 5)
-    assert last < 0.9 * first
-
-
-@pytest.mark.gpu
-def test_the_example_compiles_for_eight_gpus(tmp_path):
-    """The other seven are mocked, so nothing may wait for them, as shared autotuning would."""
-    code = f"""
-    jax.config.update("jax_mock_gpu_topology", "8x1x1")
-    import mircuda_jax as mx
-    example = runpy.run_path({str(EXAMPLE)!r})
-    assert [device.platform for device in jax.devices()] == ["gpu"] * 8, jax.devices()
-    mesh = example["make_mesh"](jax.devices())
-    weights, batch = example["types"](example["Sizes"](), mesh)
-    with jax.set_mesh(mesh), mx.options(fallback="error"):
-        compiled = example["train_step"].lower(weights, batch, batch).compile()
-    pathlib.Path({str(tmp_path / "step.hlo")!r}).write_text(compiled.as_text())
-    """
-    flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
-    output_of(start_python(PRELUDE + code, XLA_FLAGS=flags))
-    text = (tmp_path / "step.hlo").read_text()
-    assert_every_product_is_ours(text, 8192, 4096, 3584)
-    assert any("all-gather" in line and "f8e4m3fn[" in line for line in text.splitlines())

@@ -7,39 +7,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from support import F32, assert_same_bits, dequantized, f64, numpy_quantize, rounded, uneven
+from support import (
+    F32,
+    assert_same_bits,
+    dequantized,
+    expected_dense_step,
+    numpy_quantize,
+    rounded,
+    with_gradients,
+)
 from support.interpreter import interpreting
 from support.meshes import (
     AUTO,
     EXPLICIT,
     PARALLELISMS,
-    assert_all_close,
+    assert_close_in_f32,
     both_kinds,
     collectives,
     compile_on,
     cpu_mesh,
     giving,
+    host_arrays,
     kernels_on,
     kinds,
-    place,
     products,
     run_on,
     traffic,
-    with_gradients,
 )
-from support.ragged import expected_step, spans
 
 import mircuda_jax as mx
-
-
-def arrays(rng, *shapes):
-    return [np.asarray(uneven(rng, *shape, dtype=F32)) for shape in shapes]
-
-
-def expected(x, w, g, recipe):
-    tokens = x.reshape(-1, x.shape[-1])
-    y, dx, dw = expected_step(tokens, w[None], g.reshape(len(tokens), -1), [slice(0, None)], recipe)
-    return y.reshape(g.shape), dx.reshape(x.shape), dw[0]
 
 
 @pytest.mark.parametrize(
@@ -52,13 +48,13 @@ def expected(x, w, g, recipe):
 )
 def test_training_moves_no_more_data_than_jnp_dot(rng, name, kind, recipe):
     mesh, specs = cpu_mesh(kind, data=2, model=2), PARALLELISMS[name]
-    layer = arrays(rng, (2, 256, 256), (256, 256), (2, 256, 256))
+    layer = host_arrays(rng, (2, 256, 256), (256, 256), (2, 256, 256))
     ours, theirs = (
         with_gradients(functools.partial(dot, **giving(mesh, specs[2])))
         for dot in (functools.partial(mx.dot, recipe=recipe), jnp.dot)
     )
     results, compiled = run_on(mesh, ours, layer, specs, (specs[2], *specs[:2]))
-    assert_all_close(results, expected(*layer, recipe))
+    assert_close_in_f32(results, expected_dense_step(*layer, recipe))
     reference, _ = compile_on(mesh, theirs, layer, specs, (specs[2], *specs[:2]))
     assert traffic(compiled) <= traffic(reference)
 
@@ -75,9 +71,9 @@ def test_training_moves_no_more_data_than_jnp_dot(rng, name, kind, recipe):
 def test_scales_come_from_whole_blocks(rng, name, kind, recipe):
     """Shards cut through blocks of K, of N and of tokens, which also run across the sequences."""
     mesh, specs = cpu_mesh(kind, data=2, model=4), PARALLELISMS[name]
-    layer = arrays(rng, (4, 48, 384), (384, 576), (4, 48, 576))
+    layer = host_arrays(rng, (4, 48, 384), (384, 576), (4, 48, 576))
     step = with_gradients(functools.partial(mx.dot, recipe=recipe, **giving(mesh, specs[2])))
-    assert_all_close(run_on(mesh, step, layer, specs)[0], expected(*layer, recipe))
+    assert_close_in_f32(run_on(mesh, step, layer, specs)[0], expected_dense_step(*layer, recipe))
 
 
 @both_kinds
@@ -113,13 +109,13 @@ def test_layers_that_share_a_split_sequence_gather_it_once(kind):
 )
 def test_a_checkpoints_weight_cut_through_its_blocks(rng, shape, devices, spec):
     kind = AUTO if devices == 2 else EXPLICIT
-    x, w = arrays(rng, (8, shape[0]), shape[::-1])
+    x, w = host_arrays(rng, (8, shape[0]), shape[::-1])
     q = mx.QuantizedArray(*numpy_quantize(w, (128, 128)), (128, 128), F32).T
     mesh, is_summed = cpu_mesh(kind, model=devices), spec[0] is not None
     specs = P(None, spec[0]), spec
     product = functools.partial(mx.dot, **giving(mesh, P() if is_summed else spec))
     y, compiled = run_on(mesh, product, (x, q), specs)
-    assert_all_close(y, rounded(x, (1, 128)) @ dequantized(q))
+    assert_close_in_f32(y, rounded(x, (1, 128)) @ dequantized(q))
     assert kinds(compiled) == ["all-reduce"] * 2 * is_summed  # the tokens' maxima, and the sum
     with interpreting():
         text = compile_on(mesh, lambda *pair: product(*pair), (x, q), specs)[0].as_text()
@@ -133,21 +129,21 @@ def test_decoding_is_still_one_kernel():
 
 
 def test_operands_with_different_blocks_of_k(rng):
-    x, w = arrays(rng, (16, 3, 96), (3, 96, 24))
+    x, w = host_arrays(rng, (16, 3, 96), (3, 96, 24))
     a, b = (
         mx.QuantizedArray(*numpy_quantize(array, block), block, F32)
         for array, block in ((x, (4, 1, 32)), (w, (48, None)))
     )
     product, specs = functools.partial(mx.einsum, "mhd,hdn->mn"), (P("x", None, "y"), P(None, "y"))
     y, _ = run_on(cpu_mesh(x=2, y=4), product, (a, b), specs)
-    assert_all_close(y, np.einsum("mhd,hdn->mn", dequantized(a), dequantized(b)))
+    assert_close_in_f32(y, np.einsum("mhd,hdn->mn", dequantized(a), dequantized(b)))
 
 
 @pytest.mark.parametrize(
     ("kind", "block"), [(AUTO, (1, 128)), (EXPLICIT, (128, 128)), (AUTO, (1, None))]
 )
 def test_quantize_gives_the_same_bytes(rng, kind, block):
-    (x,) = arrays(rng, (2, 256, 384))
+    (x,) = host_arrays(rng, (2, 256, 384))
     x = x.copy()
     x[1, 3, 200] = np.nan
     quantize = functools.partial(mx.quantize, block=block)
@@ -170,15 +166,15 @@ def test_uneven_shards_of_a_shifted_sequence(rng):
         x, g = (lax.with_sharding_constraint(array[:, 1:], P("data", "model")) for array in (x, g))
         return with_gradients(functools.partial(mx.dot, recipe="fp8"))(x, w, g)[2]
 
-    x, w, g = arrays(rng, (2, 96, 32), (32, 16), (2, 96, 16))
+    x, w, g = host_arrays(rng, (2, 96, 32), (32, 16), (2, 96, 16))
     dw, _ = run_on(cpu_mesh(data=2, model=4), weight_gradient, (x, w, g), [P()] * 3)
-    assert_all_close(dw, expected(x[:, 1:], w, g[:, 1:], "fp8")[2])
+    assert_close_in_f32(dw, expected_dense_step(x[:, 1:], w, g[:, 1:], "fp8")[2])
 
 
 @both_kinds
 def test_vmap_scan_and_remat_around_a_partly_manual_shard_map(rng, kind):
     mesh, specs = cpu_mesh(kind, model=2, data=2), PARALLELISMS["row"]
-    x, w, g = arrays(rng, (4, 128, 256), (256, 128), (4, 128, 128))
+    x, w, g = host_arrays(rng, (4, 128, 256), (256, 128), (4, 128, 128))
 
     def local(x, ws):
         dot = functools.partial(mx.dot, recipe="fp8", **giving(mesh, P()))
@@ -188,7 +184,9 @@ def test_vmap_scan_and_remat_around_a_partly_manual_shard_map(rng, kind):
         local, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"}
     )
     step = with_gradients(lambda x, w: mapped(x, w[None]))
-    assert_all_close(run_on(mesh, step, (x, w, g), specs)[0], expected(x, w, g, "fp8"))
+    assert_close_in_f32(
+        run_on(mesh, step, (x, w, g), specs)[0], expected_dense_step(x, w, g, "fp8")
+    )
     found = products(kernels_on(mesh, step, (x, w, g), specs))
     assert found == ["f32[128,128]", "f32[256,128]", "f32[256,128]"]
 
@@ -200,95 +198,6 @@ def test_the_gradient_of_a_reduced_weight_is_left_unreduced(rng):
         assert jax.typeof(dw).sharding.spec.unreduced == {"data"}
         return jax.reshard(dw, P())
 
-    layer = arrays(rng, (2, 128, 32), (32, 16), (2, 128, 16))
+    layer = host_arrays(rng, (2, 128, 32), (32, 16), (2, 128, 16))
     dw, _ = run_on(cpu_mesh(EXPLICIT, data=2), weight_gradient, layer, (P("data"), P(), P("data")))
-    assert_all_close(dw, expected(*layer, "fp8")[2])
-
-
-@pytest.mark.parametrize(("kind", "recipe"), [(AUTO, "fp8"), (EXPLICIT, "fp8_rowwise")])
-def test_our_shard_map_splits_a_weight_by_its_logical_axes(rng, kind, recipe):
-    x, w = arrays(rng, (8, 256), (256, 512))
-    mesh, specs = cpu_mesh(kind, k=2, n=4), (P(None, "k"), P("k", "n"))
-    q = mx.quantize_weight(w, recipe)
-
-    @mx.shard_map(mesh=mesh, in_specs=specs, out_specs=P(None, "n"))
-    def layer(x, weights):
-        assert (weights["q"].shape, weights["q"].recipe) == ((128, 128), q.recipe)
-        return lax.psum(mx.dot(x, weights["q"]), "k")
-
-    y = jax.jit(layer)(*place(mesh, (x, {"q": q}), specs))
-    assert_all_close(y, rounded(x, (1, 128)) @ dequantized(q))
-
-
-def test_our_shard_map_refuses_to_cut_a_block(rng):
-    q, columns = mx.quantize_weight(uneven(rng, 128, 448)), P(None, "n")
-    layer = mx.shard_map(mx.dot, mesh=cpu_mesh(n=2), in_specs=(P(), columns), out_specs=columns)
-    with pytest.raises(ValueError, match="inside a block"):
-        jax.eval_shape(layer, np.ones((8, 128), F32), q)
-
-
-SIZES = np.array([70, 0, 215, 85], np.int32)
-# The specs of the tokens, of the experts and of their product.
-RAGGED = {
-    "data": (P(("data", "model")), P(), P(("data", "model"))),
-    "experts": (P("data"), P("model"), P("data")),
-    "row": (P("data", "model"), P(None, "model"), P("data")),
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "recipe"),
-    [
-        ("data", EXPLICIT, None),
-        ("experts", AUTO, None),
-        ("experts", EXPLICIT, "fp8"),
-        ("row", AUTO, "fp8_tensorwise"),
-    ],
-)
-def test_ragged_products_gather_nothing(rng, name, kind, recipe):
-    mesh, specs = cpu_mesh(kind, data=4, model=2), RAGGED[name]
-    layer = arrays(rng, (400, 128), (4, 128, 64), (400, 64))
-    step = with_gradients(functools.partial(mx.ragged_dot, group_sizes=SIZES, recipe=recipe))
-    results, compiled = run_on(mesh, step, layer, specs, (specs[2], *specs[:2]))
-    assert_all_close(results, expected_step(*layer, spans(SIZES, 400), recipe))
-    assert set(kinds(compiled)) == {"all-reduce"}
-    if recipe == "fp8":
-        found = products(kernels_on(mesh, step, layer, specs, (specs[2], *specs[:2])))
-        assert found == ["f32[100,128]", "f32[100,64]", "f32[2,128,64]"]
-
-
-def test_tokens_and_experts_on_one_mesh_axis(rng, recwarn):
-    """The few tokens go to the experts. The sizes may be split too, and an offset still holds."""
-    x, w = arrays(rng, (16, 64), (4, 64, 64))
-    sizes = np.array([2, 1, 3, 0, 4, 2, 1, 1], np.int32)
-    product = functools.partial(mx.ragged_dot, group_offset=2)
-    y, compiled = run_on(cpu_mesh(EXPLICIT, e=4), product, (x, w, sizes), [P("e")] * 3)
-    assert_all_close(y, expected_step(x, w, x, spans(sizes, 16)[2:6])[0])
-    assert max(c.size for c in collectives(compiled)) == x.nbytes and not recwarn
-
-
-def test_ragged_training_whose_mesh_appears_only_when_it_is_compiled(rng):
-    mesh, layer = cpu_mesh(data=4, model=2), arrays(rng, (400, 32), (4, 32, 16), (400, 16))
-    shardings = [jax.NamedSharding(mesh, spec) for spec in RAGGED["experts"]]
-    step = with_gradients(functools.partial(mx.ragged_dot, group_sizes=SIZES, recipe="fp8"))
-    dw = jax.jit(lambda *xs: step(*xs)[2], in_shardings=shardings, out_shardings=shardings[1])
-    assert_all_close(dw(*layer), expected_step(*layer, spans(SIZES, 400), "fp8")[2])
-
-
-def test_quantized_experts_cut_through_their_blocks(rng):
-    x, w = arrays(rng, (400, 192), (4, 192, 192))
-    q, specs = mx.quantize_weight(w), (P(None, "k"), P("e", "k", "n"))
-    product = functools.partial(mx.ragged_dot, group_sizes=SIZES)
-    y, compiled = run_on(cpu_mesh(e=2, k=2, n=2), product, (x, q), specs, P(None, "n"))
-    assert_all_close(y, expected_step(x, w, f64(x), spans(SIZES, 400), "fp8")[0])
-    assert all(c.size < 1024 for c in collectives(compiled) if c.kind == "all-gather")
-
-
-def test_a_ragged_weight_gradient_keeps_blocks_of_channels_whole(rng):
-    """Its tokens are the contraction, so this block covers nine channels of one token."""
-    recipe = mx.Recipe(activation_block=(9, 1))
-    layer = arrays(rng, (400, 24), (4, 24, 48), (400, 48))
-    step = with_gradients(functools.partial(mx.ragged_dot, group_sizes=SIZES, recipe=recipe))
-    specs = P(), P(None, None, "n"), P(None, "n")
-    split, whole = (run_on(cpu_mesh(n=n), step, layer, specs)[0][2] for n in (4, 1))
-    assert_all_close(split, f64(whole))
+    assert_close_in_f32(dw, expected_dense_step(*layer, "fp8")[2])

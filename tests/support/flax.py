@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from support import F32, families, lower_for_cuda, uneven
+from support import F32, count_products, lower_for_cuda, uneven
 
 
 def ramp(key, shape, dtype=F32):
@@ -16,7 +16,7 @@ INIT = {"kernel_init": ramp, "bias_init": ramp}
 
 
 def assert_only_our_kernels(function, *args, count):
-    assert len([f for f in families(function, *args) if f != "quantize"]) == count
+    assert count_products(function, *args) == count
     assert "dot_general" not in lower_for_cuda(function, *args)
 
 
@@ -25,5 +25,11 @@ def zero_product(*args, **keywords):
 
 
 def import_nnx():
-    """Skips the caller on a jax that is too new for the installed Flax."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    """Skips the caller where NNX asks for a private name that jax 0.12.2 no longer has."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if jax.__version_info__ < (0, 12, 2) or "'_registry' from 'jax._src" not in str(error):
+            raise
+        pytest.skip(f"NNX does not import on jax {jax.__version__}", allow_module_level=True)
+    return nnx

@@ -5,13 +5,16 @@ import re
 from typing import NamedTuple
 
 import jax
+import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
 
 import mircuda_jax as mx
-from support import assert_rows_close
-from support.interpreter import interpreting
+from support.arrays import F32, uneven
+from support.checks import assert_all_close
+from support.interpreter import interpreting, is_interpreting
+from support.programs import with_gradients as with_gradients
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
@@ -38,6 +41,12 @@ def cpu_mesh(kind=AUTO, **sizes):
     kinds = kind if isinstance(kind, tuple) else (kind,) * len(sizes)
     devices = jax.devices("cpu")[: math.prod(sizes.values())]
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)
+
+
+def mesh_of_this_machine(kind):
+    """One axis "x" of up to four devices: GPUs, if there are any."""
+    devices = jax.devices("cpu" if is_interpreting() else None)[:4]
+    return jax.make_mesh((len(devices),), ("x",), (kind,), devices=devices)
 
 
 def place(mesh, arrays, specs):
@@ -96,16 +105,6 @@ def kernel_calls(text):
     return [(family, re.findall(r"\w+\[[\d,]*\]", types)) for types, family in calls]
 
 
-def with_gradients(product):
-    """A function of the operands and then a cotangent, which gives the result and the gradients."""
-
-    def step(*arrays):
-        y, pull_back = jax.vjp(product, *arrays[:-1])
-        return y, *pull_back(arrays[-1])
-
-    return step
-
-
 def compile_on(mesh, function, arrays, specs, out_specs=None):
     """The compiled function, and its arguments. With no `out_specs`, XLA chooses them."""
     arguments = place(mesh, arrays, specs)
@@ -138,6 +137,11 @@ def giving(mesh, spec):
     return {"out_sharding": spec} if mesh.explicit_axes else {}
 
 
-def assert_all_close(actual, expected, tolerance=1e-5):
-    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert_rows_close(x, y, tolerance)
+def assert_close_in_f32(actual, expected, tolerance=1e-5):
+    """CPU devices multiply in true f32, unless they interpret our kernels."""
+    assert_all_close(actual, expected, max(tolerance, 2e-3) if is_interpreting() else tolerance)
+
+
+def host_arrays(rng, *shapes):
+    """In f32, and on no device."""
+    return [np.asarray(uneven(rng, *shape, dtype=F32)) for shape in shapes]
