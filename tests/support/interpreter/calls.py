@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from support.interpreter.v1 import upgraded
+from mircuda_jax import _ffi
 
 DTYPES = {
     "bf16": ml_dtypes.bfloat16,
@@ -26,32 +26,33 @@ def ceil_div(value, step):
 
 class Call:
     def __init__(self, description, operands, results):
-        self.description = upgraded(description)
-        version, self.family, *words = self.description.split()
-        self.require(version == "v2", "the format is not v2")
+        self.description = _ffi.upgraded(description)
+        _, self.family, *words = self.description.split()
         self.fields = dict(word.split("=") for word in words if word != ";")
         self._untaken = {}
+        operands = [np.broadcast_to(x, x.shape) for x in operands]  # which cannot be written
         for kind, arrays in ("operands", operands), ("results", results):
             names = self.word(kind).split(",")
             self.require(len(set(names)) == len(names) == len(arrays), f"each of the {kind} once")
             self._untaken |= zip(names, arrays, strict=True)
         self._slots = set(self._untaken)
-        self.number("max_sms"), self.number("dependent_launch")
+        self.require_fields("max_sms", "dependent_launch")
 
     def require(self, condition, message):
         if not condition:
             raise Refused(f"{message}, in: {self.description}")
 
+    def require_fields(self, *keys):
+        for key in keys:
+            self.require(key in self.fields, f"the description lacks '{key}'")
+
     def word(self, key):
-        self.require(key in self.fields, f"the description lacks '{key}'")
+        self.require_fields(key)
         return self.fields[key]
 
     def number(self, key):
         word = self.word(key)
         return int({"true": 1, "false": 0}.get(word, word))
-
-    def flag(self, key):
-        return key in self.fields and bool(self.number(key))
 
     def has(self, slot):
         return slot in self._slots

@@ -102,7 +102,7 @@ class Product:
             _take_scales(call, "a", self.a, self.k_blocks)
         if self.scaling != "unscaled":
             _take_scales(call, "b", self.b, self.k_blocks)
-        call.number("head_start")
+        call.require_fields("head_start", "gated", "keeps_products", "batched", "bias", "residual")
 
     def _check_types(self, a, b, result):
         require = self.call.require
@@ -140,18 +140,18 @@ def _store(array, sums):
 def _check_hopper(call, product):
     """What the persistent kernel asks of the result and of scales that come by TMA."""
     a, b = product.a, product.b
-    call.number("band")
-    columns = call.number("tile_n") // (2 if call.flag("gated") else 1)
+    call.require_fields("band")
+    columns = call.number("tile_n") // (2 if call.number("gated") else 1)
     call.require(columns % (32 if b.k_major else 64) == 0, "the tile does not hold whole panels")
     if call.number("aligned_result"):
         call.require_aligned("result", product.result)
-    if call.flag("bulk_scales"):
+    if call.number("bulk_scales"):
         sides = [a] if product.scaling == "block_scaled" else [a, b]
         in_fours = product.scaling != "unscaled" and all(x.has_scales_in_fours for x in sides)
         call.require(in_fours, "bulk scales must lie in aligned runs of four")
         is_staged = product.scaling == "column_scaled"
-        call.require(not (call.flag("fused") and is_staged), "a fused layer has no bulk columns")
-    if call.flag("boxed_scales"):
+        call.require(not (call.number("fused") and is_staged), "a fused layer has no bulk columns")
+    if call.number("boxed_scales"):
         call.require(product.scaling == "block_scaled", "only block scales come in boxes")
         call.require(call.number("stages") <= 4, "there is room for one box of scales")
         fills_boxes = a.scales.shape[1:] == (product.m, product.k_blocks) and product.m > 1
@@ -182,10 +182,10 @@ def _take_addend(call, slot, shapes):
 def _finish(call, product):
     """Stores the product, or what a fused layer makes of it."""
     sums = product.sums(product.b)
-    if not call.flag("fused"):
+    if not call.number("fused"):
         return _store(product.result, sums)
     batch, _, n = shape = product.result.shape
-    call.require(batch == 1 or call.flag("batched"), "this fused layer has no batch")
+    call.require(batch == 1 or call.number("batched"), "this fused layer has no batch")
     call.require(call.word("result") != "s32", "steps cannot take integer sums")
     products = {"product": sums}
     if call.number("gated"):
@@ -209,7 +209,7 @@ def hopper(call):
 def split_k(call):
     product = Product(call)
     _check_hopper(call, product)
-    call.require(not call.flag("fused") and call.word("result") != "s32", "this cannot be split")
+    call.require(not call.number("fused") and call.word("result") != "s32", "this cannot be split")
     tiles, helpers, pieces, blocks = map(
         call.number, ("split_tiles", "helpers", "pieces", "piece_blocks")
     )
@@ -221,7 +221,9 @@ def split_k(call):
         and pieces * blocks < product.k_blocks,
         "the split does not fit the product's tiles and depth",
     )
-    call.require(blocks % 4 == 0 or not call.flag("boxed_scales"), "a piece must hold whole boxes")
+    call.require(
+        blocks % 4 == 0 or not call.number("boxed_scales"), "a piece must hold whole boxes"
+    )
     _, lines, length = call.take("workspace", "f32").shape
     call.require(
         lines >= tiles * pieces * height // 16 and length == 16 * width + _FLAG_FLOATS,
@@ -254,7 +256,7 @@ def ragged(call):
     product = Product(call, b_is_a_stack=along_rows)
     _check_hopper(call, product)
     call.require(product.b.index is None, "a ragged product reads no index")
-    call.require(not call.flag("fused"), "a ragged product cannot be fused")
+    call.require(not call.number("fused"), "a ragged product cannot be fused")
     (_along_rows if along_rows else _along_depth)(call, product)
 
 
@@ -262,7 +264,7 @@ def _along_rows(call, product):
     a, b, groups = product.a, product.b, _take_groups(call, product.m)
     call.require(product.batch == 1 and len(b.values) == len(groups), "one matrix for each group")
     call.require(a.k_major, "a ragged product needs K-major tokens")
-    call.require(not call.flag("bulk_scales"), "a group may start inside a run of scales")
+    call.require(not call.number("bulk_scales"), "a group may start inside a run of scales")
     tokens = product.read(a, 0)
     product.result[...] = 0
     for i, rows in enumerate(groups):
@@ -281,7 +283,7 @@ def _along_depth(call, product):
         and min(a.depth, b.depth) == (padded if a.k_major else tokens),
         "the operands of a ragged contraction do not fit its groups",
     )
-    call.require(not call.flag("boxed_scales"), "a group's K is not whole boxes of scales")
+    call.require(not call.number("boxed_scales"), "a group's K is not whole boxes of scales")
     left, right, start = product.read(a, 0), product.read(b, 0), 0
     for i, span in enumerate(groups):
         if a.k_major:  # each group starts on a multiple of 128, and whole blocks of it are read
@@ -300,7 +302,7 @@ def portable(call):
         call.require_aligned("result", result)
     types = {call.word(name) for name in ("a", "b", "result")}
     call.require(call.word("a") == call.word("b") and types <= {"bf16", "f16", "f32"}, "bad types")
-    call.require(b.index is None and not call.flag("fused"), "a portable product is bare")
+    call.require(b.index is None and not call.number("fused"), "a portable product is bare")
     depth = min(a.depth, b.depth)
     for i in range(batch):
         left, right = (x.read(x.matrix(i), depth, rounds=on_tensor_cores) for x in (a, b))

@@ -91,6 +91,7 @@ def _take_copy(call, name, input, tiles=0):
 
 
 def _take_input(call):
+    call.require_fields("releases_early")
     call.require(call.word("input") in ("bf16", "f16", "f32"), "the input must be of a float type")
     input = call.take("input", call.word("input"))
     is_aligned = input.shape[-1] % 8 == 0
