@@ -14,12 +14,12 @@ from typing import Any
 import jax
 
 import mircuda_jax as mx
-from benchmarks import models
 from benchmarks.harness import peers
 from benchmarks.harness.clock import race
+from benchmarks.models import races
 from benchmarks.products import dense, fused, ragged
 
-SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES, **models.SUITES}
+SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES, **races.SUITES}
 
 
 def print_row(cells: Iterable[str]) -> None:

@@ -88,7 +88,7 @@ def transposed_products(jaxpr: core.Jaxpr) -> dict[int, tuple[core.JaxprEqn, int
         if dot.primitive is not primitives.dot_general_p or id(dot.outvars[0]) in results:
             continue
         uses = readers[id(dot.outvars[0])]
-        if len(uses) == 1 and _swaps_result(dot, transpose := jaxpr.eqns[uses[0]]):
+        if len(uses) == 1 and swaps_result(dot, transpose := jaxpr.eqns[uses[0]]):
             contracted, batch = dot.params["dimension_numbers"]
             precision, result = dot.params["precision"], transpose.outvars[0]
             changes = {
@@ -102,7 +102,7 @@ def transposed_products(jaxpr: core.Jaxpr) -> dict[int, tuple[core.JaxprEqn, int
     return swapped
 
 
-def _swaps_result(dot: core.JaxprEqn, transpose: core.JaxprEqn) -> bool:
+def swaps_result(dot: core.JaxprEqn, transpose: core.JaxprEqn) -> bool:
     if not (
         transpose.primitive is primitives.transpose_p
         and isinstance(dot.params["precision"], tuple | None)

@@ -1,62 +1,54 @@
 """Puts the products of an unmodified function on our kernels, and decides which to quantize."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend import core
 
 from mircuda_jax import _options
-from mircuda_jax._core.operands import split_axes
-from mircuda_jax._jax.avals import Aval, types_of
-from mircuda_jax._jax.equations import RAGGED
-from mircuda_jax._jax.tracing import Dot, Traced, split_leaves
-from mircuda_jax._models.listing import (
-    VOCABULARY,
-    Product,
-    dense_product,
-    ragged_product,
-    suits_a_recipe,
-)
+from mircuda_jax._jax.tracing import split_leaves
+from mircuda_jax._models.arguments import Arguments, positions_of
+from mircuda_jax._models.choices import Chooser, Plan, Settings
+from mircuda_jax._models.flow import Program
+from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site
-from mircuda_jax._models.rewriting import Replacement, Rewriter
+from mircuda_jax._models.rewriting import Rewriter
 from mircuda_jax._models.stateful import Call, Wrapper, is_node, keeping_updates
 from mircuda_jax._options import Options
-from mircuda_jax._quantized_dot import any_dot
-from mircuda_jax._ragged import replace_ragged_dot
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Where = Callable[[Product], bool]
 
-# Any other algorithm asks for more precision than one pass of the tensor cores gives.
-_FAST_ALGORITHMS = (
-    lax.DotAlgorithmPreset.DEFAULT,
-    lax.DotAlgorithmPreset.BF16_BF16_F32,
-    lax.DotAlgorithmPreset.F16_F16_F32,
-    lax.DotAlgorithmPreset.TF32_TF32_F32,
-)
+
+@functools.cache
+def _shared_rewriter(recipe: Recipe | None, options: Options) -> Rewriter:
+    return Rewriter(Settings(recipe, None, options))
 
 
 def accelerate(
-    fn: Callable[Parameters, Result], *, recipe: RecipeLike = None, where: Where | None = None
+    fn: Callable[Parameters, Result],
+    *,
+    recipe: RecipeLike = None,
+    where: Callable[[Product], bool] | None = None,
+    weights: int | Sequence[int] | None = None,
 ) -> Callable[Parameters, Result]:
-    """Returns `fn` with every `dot_general` and `ragged_dot` inside it on our kernels.
+    """Returns `fn` with its matrix products on our kernels, wherever that makes nothing slower.
 
     Accelerate the loss, then differentiate, then `jit`. `fn` is traced on every call, so like a
     function under `jit` it cannot branch on the values that it computes. Updates reach the Flax NNX
     objects that are its arguments, or that it is bound to.
 
     Args:
-        recipe: how to quantize; see `dot`. It never touches a product with a batch dimension or
-            with `HIGHEST` precision.
-        where: says which of the other products get the recipe. By default they are those whose K
-            and N are at least 128, and whose N is under 32000.
+        recipe: how to quantize; see `dot`. By default it goes to each product of activations and
+            a weight at least 128 wide and deep, but not to a router or a vocabulary head.
+        where: says which products get the recipe instead. It is not asked about those with
+            `HIGHEST` precision, nor about those with a batch axis and no weight.
+        weights: the position of the argument that holds the weights, or a tuple of them. By
+            default they are inferred.
 
     Example:
         >>> step = jax.jit(jax.grad(mx.accelerate(loss, recipe="fp8")))
@@ -65,14 +57,22 @@ def accelerate(
         raise TypeError(f"accelerate needs a function, not {fn!r}")
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of a product, or None, not {where!r}")
-    chosen = as_recipe(recipe)
-    rewriter = _shared_rewriter if where is None else functools.cache(_rewriter_for(where))
+    chosen, positions = as_recipe(recipe), positions_of(weights)
+    own_rewriter = functools.cache(lambda options: Rewriter(Settings(chosen, where, options)))
 
-    def run(call: Call) -> Any:
-        rewritten = functools.partial(rewriter(chosen, _options.current()).call, site=Site())
-        return keeping_updates(rewritten, _with_jax_arrays(call))
+    def run(call: Call, count: int) -> Any:
+        options = _options.current()
+        rewriter = own_rewriter(options) if where else _shared_rewriter(chosen, options)
+        arguments = Arguments(_with_jax_arrays(call), count, positions)
 
-    return Wrapper(fn, run)
+        def planner(program: Program, arrays: Sequence[Any]) -> Plan:
+            chooser = Chooser(program, arguments.roles(arrays), rewriter.settings)
+            arguments.check_weights(program, arrays, chooser.roles)
+            return chooser.plan
+
+        return keeping_updates(lambda f: rewriter.call(f, Site(), planner), arguments.call)
+
+    return functools.update_wrapper(Wrapper(Call.of(fn, (), {}), run), fn, updated=())
 
 
 def _with_jax_arrays(call: Call) -> Call:
@@ -86,70 +86,3 @@ def _with_jax_arrays(call: Call) -> Call:
         return call
     with jax.ensure_compile_time_eval():
         return rebuild([x if is_node(x) else jnp.asarray(x) for x in parts])
-
-
-def _rewriter_for(where: Where | None) -> Callable[[Recipe | None, Options], Rewriter]:
-    return lambda recipe, options: Rewriter(functools.partial(_choose, recipe, where, options))
-
-
-_shared_rewriter = functools.cache(_rewriter_for(None))
-
-
-def _choose(
-    recipe: Recipe | None,
-    where: Where | None,
-    options: Options,
-    equation: core.JaxprEqn,
-    site: Site,
-    derived: list[bool],
-) -> Replacement:
-    if equation.primitive.name == RAGGED:
-        product = ragged_product(equation, site)
-        is_eligible = recipe and not product.batch and _may_quantize(equation)
-        chosen = recipe if is_eligible and (where or _by_size)(product) else None
-        return Replacement(lambda xs, *_: replace_ragged_dot(equation, xs, chosen, options))
-
-    ranks = [aval.ndim for aval in types_of(equation.invars)]
-    left, right = split_axes(equation.params["dimension_numbers"], ranks)
-    # `vmap` of `w @ x` puts the tokens last, and the next layer's product then looks like `x @ w`.
-    weight_is_first = "vmap(" in site.scope and derived == [False, True]
-
-    def is_wanted(product: Product) -> bool:
-        if where is not None:
-            return bool(where(product))
-        return _by_size(product) and not (weight_is_first and product.m >= VOCABULARY)
-
-    is_eligible = recipe and bool(left.contracted) and not left.batch and _may_quantize(equation)
-    if not (is_eligible and is_wanted(dense_product(equation, site))):
-        return _dense(any_dot(None, options), may_swap=True)
-    if not right.free:
-        # A lone vector is a token. As the first operand, it becomes more rows under `vmap`.
-        return _dense(any_dot(recipe, options, has_weight=False), tokens_come_last=True)
-    is_x_at_w = max(left.free, default=-1) < min(left.contracted) and (
-        max(right.contracted) < min(right.free)
-    )
-    has_weight = is_x_at_w and not weight_is_first
-    return _dense(any_dot(recipe, options, has_weight), may_swap=not has_weight)
-
-
-def _dense(dot: Dot, may_swap: bool = False, tokens_come_last: bool = False) -> Replacement:
-    def run(operands: list[Any], parameters: dict[str, Any], result: Aval) -> jax.Array:
-        lhs, rhs = operands
-        return dot(Traced(lhs, int(tokens_come_last)), Traced(rhs, 0), parameters, result)
-
-    return Replacement(run, may_swap)
-
-
-def _by_size(product: Product) -> bool:
-    return suits_a_recipe(product.n, product.k)
-
-
-def _may_quantize(equation: core.JaxprEqn) -> bool:
-    """Not if the user asked for precision, or has already narrowed an operand to 8 bits."""
-    precision = equation.params["precision"]
-    if isinstance(precision, tuple):
-        is_fast = lax.Precision.HIGHEST not in precision
-    else:
-        is_fast = precision is None or precision in _FAST_ALGORITHMS
-    types = [aval.dtype for aval in types_of([*equation.invars[:2], *equation.outvars])]
-    return is_fast and all(jnp.issubdtype(t, jnp.floating) and t.itemsize in (2, 4) for t in types)

@@ -10,10 +10,13 @@ from jax.extend import core
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._jax.tracing import split_leaves
+from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.kernels import our_products
 from mircuda_jax._models.listing import Product, dense_product, ragged_product
-from mircuda_jax._models.programs import Site, bodies, enters, hiding_flags, plain_jaxpr
+from mircuda_jax._models.programs import Site, hiding_flags, plain_jaxpr
 from mircuda_jax._models.stateful import Call
+
+_JAXS_OWN = {DENSE: dense_product, "scaled_dot": dense_product, RAGGED: ragged_product}
 
 
 class Explanation(Sequence[Product]):
@@ -33,16 +36,18 @@ class Explanation(Sequence[Product]):
         return self._products[index]
 
     def __repr__(self) -> str:
-        rows = [("batch", "M", "N", "K", "recipe", "kernel", "scope", "source")]
+        rows: list[Any] = [("batch", "M", "N", "K", "recipe", "kernel", "scope", "source", "notes")]
         for p in self:
             groups = () if p.groups is None else (f"{p.groups} groups",)
             batch = "x".join(map(str, (*p.batch, *groups))) or "-"
             recipe = p.recipe if isinstance(p.recipe, str) else "custom" if p.recipe else "-"
             remark = f" ({p.reason})" if p.reason else ""
             kernel = p.kernel + remark if p.kernel else f"XLA: {p.reason}"
-            rows.append(
-                (batch, str(p.m), str(p.n), str(p.k), recipe, kernel, p.scope or "-", p.source)
-            )
+            notes = [f"no recipe: {p.why_no_recipe}"] if p.why_no_recipe else []
+            place = p.scope or "-", p.source, "; ".join([*notes, *p.copies])
+            rows.append((batch, str(p.m), str(p.n), str(p.k), recipe, kernel, *place))
+        if not any(row[-1] for row in rows[1:]):
+            rows = [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -63,25 +68,31 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     def call(*tracers: jax.Array) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(rebuild(tracers)()) if isinstance(x, jax.Array)]
 
+    return Explanation(list(_products(plain_jaxpr(call, arrays))))
+
+
+def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
+    for value in Program(jaxpr, Site()).equations:
+        equation, site = value.equation, value.site
+        products = our_products(equation, site)
+        if value.operation in _JAXS_OWN:
+            product = _JAXS_OWN[value.operation](equation, site)
+            products = [dataclasses.replace(product, reason=_why_not_ours(value))]
+        # A product's derivatives inherit its marks, but do not repeat its copy.
+        copy = None if "transpose(" in site.names else site.marked("copy")
+        for product in products:
+            copies = (copy, *product.copies) if copy else product.copies
+            yield dataclasses.replace(product, why_no_recipe=site.marked("plain"), copies=copies)
+
+
+def _why_not_ours(value: Value) -> str:
+    if value.operation == "scaled_dot":
+        return "it is lax.scaled_dot, which XLA always runs"
+    if value.site.closed_by:
+        return f"it is JAX's own, in {value.site.closed_by}"
+    if chosen := value.site.marked("xla"):
+        return chosen
     reason = "it is JAX's own product, not one of mircuda_jax's"
     if flags := hiding_flags():
         reason += f" (accelerate cannot reach what {' or '.join(flags)} hides)"
-    return Explanation(list(_products(plain_jaxpr(call, arrays), Site(), reason)))
-
-
-def _products(jaxpr: core.Jaxpr, site: Site, reason: str) -> Iterator[Product]:
-    """`reason` is for the products that are not ours."""
-    for equation in jaxpr.eqns:
-        primitive, here = equation.primitive, site.of(equation)
-        if ours := our_products(equation, here):
-            yield from ours
-        elif primitive.name == RAGGED:
-            yield dataclasses.replace(ragged_product(equation, here), reason=reason)
-        elif primitive.name == DENSE:
-            (contracted, _), _ = equation.params["dimension_numbers"]
-            if contracted:
-                yield dataclasses.replace(dense_product(equation, here), reason=reason)
-        else:
-            inside = reason if enters(equation) else f"it is JAX's own, in {primitive.name}"
-            for body in bodies(equation):
-                yield from _products(body, site.inside(equation), inside)
+    return reason

@@ -10,8 +10,6 @@ from mircuda_jax._jax.avals import types_of
 from mircuda_jax._models.programs import Site
 from mircuda_jax._recipes import RecipeLike
 
-VOCABULARY = 32000  # a weight with so many outputs is taken for a language model's head
-
 
 @dataclasses.dataclass(frozen=True)
 class Product:
@@ -21,7 +19,7 @@ class Product:
         scope: the name stack, as text.
         source: `file:line` of the call.
         recipe: a preset's name, a `Recipe`, or `None` if nothing is quantized.
-        kernel: the kernel that runs it, or `None` with a `reason`.
+        kernel: the kernel that runs it, or `None` with a `reason` why XLA does.
         reason: beside a kernel, why the rest of its layer is not fused into it.
         groups: how many groups a ragged product has, or else `None`.
         why_no_recipe: why `accelerate` did not give it the recipe, or else `None`.
@@ -44,7 +42,7 @@ class Product:
 
 def dense_product(equation: core.JaxprEqn, site: Site) -> Product:
     """For an equation with `dot_general`'s operands and dimension numbers."""
-    lhs, rhs = (aval.shape for aval in types_of(equation.invars))
+    lhs, rhs = (aval.shape for aval in types_of(equation.invars[:2]))
     left, right = split_axes(equation.params["dimension_numbers"], (len(lhs), len(rhs)))
     m, k = (math.prod(lhs[axis] for axis in group) for group in (left.free, left.contracted))
     n, batch = math.prod(rhs[axis] for axis in right.free), tuple(lhs[axis] for axis in left.batch)
@@ -60,8 +58,3 @@ def ragged_product(equation: core.JaxprEqn, site: Site) -> Product:
     n = math.prod(rhs[axis] for axis in right.free if axis not in numbers.rhs_group_dimensions)
     batch = tuple(lhs[axis] for axis in left.batch)
     return Product(m, n, k, batch, site.scope, site.source, groups=sizes[-1])
-
-
-def suits_a_recipe(n: int, k: int) -> bool:
-    """Narrow products (routers, rotary angles) gain nothing, and a vocabulary loses too much."""
-    return all(isinstance(x, int) for x in (n, k)) and k >= 128 and 128 <= n < VOCABULARY

@@ -1,19 +1,17 @@
-"""Reading a traced program: its bodies, its products, and where in the user's code they are.
-
-With `_rewriting.py`, this holds all that `accelerate` and `explain` assume of JAX's equations.
-"""
+"""Tracing a program, and saying where in it an equation is, for `accelerate` and `explain`."""
 
 import dataclasses
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
 
-from mircuda_jax._jax.equations import DENSE, RAGGED, is_library_wrapper
+from mircuda_jax._jax.equations import is_library_wrapper
 
 # By name, since JAX exports only some. Any other body, such as a Pallas kernel, is left alone.
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -26,22 +24,42 @@ _WITH_BODIES = (
 # A product inside one of their layers is listed under the line that called the layer.
 _LIBRARIES = ("jax", "mircuda_jax", "flax", "equinox", "haiku")
 
+_MARK = re.compile(r"/?mircuda_(\w+)\[(.*?)\]")
+
+
+def mark(kind: str, text: str) -> Any:
+    """A scope that tells `explain` of a choice. A product's derivatives inherit it."""
+    return jax.named_scope(f"mircuda_{kind}[{text}]")
+
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     """Where an equation is in the program."""
 
-    scope: str = ""
+    names: str = ""  # the name stack, with our marks
     # Set inside a body that JAX traced once for all callers, whose own lines are the first one's.
     caller: source_info_util.SourceInfo | None = None
+    closed_by: str | None = None  # an enclosing primitive whose bodies are not rewritten
+    on_host: bool = False
 
     def of(self, equation: core.JaxprEqn) -> "Site":
-        names = self.scope, str(equation.source_info.name_stack)
-        return Site("/".join(filter(None, names)), self.caller or equation.source_info)
+        names = "/".join(filter(None, (self.names, str(equation.source_info.name_stack))))
+        places = equation.params.get("compute_type"), getattr(equation.ctx, "compute_type", None)
+        on_host = self.on_host or "device_host" in places
+        return Site(names, self.caller or equation.source_info, self.closed_by, on_host)
 
     def inside(self, equation: core.JaxprEqn) -> "Site":
-        here = self.of(equation)
-        return here if is_library_wrapper(equation) else Site(here.scope, self.caller)
+        here, name = self.of(equation), equation.primitive.name
+        caller = here.caller if is_library_wrapper(equation) else self.caller
+        closed_by = self.closed_by or (None if name in _WITH_BODIES else name)
+        return Site(here.names, caller, closed_by, here.on_host)
+
+    @property
+    def scope(self) -> str:
+        return _MARK.sub("", self.names).lstrip("/")
+
+    def marked(self, kind: str) -> str | None:
+        return dict(_MARK.findall(self.names)).get(kind)
 
     @property
     def source(self) -> str:
@@ -55,29 +73,6 @@ class Site:
             if not file.startswith(libraries) and os.path.dirname(file) != standard:
                 return f"{file}:{frame.line_num}"
         return "unknown"
-
-
-def enters(equation: core.JaxprEqn) -> bool:
-    """Whether the products in this equation's bodies get rewritten."""
-    return equation.primitive.name in _WITH_BODIES
-
-
-def bodies(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    return iter(core.jaxprs_in_params(equation.params))
-
-
-def may_hold_products(equation: core.JaxprEqn) -> bool:
-    """Whether there may be anything to rewrite. A derivative rule has not been traced yet."""
-    if equation.primitive.name in (DENSE, RAGGED, *WITH_RULES):
-        return True
-    inner = bodies(equation) if enters(equation) else ()
-    return any(may_hold_products(e) for body in inner for e in body.eqns)
-
-
-def holds_products(equation: core.JaxprEqn) -> bool:
-    if equation.primitive.name in (DENSE, RAGGED):
-        return True
-    return any(holds_products(e) for body in bodies(equation) for e in body.eqns)
 
 
 def hiding_flags() -> list[str]:

@@ -12,15 +12,27 @@ import jax
 from mircuda_jax._jax.tracing import split_leaves
 
 
+@jax.tree_util.register_pytree_node_class
 class Wrapper:
-    """A function or method that hands each `Call` of `function` to `run`."""
+    """A function or method that adds its arguments to a `bound` call, which it hands to `run`.
 
-    def __init__(self, function: Callable[..., Any], run: Callable[["Call"], Any]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function, self.run = function, run
+    `run` is also told how many positional arguments the caller gave. As a pytree this holds the
+    bound call, so that a wrapped model can be the argument of a transformation.
+    """
+
+    def __init__(self, bound: "Call", run: Callable[["Call", int], Any]) -> None:
+        self.bound, self.run = bound, run
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(Call.of(self.function, args, kwargs))
+        function, first, keywords = self.bound.function, self.bound.args, self.bound.kwargs
+        return self.run(Call(function, (*first, *args), {**keywords, **kwargs}), len(args))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.bound,), self.run
+
+    @classmethod
+    def tree_unflatten(cls, run: Any, children: Any) -> "Wrapper":
+        return cls(children[0], run)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -41,9 +53,6 @@ class Call:
             elif type(function) is functools.partial:
                 args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
                 function = function.func
-            elif isinstance(function, Wrapper):
-                function, args = function.run, (cls.of(function.function, args, kwargs),)
-                return cls(function, args, {})
             else:
                 return cls(function, args, kwargs)
 
@@ -51,12 +60,15 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.function, self.args, list(self.kwargs.values())), tuple(self.kwargs)
+        # `jit` would refuse a plain function as a leaf.
+        plain = self.function if isinstance(self.function, types.FunctionType) else None
+        children = None if plain else self.function, self.args, list(self.kwargs.values())
+        return children, (plain, tuple(self.kwargs))
 
     @classmethod
-    def tree_unflatten(cls, names: Any, children: Any) -> "Call":
-        function, args, values = children
-        return cls(function, args, dict(zip(names, values, strict=True)))
+    def tree_unflatten(cls, static: Any, children: Any) -> "Call":
+        (plain, names), (function, args, values) = static, children
+        return cls(plain or function, args, dict(zip(names, values, strict=True)))
 
 
 def is_node(x: Any) -> bool:

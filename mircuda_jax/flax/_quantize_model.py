@@ -1,5 +1,6 @@
 """Quantizes the weights of an NNX model's layers, which keep their classes and get two hooks."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from flax import nnx
 from jax import lax
 
 from mircuda_jax._jax.avals import typed_sharding
-from mircuda_jax._models.listing import suits_a_recipe
+from mircuda_jax._models.roles import VOCABULARY, is_wide
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
@@ -31,8 +32,8 @@ def quantize_model(
     Args:
         model: an NNX module, real or from `nnx.eval_shape`. It is returned.
         where: takes a layer's path, such as `("blocks", 0, "up")`. By default the layers are those
-            whose K and N are at least 128 and whose N is under 32000, except inside `WeightNorm`
-            and `SpectralNorm`.
+            whose K and N are at least 128, except routers, vocabulary heads, and those inside
+            `WeightNorm` and `SpectralNorm`.
 
     Example:
         >>> quantize_model(model, "fp8", where=lambda path: "head" not in path)
@@ -46,13 +47,12 @@ def quantize_model(
         raise TypeError(f"where must be a function of a layer's path, or None, not {where!r}")
 
     # Every layer is checked before the first is changed.
-    layers, normalized = [], _normalized(model)
+    layers, normalized, is_ordinary = [], _normalized(model), _default_rule(model)
     for path, layer in nnx.iter_graph(model):
         if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
             continue
-        k, n = map(math.prod, _features(layer))
         is_fixed = id(layer) not in normalized
-        is_wanted = is_fixed and suits_a_recipe(n, k) if where is None else where(path)
+        is_wanted = is_fixed and is_ordinary(path, layer) if where is None else where(path)
         if is_wanted and not is_fixed:
             raise ValueError(
                 f"the layer at {path} cannot be quantized: a WeightNorm or SpectralNorm rewrites"
@@ -74,6 +74,33 @@ def quantize_model(
             if isinstance(layer, nnx.LinearGeneral):
                 layer.dot_general_cls = None
     return model
+
+
+def _default_rule(model: nnx.Module) -> Callable[[Path, Any], bool]:
+    """No data flows here, so a router or a head is known by its name and by the layers near it."""
+    vocabularies = set()
+    takers = collections.defaultdict(set)  # the paths of the layers with so many inputs
+    counts = collections.defaultdict(set)  # for a module: how many experts it may have
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Embed):
+            vocabularies.add(node.num_embeddings)
+        elif isinstance(node, nnx.Linear | nnx.LinearGeneral):
+            takers[math.prod(_features(node)[0])].add(path)
+        elif isinstance(node, nnx.List | list | tuple):
+            counts[path[:-1]].add(len(node))
+        elif isinstance(node, nnx.Param):
+            for owner in path[:-1], path[:-2], path[:-3]:
+                counts[owner].update(getattr(node.get_value(), "shape", ())[-3:-2])
+
+    def is_ordinary(path: Path, layer: Any) -> bool:
+        k, n = map(math.prod, _features(layer))
+        if not (is_wide(k) and is_wide(n)) or "router" in path or "lm_head" in path:
+            return False
+        if takers[n] - {path} or (n >= VOCABULARY and takers[n // 2]):  # the half of a gated pair
+            return True
+        return n < VOCABULARY and n not in vocabularies and n not in counts[path[:-1]]
+
+    return is_ordinary
 
 
 def _normalized(model: nnx.Module) -> set[int]:

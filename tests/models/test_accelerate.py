@@ -83,7 +83,7 @@ NESTS |= RULES
 @pytest.mark.parametrize("nest", NESTS)
 def test_a_product_and_its_gradient_are_quantized_wherever_they_are(rng, nest):
     x, w, g = (uneven(rng, 128, 128, dtype=F32) for _ in range(3))
-    model = mx.accelerate(NESTS[nest](), recipe="fp8")
+    model = mx.accelerate(NESTS[nest](), recipe="fp8", weights=1)
 
     @jax.jit
     def step(x, w, g):
@@ -106,7 +106,7 @@ def test_while_loops(rng):
     x, w = uneven(rng, 64, 256), uneven(rng, 256, 256)
     assert recipes(loop, x, w) == ["fp8", "fp8"]
     with launching("quantize"):
-        y = mx.accelerate(loop, recipe="fp8")(x, w)
+        y = mx.accelerate(loop, recipe="fp8", weights=1)(x, w)
     assert_rows_close(y, recipe_product(x, w, "fp8"))
 
 
@@ -116,7 +116,7 @@ def test_with_no_recipe_the_answer_is_jaxs(rng):
         return jax.nn.softmax(jnp.einsum("bthk,bshk->bhts", h, h) / 64).var()
 
     x, w = normal(rng, 2, 16, 32, dtype=F32), normal(rng, 32, 2, 16, dtype=F32) / 4
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), mx.options(batch_invariant=True):  # takes all
         expected = jax.jit(jax.grad(loss))(w, x)
         for ours in jax.grad(mx.accelerate(loss)), mx.accelerate(jax.grad(loss)):
             assert "dot_general" not in lower_for_cuda(ours, w, x)
@@ -183,20 +183,18 @@ def test_explain_gives_the_users_line_for_a_product_and_its_gradients():
 
 
 @pytest.mark.parametrize(
-    ("function", "shapes", "right_block"),
+    ("function", "left_block"),
     [
-        (jnp.matmul, ((128, 256), (256, 256)), (128, 128)),
-        (lambda x, w: (x @ w.T).T.T, ((128, 256), (256, 256)), (128, 128)),
-        (functools.partial(jnp.einsum, "mk,nk->mn"), ((128, 256), (256, 256)), (1, 128)),
-        (functools.partial(jnp.einsum, "km,kn->mn"), ((256, 128), (256, 256)), (128, 1)),
+        (lambda x, w: (x @ w.T).T.T, (1, 128)),
+        (functools.partial(jnp.einsum, "mk,nk->nm"), (1, 128)),
+        (functools.partial(jnp.einsum, "km,kn->mn"), (128, 1)),
     ],
 )
-def test_only_x_at_w_has_a_weight(rng, function, shapes, right_block):
-    x, w = (uneven(rng, *shape) for shape in shapes)
-    left_block = (1, 128) if x.shape[1] == 256 else (128, 1)
+def test_a_weight_has_its_blocks_in_any_form_of_product(rng, function, left_block):
+    x, w = uneven(rng, 256, 256), uneven(rng, 256, 256)
     with jax.default_matmul_precision("highest"):
-        expected = function(*(np.float32(rounded(*a)) for a in ((x, left_block), (w, right_block))))
-    assert_rows_close(mx.accelerate(function, recipe="fp8")(x, w), f64(expected))
+        expected = function(*(np.float32(rounded(*a)) for a in ((x, left_block), (w, (128, 128)))))
+    assert_rows_close(mx.accelerate(function, recipe="fp8", weights=1)(x, w), f64(expected))
 
 
 @pytest.mark.parametrize("inside", [True, False])
@@ -212,23 +210,17 @@ def test_tokens_stay_independent_when_the_weight_comes_first(rng, inside):
     assert_same_bits(model(x.at[0].multiply(1000))[1:], model(x)[1:])
 
 
-def test_a_vocabulary_is_skipped_when_the_weight_comes_first():
-    def model(w, head, x):
-        return jax.vmap(lambda token: head @ (w @ token))(x)
-
-    assert recipes(model, W, spec(32000, 256), spec(128, 256)) == ["fp8", None]
-
-
 def test_our_own_products_stay_as_they_are():
     def model(x, w):
         kept = mx.accelerate(jnp.dot)(x, w)
-        return mx.dot(x, w), mx.dot(x, w, recipe="int8"), kept, x @ w
+        left = mx.accelerate(jnp.dot)(x.astype(F32), w)  # to XLA
+        return mx.dot(x, w), mx.dot(x, w, recipe="int8"), kept, left, x @ w
 
-    assert recipes(model, X, W) == [None, None, "int8", "fp8"]
+    assert recipes(model, X, W) == [None, None, None, "int8", "fp8"]
 
 
 def test_arguments_and_results_need_not_be_arrays(rng):
-    @functools.partial(mx.accelerate, recipe="fp8")
+    @functools.partial(mx.accelerate, recipe="fp8", weights=1)
     def model(x, layers, *, name, scale=np.float32(1), key=None):  # noqa: B008
         """Its documentation."""
         for w in layers["weights"][: layers["count"]]:
@@ -304,8 +296,8 @@ def test_options_are_honoured():
     assert families(model, x, w) == ["few_rows"]
     with mx.options(batch_invariant=True):
         assert families(model, x, w) == ["hopper"]
-    with pytest.raises(mx.FallbackError, match="int32"):
-        lower_for_cuda(model, spec(8, 8, dtype=jnp.int32), spec(8, 8, dtype=jnp.int32))
+        with pytest.raises(mx.FallbackError, match="int32"):
+            lower_for_cuda(model, spec(64, 64, dtype=jnp.int32), spec(64, 64, dtype=jnp.int32))
 
 
 def test_a_result_that_is_used_beside_its_transpose(rng):
@@ -313,15 +305,15 @@ def test_a_result_that_is_used_beside_its_transpose(rng):
         y = x @ w
         return y.T, y
 
-    x, w = normal(rng, 16, 32), normal(rng, 32, 24)
-    transposed, y = mx.accelerate(both)(x, w)
-    assert_rows_close(y, f64(x) @ f64(w))
+    x, w = normal(rng, 16, 128), normal(rng, 128, 128)
+    transposed, y = mx.accelerate(both, recipe="fp8", weights=1)(x, w)
+    assert_rows_close(y, recipe_product(x, w, "fp8"))
     assert_same_bits(transposed.T, y)
 
 
 def projections(x, w):
     q, k, v = (jnp.einsum("btd,dhk->bthk", x, w[name]) for name in "qkv")
-    x = jnp.einsum("bthk,hkd->btd", q * k * v, w["out"])
+    x = jnp.einsum("bthk,hkd->btd", jax.nn.silu(q) * k * v, w["out"])
     return jax.checkpoint(lambda x, w: x @ w.T)(x, w["head"]).astype(F32).var()
 
 
@@ -333,7 +325,7 @@ PROJECTIONS = (
 
 @pytest.mark.parametrize("recipe", [None, "fp8"])
 def test_a_training_step_transposes_and_pads_nothing(recipe):
-    step = jax.grad(mx.accelerate(projections, recipe=recipe), (0, 1))
+    step = jax.grad(mx.accelerate(projections, recipe=recipe, weights=1), (0, 1))
     assert sum(family != "quantize" for family in families(step, *PROJECTIONS)) == 15
     assert not re.search(
         r"stablehlo\.(transpose|pad|dot_general)", lower_for_cuda(step, *PROJECTIONS)
@@ -360,7 +352,9 @@ def test_transposed_operands(rng, axes):
     x, w = normal(rng, 8, 8, 8), normal(rng, 8, 8, 8)
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(function)(x.astype(F32), w.astype(F32))
-    for actual, wanted in zip(jax.jit(mx.accelerate(function))(x, w), expected, strict=True):
+    with mx.options(batch_invariant=True):  # which takes every product
+        results = jax.jit(mx.accelerate(function))(x, w)
+    for actual, wanted in zip(results, expected, strict=True):
         assert_rows_close(actual, f64(wanted))
 
 
@@ -390,6 +384,12 @@ def test_explain_shows_products_that_a_flag_hides(flag, nest):
     assert flag in product.reason
 
 
+def test_explain_lists_jaxs_scaled_dot():
+    (product,) = mx.explain(mx.accelerate(lax.scaled_dot), X, W)
+    assert (product.m, product.n, product.k, product.kernel) == (64, 256, 256, None)
+    assert "scaled_dot" in product.reason
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="needs a function"):
         mx.accelerate("fp8")
@@ -402,6 +402,6 @@ def test_bad_arguments():
 @pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_product_of_two_numpy_arguments_is_not_left_to_numpy(rng, around):
     x, w = (np.asarray(uneven(rng, *shape, dtype=F32)) for shape in ((8, 128), (128, 128)))
-    product = mx.accelerate(lambda x, w, rows: (x @ w)[: rows[0, 0]], recipe="fp8")
+    product = mx.accelerate(lambda x, w, rows: (x @ w)[: rows[0, 0]], recipe="fp8", weights=1)
     y = around(lambda: product(x, w, np.array([[5]])))()
     assert_rows_close(y, recipe_product(x, w, "fp8")[:5])

@@ -46,6 +46,8 @@ WAYS = {
     "partial": lambda model, x: mx.accelerate(functools.partial(apply, model))(x),
     "keyword": lambda model, x: mx.accelerate(apply)(x=x, model=model),
     "twice": lambda model, x: mx.accelerate(mx.accelerate(model))(x),
+    "argument of nnx.jit": lambda model, x: nnx.jit(apply)(mx.accelerate(model), x),
+    "method as argument": lambda model, x: nnx.jit(apply)(mx.accelerate(model.forward), x),
     "inside nnx.jit": nnx.jit(mx.accelerate(apply)),
     "around nnx.jit": mx.accelerate(nnx.jit(apply)),
 }

@@ -1,74 +1,23 @@
-"""Whole models against plain JAX. `python -m benchmarks` runs the races; this looks inside them.
+"""Whole models against plain JAX. `python -m benchmarks` runs the races of Llama's blocks.
 
-`profile` lists where each contender's time goes. `first-call` times compilation in new processes,
-with the kernel cache empty and then filled.
+`no-harm` times unmodified models with and without `accelerate`. `profile` lists where a contender's
+time goes. `first-call` times compilation in new processes, with the kernel cache empty, then full.
 """
 
 import argparse
 import collections
-import functools
 import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-import mircuda_jax as mx
-from benchmarks import llama
 from benchmarks.harness.clock import Thunk
-from benchmarks.harness.contenders import Race, jitted, normal
-from benchmarks.products import shapes
-
-
-def training(blocks: int, sequences: int, tokens: int, attention: str = "cudnn") -> Race:
-    """The loss and every gradient, the input's too. There is no optimizer."""
-    arrays = llama.random_blocks(llama.TRAINING, blocks), normal(sequences, tokens, llama.WIDTH)
-
-    def step(loss: Callable[..., jax.Array]) -> Thunk:
-        return jitted(
-            jax.value_and_grad(functools.partial(loss, attention=attention), (0, 1)), *arrays
-        )
-
-    ours = {name or "bf16": step(mx.accelerate(llama.loss, recipe=name)) for name in (None, "fp8")}
-    return Race(ours, {"plain JAX": step(llama.loss)})
-
-
-def decoding(blocks: int, tokens: int) -> Race:
-    x, plain = normal(tokens, llama.WIDTH), llama.random_blocks(llama.SERVING, blocks)
-    quantize = jax.jit(
-        functools.partial(jax.tree.map, lambda w: mx.quantize_weight(w) if w.ndim == 2 else w)
-    )
-    stack = jax.jit(lambda layers: jax.tree.map(lambda *ws: jnp.stack(ws), *layers))
-
-    def contenders(name: str, dot: Callable[..., jax.Array], layers: Any) -> dict[str, Thunk]:
-        block = functools.partial(llama.decode, dot)
-
-        def loop(x: jax.Array, layers: Any) -> jax.Array:
-            return functools.reduce(block, layers, x)
-
-        def scan(x: jax.Array, layers: Any) -> jax.Array:
-            return jax.lax.scan(lambda h, w: (block(h, w), None), x, layers)[0]
-
-        return {
-            f"{name} loop": jitted(loop, x, layers),
-            f"{name} scan": jitted(scan, x, stack(layers)),
-        }
-
-    ours = contenders("fp8", mx.dot, list(map(quantize, plain)))
-    return Race(ours, contenders("plain JAX", jnp.dot, plain))
-
-
-SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {
-    "model-train": (training, [(2, 2, 4096)]),
-    "model-train-xla-attention": (functools.partial(training, attention="xla"), [(1, 4, 2048)]),
-    "model-decode": (decoding, [(8, 16)]),
-}
+from benchmarks.models.races import SUITES
 
 
 def _contenders(suite: str) -> dict[str, Any]:
@@ -117,10 +66,25 @@ def print_first_calls(suite: str, label: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("job", choices=["profile", "first-call"])
-    parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("contenders", nargs="+", help="columns of the suite's table, such as fp8")
+    jobs = parser.add_subparsers(dest="job", required=True)
+    for name in "profile", "first-call":
+        job = jobs.add_parser(name)
+        job.add_argument("suite", choices=SUITES)
+        job.add_argument("contenders", nargs="+", help="columns of the suite's table, such as fp8")
+    job = jobs.add_parser("no-harm")
+    job.add_argument("models", nargs="*", help="by default all")
+    job.add_argument("--tiny", action="store_true", help="at sizes that only show that it runs")
+    job.add_argument("--profile", action="store_true", help="also list each side's kernels")
     arguments = parser.parse_args()
+    if arguments.job == "no-harm":
+        from benchmarks.models import no_harm  # which needs Flax and Equinox
+
+        if unknown := [name for name in arguments.models if name not in no_harm.MODELS]:
+            parser.error(f"unknown model {unknown[0]}: choose from {', '.join(no_harm.MODELS)}")
+        thunks = no_harm.run(arguments.models or list(no_harm.MODELS), arguments.tiny)
+        for label in thunks if arguments.profile else ():
+            print_profile(label, thunks[label])
+        return
     if arguments.job == "first-call":
         for label in arguments.contenders:
             print_first_calls(arguments.suite, label)

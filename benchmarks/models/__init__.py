@@ -1,0 +1,1 @@
+"""Whole models against plain JAX."""
