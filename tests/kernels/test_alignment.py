@@ -64,8 +64,9 @@ def layer(x, w, bias, residual):
     return mx.linear(x, w, bias, activation=jax.nn.relu, residual=residual)
 
 
-X, W, FEW = spec(200, 512), spec(512, 264), spec(13, 512)
-CODES = spec(200, 512, dtype=E4M3), spec(264, 512, dtype=E4M3)
+# XLA passes a slice as a pointer only if its size is a multiple of 256 bytes.
+X, W, FEW = spec(208, 512), spec(512, 384), spec(13, 512)
+CODES = spec(208, 512, dtype=E4M3), spec(384, 512, dtype=E4M3)
 
 # A family, its plan if that is forced, a function, and its arguments' types.
 PROGRAMS = {
@@ -74,28 +75,28 @@ PROGRAMS = {
         "hopper",
         HopperPlan(128, 192, 4, boxed_scales=True),
         quantized_product,
-        *(CODES[0], spec(200, 4, dtype=F32), CODES[1], spec(3, 4, dtype=F32)),
+        *(CODES[0], spec(208, 4, dtype=F32), CODES[1], spec(3, 4, dtype=F32)),
     ),
     "bulk scales": (
         "hopper",
         HopperPlan(128, 128, 4, bulk_scales=True),
         scales_in_runs,
-        *(CODES[0], spec(4, 200, dtype=F32), CODES[1], spec(4, 264, dtype=F32)),
+        *(CODES[0], spec(4, 208, dtype=F32), CODES[1], spec(4, 384, dtype=F32)),
     ),
     "split": ("split_k", SplitPlan.of(TILE, 3, 2, 2, 2), mx.dot, X, W),
     "few rows": ("few_rows", FewRowsPlan(16, 64, 4, split=2), mx.dot, FEW, W),
-    "ragged": ("ragged", None, lambda x, w: mx.ragged_dot(x, w, SIZES), X, spec(4, 512, 264)),
-    "ragged gradient": ("ragged", None, expert_gradient, X, spec(200, 264)),
+    "ragged": ("ragged", None, lambda x, w: mx.ragged_dot(x, w, SIZES), X, spec(4, 512, 384)),
+    "ragged gradient": ("ragged", None, expert_gradient, X, spec(208, 384)),
     "quantize": ("quantize", None, lambda x: jax.tree.leaves(mx.quantize(x)), spec(1000, 2048)),
     "quantize groups": (
         "quantize_groups",
         None,
         functools.partial(expert_gradient, recipe="fp8"),
-        *(X, spec(200, 264)),
+        *(X, spec(208, 384)),
     ),
-    "fused": ("hopper", TILE, layer, X, W, spec(264), spec(200, 264)),
+    "fused": ("hopper", TILE, layer, X, W, spec(384), spec(208, 384)),
     "gated": ("hopper", TILE, mx.gated_linear, X, W, W),
-    "fused few rows": ("few_rows", FewRowsPlan(16, 64, 4), layer, FEW, W, spec(264), spec(13, 264)),
+    "fused few rows": ("few_rows", FewRowsPlan(16, 64, 4), layer, FEW, W, spec(384), spec(13, 384)),
     "portable": ("portable", BULK, mx.dot, X, W),
 }
 
@@ -194,7 +195,7 @@ def test_an_offset_that_only_the_device_knows(rng, jit):
         assert_rows_close(program(flat, w, offset), cut(f64(flat), offset, X) @ f64(w))
 
 
-@pytest.mark.parametrize("m", [13, 200])
+@pytest.mark.parametrize("m", [13, 208])
 def test_a_scan_over_a_stack_of_layers_copies_nothing(rng, jit, m):
     """A layer's nine scales and its 331 biases start anywhere, and are read one by one."""
     x, bias = normal(rng, m, 384), normal(rng, 5, 331)
@@ -210,12 +211,12 @@ def test_a_scan_over_a_stack_of_layers_copies_nothing(rng, jit, m):
 
 
 def test_what_is_read_element_by_element_is_not_copied(rng, jit):
-    x, experts, wide = normal(rng, *X.shape), normal(rng, 4, 512, 264), normal(rng, 9000, dtype=F32)
+    x, experts, wide = normal(rng, *X.shape), normal(rng, 4, 512, 384), normal(rng, 9000, dtype=F32)
 
     def program(x, experts, sizes, wide):
         with _options.override(plan=SIMT):
             exact = mx.dot(*(cut(wide, i, spec(64, 64)) for i in (1, 3)), precision="highest")
-        odd = mx.quantize(cut(wide, 1, spec(7, 131))).values
+        odd = mx.quantize(cut(wide, 1, spec(64, 131))).values
         return mx.ragged_dot(x, experts, sizes[1:5]), exact, odd
 
     with staging(False):
@@ -223,30 +224,30 @@ def test_what_is_read_element_by_element_is_not_copied(rng, jit):
         y, exact, odd = jax.block_until_ready(jit(program)(x, experts, sizes, wide))
     assert_same_bits(y, mx.ragged_dot(x, experts, SIZES))
     assert_rows_close(exact, cut(f64(wide), 1, spec(64, 64)) @ cut(f64(wide), 3, spec(64, 64)))
-    assert_same_bits(odd, mx.quantize(cut(np.asarray(wide), 1, spec(7, 131))).values)
+    assert_same_bits(odd, mx.quantize(cut(np.asarray(wide), 1, spec(64, 131))).values)
 
 
 @pytest.mark.parametrize("offset", [1, 8])
 @pytest.mark.parametrize(
     ("plan", "m", "needs_alignment"),
-    [(TILE, 200, True), (BULK, 200, True), (FewRowsPlan(16, 64, 4), 13, False)],
+    [(TILE, 208, True), (BULK, 208, True), (FewRowsPlan(16, 64, 4), 13, False)],
     ids=str,
 )
 def test_a_result_written_into_a_slice(rng, jit, plan, m, needs_alignment, offset):
     """Through the bare call, as the library's own products keep XLA from doing this."""
-    x, w, flat = normal(rng, m, 512), normal(rng, *W.shape), flat_like(rng, spec(m, 264))
-    problem = Problem(1, m, 264, 512, Side("bf16"), Side("bf16", k_major=False), "bf16")
+    x, w, flat = normal(rng, m, 512), normal(rng, *W.shape), flat_like(rng, spec(m, 384))
+    problem = Problem(1, m, 384, 512, Side("bf16"), Side("bf16", k_major=False), "bf16")
     settings = {**plan.settings(), "max_sms": 0, "dependent_launch": True}
     call = functools.partial(call_kernel, plan.family, product_constants(problem, plan), settings)
 
     def update(flat, x, w):
-        y = call({"b": w, "a": x}, {"result": spec(m, 264)})["result"]
+        y = call({"b": w, "a": x}, {"result": spec(m, 384)})["result"]
         return lax.dynamic_update_slice(flat, y.reshape(-1), [offset])
 
     with launching(plan.family), staging(needs_alignment and offset == 1):
         updated = np.asarray(jit(update)(flat, x, w))
-    assert_rows_close(cut(updated, offset, spec(m, 264)), f64(x) @ f64(w))
-    for outside in slice(offset), slice(offset + m * 264, None):
+    assert_rows_close(cut(updated, offset, spec(m, 384)), f64(x) @ f64(w))
+    for outside in slice(offset), slice(offset + m * 384, None):
         assert_same_bits(updated[outside], np.asarray(flat)[outside])
 
 
