@@ -25,10 +25,9 @@ locate(CUTLASS_HEADERS nvidia-cutlass cutlass_library/source/include)
 locate(CUTLASS_LICENCE nvidia-cutlass nvidia_cutlass-4.2.0.0.dist-info/licenses/LICENSE.txt)
 
 # The module links no CUDA library, and holds no device code.
-nanobind_add_module(_ffi STABLE_ABI NOMINSIZE
-  ffi/buffers.cc ffi/cache.cc ffi/compiler.cc ffi/description.cc ffi/driver.cc ffi/handlers.cc
-  ffi/kernel.cc ffi/launch_gemm.cc ffi/launch_quantize.cc ffi/module.cc ffi/product.cc
-  ffi/source.cc ffi/staging.cc ffi/upgrade.cc)
+file(GLOB SOURCES CONFIGURE_DEPENDS ffi/runtime/*.cc ffi/launch/*.cc)
+nanobind_add_module(_ffi STABLE_ABI NOMINSIZE ${SOURCES})
+target_include_directories(_ffi PRIVATE ffi)
 target_include_directories(_ffi SYSTEM PRIVATE ${XLA_HEADERS} ${CUDA_HEADERS} ${NVRTC_HEADERS})
 target_compile_options(_ffi PRIVATE -Wall -Wextra)
 target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})

@@ -15,7 +15,7 @@ def alignment(kernel: str, slot: str) -> int:
     """A buffer is staged through a copy unless it starts on a multiple of so many bytes."""
 
 def compile(kernel: str, capability: int, copying: bool = False) -> tuple[bytes, str]:
-    """The cubin and the compiler's log, without the cache. See ffi/staging.h for `copying`."""
+    """The cubin and the log, without the cache. See ffi/runtime/staging.h for `copying`."""
 
 def shared_bytes(cubin: bytes) -> int:
     """The shared memory that a kernel from `compile` asks for."""

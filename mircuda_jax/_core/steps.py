@@ -1,8 +1,8 @@
 """Steps: the small language in which a fused layer tells its kernel what follows the product.
 
 A program is a list of steps over f32 values, with 0 and 1 for false and true. The inputs are the
-first values, each step makes the next one, and the last is the result. ffi/kernels/steps.cuh has a
-device function for each name here.
+first values, each step makes the next one, and the last is the result.
+ffi/kernels/epilogue/steps.cuh has a device function for each name here.
 """
 
 import dataclasses
@@ -96,7 +96,7 @@ def instructions(steps: Sequence[Step]) -> int:
 
 
 def as_text(steps: Sequence[Step]) -> str:
-    """As a kernel's description has them; see ffi/description.h."""
+    """As a kernel's description has them; see ffi/runtime/description.h."""
     return ",".join(map(str, steps))
 
 

@@ -32,7 +32,7 @@ def call_kernel(
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
 ) -> dict[str, jax.Array]:
-    """Emits the custom call that runs a kernel. ffi/description.h names the buffers' slots."""
+    """Emits the custom call that runs a kernel; ffi/runtime/description.h names the slots."""
     slots = {"operands": ",".join(operands), "results": ",".join(results)}
     kernel = describe(family, constants, {**settings, **slots})
     run = jax.ffi.ffi_call(target(family), list(results.values()))
@@ -56,7 +56,7 @@ def find_toolchain() -> None:
         nvrtc = ""
     if cuda_headers := pathfinder.find_nvidia_header_directory("cudart"):
         folders.append(Path(cuda_headers))
-    versioned = [*sorted((headers / "kernels").glob("*.*")), headers / "cutlass" / "version.h"]
+    versioned = [*sorted((headers / "kernels").rglob("*.*")), headers / "cutlass" / "version.h"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in versioned)).hexdigest()
     _ffi.set_toolchain(nvrtc, _ADVICE, list(map(str, folders)), digest, str(cache_folder()))
 

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 Type = Literal["bf16", "f16", "f32", "e4m3", "e5m2", "s8", "s32"]
 BYTES: dict[Type, int] = {"bf16": 2, "f16": 2, "f32": 4, "e4m3": 1, "e5m2": 1, "s8": 1, "s32": 4}
 
-# See ffi/kernels/scaling.cuh.
+# See ffi/kernels/mainloop/scaling.cuh.
 Scaling = Literal["unscaled", "block_scaled", "column_scaled", "outer_scaled"]
 
 Fields = Mapping[str, int | str]
@@ -45,7 +45,7 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """What a fused layer adds to a product; see ffi/kernels/fused_epilogue.cuh."""
+    """What a fused layer adds to a product; see ffi/kernels/epilogue/fused_epilogue.cuh."""
 
     steps: str
     instructions: int  # roughly, for each element
@@ -145,11 +145,11 @@ def _fields(plan: object, names: str) -> Fields:
 
 @dataclasses.dataclass(frozen=True)
 class HopperPlan:
-    """For ffi/kernels/hopper.cuh.
+    """For ffi/kernels/families/hopper.cuh.
 
     `band` is the height, in clusters, of a band of tiles. `head_start` is how many blocks of K are
     prefetched before TMA is ready. With `bulk_scales` or `boxed_scales`, TMA loads the scales too;
-    see `RowScales` in ffi/kernels/scaling.cuh.
+    see `RowScales` in ffi/kernels/mainloop/scaling.cuh.
     """
 
     family: ClassVar[str] = "hopper"
@@ -201,7 +201,7 @@ class HopperPlan:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitPlan(HopperPlan):
-    """For ffi/kernels/split_k.cuh.
+    """For ffi/kernels/families/split_k.cuh.
 
     The last `split_tiles` tiles each give `pieces` pieces of K, of `piece_blocks` blocks, to the
     clusters that have no such tile, the `helpers`.
@@ -242,7 +242,7 @@ class SplitPlan(HopperPlan):
 
 @dataclasses.dataclass(frozen=True)
 class FewRowsPlan:
-    """For ffi/kernels/few_rows.cuh. `resident` blocks share a multiprocessor."""
+    """For ffi/kernels/families/few_rows.cuh. `resident` blocks share a multiprocessor."""
 
     family: ClassVar[str] = "few_rows"
 
@@ -291,7 +291,7 @@ class FewRowsPlan:
 
 @dataclasses.dataclass(frozen=True)
 class PortablePlan:
-    """For ffi/kernels/portable.cuh. `tile_k` counts 16-bit elements on tensor cores."""
+    """For ffi/kernels/families/portable.cuh. `tile_k` counts 16-bit elements on tensor cores."""
 
     family: ClassVar[str] = "portable"
 
@@ -340,7 +340,7 @@ def product_constants(problem: Problem, plan: Plan) -> Fields:
 
 
 def describe(family: str, constants: Fields, settings: Fields) -> str:
-    """The text from which the runtime builds and launches a kernel; see ffi/description.h."""
+    """The text from which a kernel is built and launched; see ffi/runtime/description.h."""
 
     def words(fields: Fields) -> list[str]:
         return [f"{name}={value}".lower() for name, value in sorted(fields.items())]

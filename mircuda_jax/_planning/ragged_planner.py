@@ -20,12 +20,12 @@ from mircuda_jax._planning.plans import (
 
 Axis = Literal["along_rows", "along_depth"]
 
-_QUEUE_BYTES = 256  # see ffi/kernels/group_scheduler.cuh
+_QUEUE_BYTES = 256  # see ffi/kernels/schedule/group_scheduler.cuh
 
 
 @dataclasses.dataclass(frozen=True)
 class RaggedPlan(HopperPlan):
-    """For ffi/kernels/ragged.cuh."""
+    """For ffi/kernels/families/ragged.cuh."""
 
     family: ClassVar[str] = "ragged"
 

@@ -1,4 +1,4 @@
-"""A custom call as a launcher sees it: a description (ffi/description.h) and named buffers."""
+"""A custom call as a launcher sees it: a description and named buffers; see ffi/runtime/."""
 
 import ml_dtypes
 import numpy as np

@@ -1,4 +1,4 @@
-"""The families of products, after ffi/product.cc, ffi/launch_gemm.cc and their kernels."""
+"""The families of products, after their launchers in ffi/launch/ and their kernels."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The quantize families, after ffi/launch_quantize.cc and ffi/kernels/quantize.cuh."""
+"""The quantize families, after ffi/launch/quantize_families.cc and their kernels."""
 
 from typing import NamedTuple
 

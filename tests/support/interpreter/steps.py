@@ -1,4 +1,4 @@
-"""What follows a fused layer's products, after ffi/kernels/steps.cuh but exact."""
+"""What follows a fused layer's products, after ffi/kernels/epilogue/steps.cuh but exact."""
 
 import math
 

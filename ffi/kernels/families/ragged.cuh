@@ -1,0 +1,20 @@
+// Mixture-of-experts products: the Hopper kernel, with a scheduler that follows the groups.
+#pragma once
+
+#include "families/hopper.cuh"
+#include "schedule/group_scheduler.cuh"
+
+namespace mircuda {
+
+// Which axis the groups divide.
+enum RaggedAxis { along_rows, along_depth };
+
+template <class Config>
+using Ragged =
+    Hopper<Config,
+           Choose<Config::ragged == along_rows,
+                  RowGroupScheduler<Config::tile_m, Config::tile_n, Config::cluster_m>,
+                  DepthGroupScheduler<Config::tile_m, Config::tile_n, Config::cluster_m,
+                                      kBlockBytes / size_of(Config::a), Config::a_k_major>>>;
+
+}  // namespace mircuda

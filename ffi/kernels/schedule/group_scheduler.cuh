@@ -1,0 +1,181 @@
+// The schedulers of ragged products.
+//
+// Finding a tile takes a scan of the group sizes and several divisions. So one spare warp of each
+// block does it, some tiles ahead, and the other warps read the tiles from a queue.
+#pragma once
+
+#include "schedule/groups.cuh"
+#include "schedule/scheduler.cuh"
+
+namespace mircuda {
+
+// What the two schedulers share: the queue, and how a warp reads it.
+template <int ClusterM>
+struct QueuedScheduler {
+  static constexpr bool kRagged = true;
+  static constexpr int kSlots = 4;
+
+  struct Storage {
+    Barriers<kSlots> barriers;
+    Tile tiles[kSlots];  // the one after the last has a negative `a_end`
+
+    // Every thread that reads the queue arrives for itself.
+    __forceinline__ void init(int readers) { barriers.init(1, readers); }
+  };
+
+  const GemmArguments& arguments;
+  Storage& queue;
+  Readers readers;
+  Ring<kSlots> ring{queue.barriers};
+
+  static __forceinline__ int cluster_row() { return blockIdx.x % ClusterM; }
+
+  __forceinline__ bool next(Tile& tile) {
+    ring.wait_until_full();
+    tile = queue.tiles[ring.stage];
+    queue.barriers.empty[ring.stage].arrive();
+    ring.advance();
+    tile.a_end = uniform(tile.a_end);
+    return tile.a_end >= 0;
+  }
+
+  // Tells the compiler that a warp agrees on a value, which keeps its loops in uniform registers.
+  __forceinline__ int uniform(int value) const {
+    return readers == Readers::warp ? __shfl_sync(~0u, value, 0) : value;
+  }
+
+  __forceinline__ void publish(const Tile& tile) {
+    ring.wait_until_empty();
+    if (lane_index() == 0) {
+      queue.tiles[ring.stage] = tile;
+      ring.full().arrive();
+    }
+    __syncwarp();
+    ring.advance();
+  }
+
+  __forceinline__ void close() { publish({.a_end = -1}); }
+};
+
+// Each group is a run of a's rows, times its own matrix of b. Tiles start at a group's first row,
+// so an empty group has none.
+//
+// A group's tiles are ordered in bands, each swept column by column, down one and up the next. The
+// two blocks of a cluster take consecutive tiles of one group, and share b's tile if they are in
+// one column.
+template <int TileM, int TileN, int ClusterM>
+struct RowGroupScheduler : QueuedScheduler<ClusterM> {
+  using Base = QueuedScheduler<ClusterM>;
+  using Base::arguments;
+  static constexpr bool kEmptySums = false;
+  static constexpr bool kWindows = false;
+  static_assert(ClusterM <= 2);
+
+  __forceinline__ bool next(Tile& tile) {
+    bool more = Base::next(tile);
+    tile.a_row = this->uniform(tile.a_row);
+    tile.batch = tile.a_matrix = tile.k_begin = 0;
+    tile.k_end = arguments.k_blocks;
+    return more;
+  }
+
+  __forceinline__ void plan() {
+    int columns = arguments.order.columns;
+    auto clusters = [&](int rows) { return ceil_div(ceil_div(rows, TileM) * columns, ClusterM); };
+    int index = blockIdx.x / ClusterM;
+    for (GroupScan scan{arguments.groups}; scan.advance(clusters);) {
+      while (Word later = __ballot_sync(~0u, scan.units_through > index)) {
+        Group group = scan.group(__ffs(later) - 1);
+        this->publish(tile_of(group, (index - group.first_unit) * ClusterM + Base::cluster_row()));
+        index += gridDim.x / ClusterM;
+      }
+    }
+    this->close();
+  }
+
+  // With an odd number of tiles, the last block has its neighbour's, and none of its rows.
+  __forceinline__ Tile tile_of(const Group& group, int index) const {
+    int columns = arguments.order.columns, rows = ceil_div(group.end - group.begin, TileM);
+    int wanted = arguments.order.band_height.value, bands = max(1, (rows + wanted / 2) / wanted);
+    int band_height = ceil_div(rows, bands * ClusterM) * ClusterM;
+    int last = rows * columns - 1, band = min(index, last) / (band_height * columns);
+    int height = min(band_height, rows - band * band_height), before = band * band_height * columns;
+    int column = (min(index, last) - before) / height;
+    int row = min(index, last) - before - column * height;
+    bool shares_b = (min(index ^ 1, last) - before) / height == column;
+    if (column % 2) row = height - 1 - row;
+    if (band % 2) column = columns - 1 - column;
+    return {.b_matrix = group.index,
+            .a_row = group.begin + (band * band_height + row) * TileM,
+            .b_row = column * TileN,
+            .a_end = index <= last ? group.end : 0,
+            .shares_b = shares_b};
+  }
+
+  // The grid's second spare warps zero the rows that no group has, between them.
+  template <Type Result>
+  __forceinline__ void clear() const {
+    GroupScan scan{arguments.groups};
+    int begin = scan.end;
+    while (scan.advance([](int) { return 0; }));
+    long long pitch = 1ll * arguments.b.rows * size_of(Result);
+    clear_bytes(0, begin * pitch);
+    clear_bytes(GroupScan::of_lane(scan.end, 31) * pitch, arguments.a.rows * pitch);
+  }
+
+  __forceinline__ void clear_bytes(long long begin, long long end) const {
+    Byte* result = static_cast<Byte*>(arguments.result);
+    long long inner_begin = min(begin + 15 & ~15ll, end), inner_end = max(end & ~15ll, inner_begin);
+    if (blockIdx.x == 0) {
+      if (begin + lane_index() < inner_begin) result[begin + lane_index()] = 0;
+      if (inner_end + lane_index() < end) result[inner_end + lane_index()] = 0;
+    }
+#pragma unroll 4
+    for (long long at = inner_begin + (blockIdx.x * 32 + lane_index()) * 16; at < inner_end;
+         at += gridDim.x * 512) {
+      *reinterpret_cast<uint4*>(result + at) = {};
+    }
+  }
+};
+
+// Each group is a run of the contraction, and gives its own matrix of the result: the weight
+// gradient. A block of K has `Depth` tokens.
+//
+// K-major operands come `Padded`: each group starts on a multiple of 128 and ends in zeros. Others
+// are read in place, through windows; see OperandTile::window_corner.
+template <int TileM, int TileN, int ClusterM, int Depth, bool Padded>
+struct DepthGroupScheduler : QueuedScheduler<ClusterM> {
+  using Base = QueuedScheduler<ClusterM>;
+  using Base::arguments;
+  static constexpr bool kEmptySums = true;
+  static constexpr bool kWindows = !Padded;
+
+  __forceinline__ bool next(Tile& tile) {
+    bool more = Base::next(tile);
+    tile.a_row = this->uniform(tile.a_row);
+    tile.k_begin = Padded ? this->uniform(tile.k_begin) : 0;
+    tile.k_end = this->uniform(tile.k_end);
+    tile.a_matrix = tile.b_matrix = 0;
+    tile.shares_b = true;
+    return more;
+  }
+
+  __forceinline__ void plan() {
+    GroupScan scan{arguments.groups};
+    DenseScheduler<TileM, TileN, ClusterM> order{arguments};
+    for (Tile tile; order.next(tile);) {
+      while (tile.batch >= scan.first + 32) scan.advance([](int n) { return ceil_div(n, 128); });
+      Group group = scan.group(tile.batch - scan.first);
+      tile.k_begin = Padded ? group.first_unit * (128 / Depth) : 0;
+      tile.k_end = tile.k_begin + ceil_div(group.end - group.begin, Depth);
+      tile.tokens = {group.begin, group.end};
+      this->publish(tile);
+    }
+    this->close();
+  }
+
+  template <Type>
+  __forceinline__ void clear() const {}
+};
+
+}  // namespace mircuda

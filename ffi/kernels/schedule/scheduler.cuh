@@ -1,0 +1,78 @@
+// Which tiles of the result a block computes, and in what order.
+#pragma once
+
+#include "load/pipeline.cuh"
+
+namespace mircuda {
+
+// A piece of work: the rows of each operand from `a_row` and `b_row` on, over a range of K blocks.
+struct Tile {
+  int batch;
+  int a_matrix;
+  int b_matrix;
+  int a_row;
+  int b_row;
+  int k_begin;
+  int k_end;
+  int a_end;      // where the rows that it stores end
+  bool shares_b;  // with the other blocks of its cluster
+  Span tokens;    // the contraction, if a group is read in place
+};
+
+// Whether a whole warp follows a scheduler, or one thread.
+enum class Readers { warp, thread };
+
+// Each cluster takes every n-th group of ClusterM tiles, one below another. Groups are ordered in
+// bands, so that those in flight form a near-square patch of the result and find their operands in
+// L2. Odd bands run backwards, to start on the columns that the last band left there.
+//
+// Every warp of a block runs a scheduler of its own, and they agree without talking. TMA is slow to
+// fill rows past an edge with zeros, so a tile that would overhang moves back. It then overlaps its
+// neighbour, and both store the same bits.
+template <int TileM, int TileN, int ClusterM>
+struct DenseScheduler {
+  static constexpr bool kRagged = false;     // a tile's rows may end before the result's
+  static constexpr bool kEmptySums = false;  // a tile may have no K
+  static constexpr bool kWindows = false;    // operands are read through windows of tokens
+
+  struct Storage {};
+
+  const GemmArguments& arguments;
+  int index = blockIdx.x / ClusterM;
+
+  explicit __forceinline__ DenseScheduler(const GemmArguments& arguments) : arguments(arguments) {}
+  __forceinline__ DenseScheduler(const GemmArguments& arguments, Storage&, Readers)
+      : arguments(arguments) {}
+
+  static __forceinline__ int cluster_row() { return blockIdx.x % ClusterM; }
+
+  __forceinline__ bool next(Tile& tile) {
+    if (index >= arguments.order.tiles) return false;
+    tile = tile_at(index);
+    index += gridDim.x / ClusterM;
+    return true;
+  }
+
+  __forceinline__ Tile tile_at(int place) const {
+    const TileOrder& order = arguments.order;
+    int batch = divide(place, order.per_batch);
+    int in_batch = place - batch * order.per_batch.value;
+    int band = divide(in_batch, order.per_band);
+    int in_band = in_batch - band * order.per_band.value;
+    Divisor height = band < order.full_bands ? order.band_height : order.last_band_height;
+    int column = divide(in_band, height);
+    int row = band * order.band_height.value + in_band - column * height.value;
+    if (band % 2) column = order.columns - 1 - column;
+    return {batch,
+            matrix_of(arguments.a, batch),
+            matrix_of(arguments.b, batch),
+            min((row * ClusterM + cluster_row()) * TileM, order.last_row),
+            min(column * TileN, order.last_column),
+            0,
+            arguments.k_blocks,
+            arguments.a.rows,
+            true};
+  }
+};
+
+}  // namespace mircuda

@@ -1,0 +1,58 @@
+// The kernel families, and how each turns a call's buffers into its kernel's arguments.
+#pragma once
+
+#include "runtime/kernel.h"
+
+namespace mircuda {
+
+// `result` is [batch, M, N]. `a` and `b` have one matrix, or one for each entry of the batch; with
+// `b_index`, b is a stack of which that one is read. A scaled product has `b_scales`, and
+// `a_scales` unless the kernel quantizes a.
+//
+// A fused layer has a batch only if it is `batched`. It has what its constants ask for: `up`, which
+// is read as b is; `bias`, [1 or batch, 1, N]; and, shaped like the result, `residual` and the kept
+// `product` and `up_product`.
+Launch prepare_hopper(const Kernel& kernel, Buffers& buffers);
+Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers);
+
+// As `hopper`, but never fused. The `workspace` has a line for each warp of each piece.
+Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
+
+// Has the groups' `sizes`, and may have the number of rows `skipped` before the first group. The
+// result is [M, N] along rows, and [groups, M, N] along depth.
+Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
+
+// Has only `a`, `b` and `result`.
+Launch prepare_portable(const Kernel& kernel, Buffers& buffers);
+
+// Makes the `straight` copy of the `input`, the `transposed` one or both, each with its scales. A
+// copy whose extent is `given` takes its maxima. With `sizes`, matrices of size zero are left out.
+Launch prepare_quantize(const Kernel& kernel, Buffers& buffers);
+
+// The same without `sizes`. `tiles` holds the first row and the end of each tile.
+Launch prepare_quantize_groups(const Kernel& kernel, Buffers& buffers);
+
+// The bytes on a multiple of which a slot must start; 1 if it is read element by element.
+int persistent_alignment(const Description& description, std::string_view slot);
+int few_rows_alignment(const Description& description, std::string_view slot);
+int portable_alignment(const Description& description, std::string_view slot);
+int quantize_alignment(const Description& description, std::string_view slot);
+
+inline const Family& find_family(std::string_view name) {
+  static constexpr Family families[] = {
+      {"hopper", "Hopper", true, "cluster_m", prepare_hopper, persistent_alignment},
+      {"split_k", "SplitK", true, "cluster_m", prepare_split_k, persistent_alignment},
+      {"few_rows", "FewRows", true, "split", prepare_few_rows, few_rows_alignment},
+      {"ragged", "Ragged", true, "cluster_m", prepare_ragged, persistent_alignment},
+      {"portable", "Portable", false, nullptr, prepare_portable, portable_alignment},
+      {"quantize", "Quantize", true, nullptr, prepare_quantize, quantize_alignment},
+      {"quantize_groups", "QuantizeGroups", true, nullptr, prepare_quantize_groups,
+       quantize_alignment},
+  };
+  for (const Family& family : families) {
+    if (family.name == name) return family;
+  }
+  fail("this release has no kernel family '", name, "'. Upgrade mircuda_jax.");
+}
+
+}  // namespace mircuda

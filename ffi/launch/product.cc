@@ -1,0 +1,185 @@
+#include "launch/product.h"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+
+#include "runtime/error.h"
+
+namespace mircuda {
+namespace {
+
+ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
+                      int k_blocks, Buffers& buffers) {
+  Matrices scales = buffers.operand(name + "_scales", "f32");
+  std::string laid_as = name == "up" ? "b" : name;
+  bool k_major = description.number(laid_as + "_scales_k_major");
+  int shift = description.number(laid_as + "_scale_rows") == 128 ? 7 : 0;
+  int rows = k_major ? scales.lines : scales.length,
+      blocks = k_major ? scales.length : scales.lines;
+  require((rows == 1 || rows == ceil_div(side.rows, 1 << shift)) &&
+              (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
+              1ll * rows * blocks <= INT_MAX / scales.count,
+          "the scales of operand ", name, " do not fit its shape");
+  int row_stride = rows == 1 ? 0 : k_major ? blocks : 1;
+  int k_stride = blocks == 1 ? 0 : k_major ? 1 : rows;
+  bool in_fours = row_stride == 1 && shift == 0 && rows % 4 == 0 &&
+                  reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
+  return {
+      static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
+}
+
+HeadStart head_start(const Description& description, const Product& product,
+                     const OperandView& a_view, const OperandView& b_view) {
+  auto if_small = [](const void* data, long long size) {
+    constexpr long long kSmall = 2 << 20;
+    return ByteRange{static_cast<const unsigned char*>(data), size <= kSmall ? unsigned(size) : 0};
+  };
+  auto scales = [&](const OperandView& operand) {
+    return if_small(operand.scales.data, 4ll * operand.scales.batch_stride * operand.matrices);
+  };
+  const Matrices &a = product.a.values, &b = product.b.values;
+  int blocks = std::min(description.number("head_start"), kMostHeadStartBlocks);
+  return {{if_small(a.data, a.pitch() * a.lines * a.count), scales(a_view), scales(b_view)},
+          static_cast<const unsigned char*>(b.data),
+          b.pitch(),
+          b.lines,
+          b_view.matrix ? 0 : blocks};
+}
+
+// A gated layer's second weight, which is read as b is.
+void take_up(const Description& description, const Product& product, Box box, Access access,
+             FusedArguments& arguments, Buffers& buffers) {
+  const Side& b = product.b;
+  Side up{buffers.operand("up", description.word("b")), b.k_major, b.rows};
+  require(up.values.lines == b.values.lines && up.values.length == b.values.length,
+          "the two weights of a gated layer differ in shape");
+  require(
+      buffers.has("up_index") || up.values.count == 1 || up.values.count == product.result.count,
+      "operand up does not fit the result's shape");
+  arguments.up_map = tensor_map(up.values, box, access);
+  OperandView& view = arguments.up;
+  view.rows = up.rows;
+  view.matrices = up.values.count;
+  if (description.word("scaling") != "unscaled") {
+    view.scales = take_scales(description, "up", up, arguments.k_blocks, buffers);
+    const ScaleView& like = arguments.b.scales;
+    require(view.scales.batch_stride == like.batch_stride &&
+                view.scales.row_stride == like.row_stride && view.scales.k_stride == like.k_stride,
+            "the scales of a gated layer's two weights differ in shape");
+  }
+  view.matrix = buffers.optional_number("up_index");
+  arguments.up_head_start =
+      head_start(description, {product.result, product.a, up}, arguments.a, view);
+}
+
+}  // namespace
+
+Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack) {
+  Matrices result = buffers.result("result", description.word("result"));
+  auto take_side = [&](const std::string& name, int rows, bool any_count) {
+    Side side{buffers.operand(name, description.word(name)),
+              bool(description.number(name + "_k_major")), rows};
+    int count = side.values.count;
+    require((side.k_major ? side.values.lines : side.values.length) >= rows &&
+                (any_count || count == 1 || count == result.count),
+            "operand ", name, " does not fit the result's shape");
+    return side;
+  };
+  return {result, take_side("a", result.lines, false),
+          take_side("b", result.length, b_is_a_stack || buffers.has("b_index"))};
+}
+
+Divisor divisor(unsigned value) {
+  unsigned shift = std::bit_width(value - 1);
+  return {value, unsigned((((1ull << shift) - value) << 32) / value + 1), shift};
+}
+
+TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band) {
+  long long rows = ceil_div(result.lines, tile_m), columns = ceil_div(result.length, tile_n);
+  require(rows * columns <= (INT_MAX / 2) / result.count, "the product has too many tiles");
+  int height = std::clamp<long long>(band, 1, rows);
+  return {int(rows * columns * result.count),
+          int(columns),
+          divisor(rows * columns),
+          divisor(height * columns),
+          divisor(height),
+          divisor(rows % height ? rows % height : height),
+          int(rows / height),
+          INT_MAX,
+          INT_MAX};
+}
+
+Box operand_box(const Side& side, int tile_rows, int sharers) {
+  return {kBlockBytes / side.values.type.bytes, (side.k_major ? tile_rows : 64) / sharers};
+}
+
+int tile_columns(const Description& description) {
+  return description.number("tile_n") / (1 + description.number("gated"));
+}
+
+TensorMap store_map(const Description& description, const Matrices& array) {
+  int bytes = array.type.bytes;
+  Box chunk{(tile_columns(description) * bytes % 128 == 0 ? 128 : 64) / bytes, 16};
+  return tensor_map(array, chunk, Access::store);
+}
+
+GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
+                             Box b_box, Access access, bool a_has_scales, Buffers& buffers) {
+  GemmArguments arguments{};
+  const Matrices& b = product.b.values;
+  arguments.a_map = tensor_map(product.a.values, a_box, access);
+  arguments.b_map = tensor_map(b, b_box, access);
+  arguments.result = product.result.data;
+  arguments.k_blocks = ceil_div(product.depth(), kBlockBytes / b.type.bytes);
+  auto fill = [&](OperandView& view, const char* name, const Side& side, bool scaled) {
+    view.rows = side.rows;
+    view.matrices = side.values.count;
+    if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, buffers);
+  };
+  bool scaled = description.word("scaling") != "unscaled";
+  fill(arguments.a, "a", product.a, scaled && a_has_scales);
+  fill(arguments.b, "b", product.b, scaled);
+  arguments.b.matrix = buffers.optional_number("b_index");
+  arguments.head_start = head_start(description, product, arguments.a, arguments.b);
+  return arguments;
+}
+
+FusedArguments with_layer(const Description& description, const Product& product,
+                          const GemmArguments& of_product, Box b_box, Access access,
+                          Buffers& buffers) {
+  FusedArguments arguments{};
+  static_cast<GemmArguments&>(arguments) = of_product;
+  if (!description.number("fused")) return arguments;
+  const Matrices& result = product.result;
+  require(result.count == 1 || description.number("batched"), "this fused layer has no batch");
+  auto like_result = [&](const char* name, const Matrices& array) {
+    require(
+        array.count == result.count && array.lines == result.lines && array.length == result.length,
+        "a fused layer's ", name, " does not fit its result");
+    return array;
+  };
+  bool gated = description.number("gated");
+  if (gated) take_up(description, product, b_box, access, arguments, buffers);
+  if (const std::string& type = description.word("bias"); type != "none") {
+    Matrices bias = buffers.operand("bias", type);
+    require((bias.count == 1 || bias.count == result.count) && bias.lines == 1 &&
+                bias.length == result.length,
+            "a fused layer's bias does not fit its result");
+    arguments.bias = bias.data;
+    arguments.bias_stride = bias.count == 1 ? 0 : bias.length;
+  }
+  if (const std::string& type = description.word("residual"); type != "none") {
+    arguments.residual = like_result("residual", buffers.operand("residual", type)).data;
+  }
+  bool stores_by_tma = description.family != "few_rows" && description.number("aligned_result");
+  for (int i = 0; description.number("keeps_products") && i <= gated; ++i) {
+    const char* name = i == 0 ? "product" : "up_product";
+    Matrices kept = like_result(name, buffers.result(name, description.word("result")));
+    arguments.products[i] = kept.data;
+    if (stores_by_tma) arguments.product_maps[i] = store_map(description, kept);
+  }
+  return arguments;
+}
+
+}  // namespace mircuda

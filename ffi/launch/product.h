@@ -1,0 +1,52 @@
+// What the families of products share: their buffers, and the arguments that describe those.
+#pragma once
+
+#include "launch/buffers.h"
+
+namespace mircuda {
+
+constexpr int kBlockBytes = 128;  // of the contraction, in one stage
+
+// One side of a product. Its buffer may be padded beyond the `rows` that the result has.
+struct Side {
+  Matrices values;
+  bool k_major;
+  int rows;
+
+  int depth() const { return k_major ? values.length : values.lines; }
+};
+
+// The buffers that every product has.
+struct Product {
+  Matrices result;
+  Side a;
+  Side b;
+
+  int depth() const { return std::min(a.depth(), b.depth()); }
+};
+
+Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack = false);
+
+Divisor divisor(unsigned value);
+
+TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band);
+
+// How many of the result's columns a tile has.
+int tile_columns(const Description& description);
+
+// The box of one of `sharers` blocks that load a tile together; see OperandTile::load_share.
+Box operand_box(const Side& side, int tile_rows, int sharers);
+
+// The map through which the Hopper kernel stores an array; see StoreEpilogue.
+TensorMap store_map(const Description& description, const Matrices& array);
+
+// Everything but the tile order and the result's map.
+GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
+                             Box b_box, Access access, bool a_has_scales, Buffers& buffers);
+
+// Adds what a fused layer has. Any other kernel reads only the product's own arguments.
+FusedArguments with_layer(const Description& description, const Product& product,
+                          const GemmArguments& of_product, Box b_box, Access access,
+                          Buffers& buffers);
+
+}  // namespace mircuda

@@ -1,0 +1,96 @@
+#include "runtime/source.h"
+
+#include <elf.h>
+
+#include <charconv>
+#include <cstring>
+#include <span>
+
+#include "launch/families.h"
+
+namespace mircuda {
+namespace {
+
+constexpr std::string_view kSharedBytes = "mircuda_shared_bytes";
+
+// A name is looked up in `Steps` alone, and everything else is a number that is printed afresh.
+std::string tail_source(std::string_view steps) {
+  constexpr unsigned kInputs = 4;
+  std::ostringstream out;
+  out << "  static __forceinline__ float tail(float v0, float v1, float v2, float v3) {\n";
+  unsigned values = kInputs;
+  for (std::string_view step : split(steps, ',')) {
+    std::vector<std::string_view> parts = split(step, '.');
+    require(parts.size() > 1 && is_plain(parts[0]), "malformed step '", step, "'");
+    bool is_constant = parts[0] == "constant";
+    out << "    float v" << values << " = Steps<result>::" << parts[0] << "(";
+    for (size_t i = 1; i < parts.size(); ++i) {
+      unsigned number;
+      const char* last = parts[i].data() + parts[i].size();
+      auto [end, error] = std::from_chars(parts[i].data(), last, number);
+      require(error == std::errc() && end == last && (is_constant || number < values),
+              "malformed step '", step, "'");
+      out << (i > 1 ? ", " : "") << (is_constant ? "" : "v") << number;
+    }
+    out << ");\n";
+    ++values;
+  }
+  out << "    return v" << values - 1 << ";\n  }\n";
+  return out.str();
+}
+
+std::string config_source(const Description::Fields& constants) {
+  std::ostringstream out;
+  out << "struct Config {\n";
+  for (const auto& [key, value] : constants) {
+    if (key != "steps") out << "  static constexpr auto " << key << " = " << value << ";\n";
+  }
+  if (constants.contains("steps")) out << tail_source(constants.at("steps"));
+  out << "};\n";
+  return out.str();
+}
+
+}  // namespace
+
+std::string kernel_source(const Description& description, Variant variant) {
+  const Family& family = find_family(description.family);
+  bool copies = variant == Variant::copying;
+  std::ostringstream out;
+  out << "#include \"families/" << family.name << ".cuh\"\n";
+  if (description.constants.contains("steps")) out << "#include \"epilogue/steps.cuh\"\n";
+  if (copies) out << "#include \"load/copying.cuh\"\n";
+  out << "using namespace mircuda;\n"
+      << config_source(description.constants) << "using Kernel = " << family.kernel_template
+      << "<Config>;\n"
+      << "extern \"C\" { __device__ int " << kSharedBytes << " = sizeof(Kernel::Storage); }\n"
+      << "extern \"C\" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)\n"
+      << entry_point(description) << "(const __grid_constant__ Kernel::Arguments arguments"
+      << (copies ? ", const __grid_constant__ Copies copies" : "") << ") {\n"
+      << "  extern __shared__ __align__(1024) Byte shared[];\n"
+      << (copies ? "  copy_operands(copies);\n" : "") << "  Kernel::run(arguments, shared);\n"
+      << "}\n";
+  return out.str();
+}
+
+std::string entry_point(const Description& description) { return "mircuda_" + description.family; }
+
+// A cubin is an ELF file, which holds the variable's first value. So no device is asked.
+int shared_bytes_of(const std::string& cubin) {
+  const char* file = cubin.data();
+  const auto* header = reinterpret_cast<const Elf64_Ehdr*>(file);
+  std::span sections(reinterpret_cast<const Elf64_Shdr*>(file + header->e_shoff), header->e_shnum);
+  for (const Elf64_Shdr& table : sections) {
+    if (table.sh_type != SHT_SYMTAB) continue;
+    std::span symbols(reinterpret_cast<const Elf64_Sym*>(file + table.sh_offset),
+                      table.sh_size / sizeof(Elf64_Sym));
+    for (const Elf64_Sym& symbol : symbols) {
+      if (file + sections[table.sh_link].sh_offset + symbol.st_name != kSharedBytes) continue;
+      int bytes;
+      std::memcpy(&bytes, file + sections[symbol.st_shndx].sh_offset + symbol.st_value, 4);
+      return bytes;
+    }
+  }
+  fail("a compiled kernel does not say how much shared memory it needs");
+}
+
+}  // namespace mircuda
