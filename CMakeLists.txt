@@ -34,9 +34,10 @@ target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _ffi LIBRARY DESTINATION mircuda_jax)
 
 # What NVRTC compiles at run time. CUTLASS 4.2 does not compile against later releases of CCCL, so
-# the one that it was made for travels with it.
+# the one that it was made for travels with it. So do the module's own sources, by which a checkout
+# can tell that it has changed since.
 set(HEADERS mircuda_jax/include)
-install(DIRECTORY ffi/kernels DESTINATION ${HEADERS})
+install(DIRECTORY ffi DESTINATION ${HEADERS})
 install(DIRECTORY ${CUTLASS_HEADERS}/cutlass ${CUTLASS_HEADERS}/cute DESTINATION ${HEADERS})
 install(FILES ${CUTLASS_LICENCE} DESTINATION ${HEADERS}/cutlass)
 install(DIRECTORY ${CCCL_HEADERS}/cuda ${CCCL_HEADERS}/nv DESTINATION ${HEADERS}/cccl)

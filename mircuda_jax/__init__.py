@@ -11,6 +11,7 @@ if jax.__version_info__ < (0, 10, 2):
     raise ImportError(f"mircuda_jax needs jax 0.10.2 or later, not {jax.__version__}")
 
 # In a checkout, this folder hides the installed package, which alone has the compiled module.
+# `_runtime.start` refuses one that was built from other sources.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from mircuda_jax import _serialization

@@ -14,6 +14,7 @@ from mircuda_jax._planning.plans import Fields, describe
 
 FAMILIES = ("hopper", "split_k", "few_rows", "ragged", "portable", "quantize", "quantize_groups")
 
+_INCLUDE = Path(_ffi.__file__).parent / "include"
 _ADVICE = (
     "Install NVRTC and the CUDA headers with: pip install 'jax[cuda13]'"
     " (the packages nvidia-cuda-nvrtc and nvidia-cuda-runtime)."
@@ -46,23 +47,33 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mircuda_jax")
 
 
+def _digest(sources: Path, *others: Path) -> str:
+    paths = sorted(path for path in sources.rglob("*") if path.suffix in (".cc", ".cuh", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [*paths, *others])).hexdigest()
+
+
 def find_toolchain() -> None:
     """Tells the runtime how to compile. Whatever is missing is reported when a kernel needs it."""
-    headers = Path(_ffi.__file__).parent / "include"
-    folders = [headers / "kernels", headers / "cccl", headers]
+    folders = [_INCLUDE / "ffi" / "kernels", _INCLUDE / "cccl", _INCLUDE]
     try:
         nvrtc = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
     except pathfinder.DynamicLibNotFoundError:
         nvrtc = ""
     if cuda_headers := pathfinder.find_nvidia_header_directory("cudart"):
         folders.append(Path(cuda_headers))
-    versioned = [*sorted((headers / "kernels").rglob("*.*")), headers / "cutlass" / "version.h"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in versioned)).hexdigest()
+    digest = _digest(_INCLUDE / "ffi", _INCLUDE / "cutlass" / "version.h")
     _ffi.set_toolchain(nvrtc, _ADVICE, list(map(str, folders)), digest, str(cache_folder()))
 
 
 def start() -> None:
     """Makes the kernels callable. An exported module needs nothing but this, done on import."""
+    package = Path(__file__).parents[1]
+    is_checkout = package != _INCLUDE.parent
+    if is_checkout and _digest(package.parent / "ffi") != _digest(_INCLUDE / "ffi"):
+        raise ImportError(
+            f"the kernels installed in {_INCLUDE.parent} are not those of the checkout in"
+            f" {package.parent}. Run `pip install .` there, or leave that folder."
+        )
     for family in FAMILIES:
         jax.ffi.register_ffi_target(target(family), _ffi.handlers(), platform="CUDA")
     if has_cuda_plugin():
