@@ -6,24 +6,21 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._models.flow import Program, upstream
 from mircuda_jax._models.roles import Role, Roles
 from mircuda_jax._models.stateful import Call, is_node
 
-_LINEN_KEYS = {"params", "kernel", "embedding"}
+_LINEN_KEYS = {"params", "kernel"}
 
 
-def positions_of(weights: Any) -> tuple[int, ...] | None:
+def positions_of(weights: Any) -> tuple[int, ...]:
     if weights is None:
-        return None
+        return ()
     positions = tuple(weights) if isinstance(weights, tuple | list) else (weights,)
     if not all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in positions):
-        raise TypeError(
-            f"weights must be an argument's position or a tuple of them, not {weights!r}"
-        )
+        raise TypeError(f"weights must be an argument's position, or a tuple of them: {weights!r}")
     if not positions:
         raise ValueError("weights=() matches nothing: name an argument's position, or leave it out")
     return positions
@@ -32,24 +29,20 @@ def positions_of(weights: Any) -> tuple[int, ...] | None:
 class Arguments:
     """A call whose last `count` positional arguments are the caller's, which `positions` index."""
 
-    def __init__(self, call: Call, count: int, positions: tuple[int, ...] | None) -> None:
-        args, self._named = list(call.args), {}
-        for position in positions or ():
-            if not -count <= position < count:
+    def __init__(self, call: Call, count: int, positions: tuple[int, ...]) -> None:
+        args, first = list(call.args), len(call.args) - count
+        self._named = {i: first + i % count for i in positions if -count <= i < count}
+        for position in positions:
+            if position not in self._named or not any(_arrays(args[self._named[position]])):
                 raise ValueError(
-                    f"weights={position} matches nothing: the call has {count} positional arguments"
+                    f"weights={position} matches nothing: the call has {count} positional"
+                    " arguments, and none that holds an array is at that position"
                 )
-            self._named[position] = len(args) - count + position % count
-        others = [x for i, x in enumerate(args) if i not in self._named.values()]
-        self._others = [x for x, _ in _arrays([others, call.kwargs])] if positions else []
-        taken = set(map(id, self._others))
-        for index in self._named.values():
-            if any(
-                id(x) in taken for x, _ in _arrays(args[index])
-            ):  # a trace could not tell them apart
-                args[index] = jax.tree.map(
-                    lambda x: jnp.copy(x) if id(x) in taken else x, args[index]
-                )
+        others = [args[i] for i in range(first, len(args)) if i not in self._named.values()]
+        self._data = {id(x): x for x, _ in _arrays([others, call.kwargs])} if positions else {}
+        for i in self._named.values():  # a trace could not tell two uses of one array apart
+            if any(id(x) in self._data for x, _ in _arrays(args[i])):
+                args[i] = jax.tree.map(lambda x: x.copy() if id(x) in self._data else x, args[i])
         self.call = Call(call.function, tuple(args), call.kwargs)
 
     def roles(self, arrays: Sequence[Any]) -> list[Hashable]:
@@ -63,13 +56,13 @@ class Arguments:
             }
             return [known.get(id(x), Role.UNKNOWN) for x in arrays]
         known = {id(x): Role.WEIGHT for i in self._named.values() for x, _ in _arrays(trees[1 + i])}
-        known |= {id(x): Role.ACTIVATION for x in self._others}
+        known |= dict.fromkeys(self._data, Role.ACTIVATION)
         # JAX copies NumPy's integers, so a trace cannot tell such an argument from a constant.
-        has_numpy = any(isinstance(x, np.ndarray) for x in self._others)
+        has_numpy = any(isinstance(x, np.ndarray) for x in self._data.values())
 
         def of_constant(x: Any) -> Role:
             is_copy = has_numpy and not isinstance(x, jax.Array) and x.dtype.kind in "biu"
-            return Role.ACTIVATION if is_copy or not self._others else Role.WEIGHT
+            return Role.ACTIVATION if is_copy or not self._data else Role.WEIGHT
 
         return [known.get(id(x)) or of_constant(x) for x in arrays]
 
@@ -80,12 +73,8 @@ class Arguments:
         feeding = upstream(x for x in operands if roles.of(x) is Role.WEIGHT)
         used = {id(x) for x, value in zip(arrays, program.inputs, strict=True) if value in feeding}
         for position, index in self._named.items():
-            own = [x for x, _ in _arrays(self.call.args[index])]
-            if not own:
-                raise ValueError(
-                    f"weights={position} matches nothing: that argument holds no array"
-                )
-            if all(isinstance(x, jax.Array) and id(x) not in used for x in own):
+            own = _arrays(self.call.args[index])
+            if all(isinstance(x, jax.Array) and id(x) not in used for x, _ in own):
                 raise ValueError(
                     f"weights={position} names an argument that is not an operand of any product:"
                     " none is computed from it without the other arguments"

@@ -2,14 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
-
-import jax.numpy as jnp
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._models import neighbours
 from mircuda_jax._models.flow import Outline, Program, Value
-from mircuda_jax._models.listing import Product, dense_product, ragged_product
+from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import WITH_RULES
 from mircuda_jax._models.roles import NARROWEST, Role, Roles, is_wide
 from mircuda_jax._options import Options
@@ -36,20 +33,9 @@ class Choice:
     why_no_recipe: str | None = None
     recipe: Recipe | None = None
     weight_side: int = 1
-    uncast: tuple[bool, ...] = (False, False)  # operands to read as they were before a convert
+    uncast: bool = False  # whether to read the weight as before its convert; with no recipe, both
     in_f32: bool = False  # whether a 16-bit product's kernel writes f32
     copy: str | None = None  # a pass that XLA would not have needed
-
-    @property
-    def may_swap(self) -> bool:
-        """Whether the operands may trade places, to spare a transpose of the result."""
-        return not self.why_xla and (self.recipe is None or self.weight_side == 0)
-
-    def swapped(self) -> "Choice":
-        roles, uncast = self.roles[::-1], self.uncast[::-1]
-        return dataclasses.replace(
-            self, roles=roles, uncast=uncast, weight_side=1 - self.weight_side
-        )
 
 
 # For a body: the index of each equation to rewrite, its choice, and the plans of its own bodies.
@@ -93,7 +79,6 @@ class Chooser:
             return Choice(roles, site.marked("xla"))
         side = self.roles.weight_side(product) if product.operation == DENSE else 1
         choice = Choice(roles, weight_side=side)
-        is_activation = [role is not Role.WEIGHT and i != side for i, role in enumerate(roles)]
         if site.on_host:
             return Choice(roles, _ON_HOST, _ON_HOST if self._settings.recipe else None)
         if self._settings.recipe:
@@ -105,36 +90,34 @@ class Chooser:
         if is_needed or product in self._attention:
             return choice
         inherited = self._inherited and self._inherited.why_xla
-        if reason := inherited or neighbours.why_xla(product, is_activation):
+        if reason := inherited or neighbours.why_xla(product, side):
             return dataclasses.replace(choice, why_xla=reason)
-        uncast = (neighbours.is_widened(product),) * 2
-        return dataclasses.replace(choice, uncast=uncast, in_f32=neighbours.gives_f32(product))
+        uncast, in_f32 = neighbours.is_widened(product), neighbours.gives_f32(product)
+        return dataclasses.replace(choice, uncast=uncast, in_f32=in_f32)
 
     def _quantized(self, product: Value, choice: Choice) -> Choice:
         """The quantizer reads a weight as it is stored, with no converted copy between."""
-        side, weight = choice.weight_side, product.inputs[choice.weight_side]
+        weight = product.inputs[choice.weight_side]
         source = neighbours.uncast(weight) if product.operation == DENSE else None
         stored = source or weight.origin({"transpose"})[-1]
-        made_by = neighbours.folded_before(stored, False)
-        is_copied = made_by and not neighbours.is_layer_of_stack(stored)
+        made_by = neighbours.folded_before(stored, is_weight=True)
+        is_copied = made_by and not neighbours.cut_from_stack(stored)
         return dataclasses.replace(
             choice,
             recipe=self._settings.recipe,
-            uncast=tuple(source is not None and i == side for i in (0, 1)),
+            uncast=source is not None,
             copy=f"the weight's {made_by} is stored before it is quantized" if is_copied else None,
         )
 
     def _why_no_recipe(self, product: Value, roles: tuple[Role, ...], side: int) -> str | None:
-        if not neighbours.is_fast(product.equation.params):
+        if not neighbours.is_fast(product.parameters):
             return "it asks for more precision than tf32, or for an order of summing"
-        for x in (*product.inputs[:2], product):
-            if not jnp.issubdtype(x.aval.dtype, jnp.floating) or x.aval.dtype.itemsize not in (
-                2,
-                4,
-            ):
-                return f"it is a product in {x.aval.dtype}"
-        is_dense = product.operation == DENSE
-        p: Any = (dense_product if is_dense else ragged_product)(product.equation, product.site)
+        if (
+            others := {x.aval.dtype.name for x in (*product.inputs[:2], product)}
+            - neighbours.FLOATS
+        ):
+            return f"it is a product in {min(others)}"
+        is_dense, p = product.operation == DENSE, product.product
         if side == 0:
             p = dataclasses.replace(p, m=p.n, n=p.m)
         if p.batch and not (is_dense and roles.count(Role.WEIGHT) == 1):

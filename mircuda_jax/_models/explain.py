@@ -12,11 +12,9 @@ from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._jax.tracing import split_leaves
 from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.kernels import our_products
-from mircuda_jax._models.listing import Product, dense_product, ragged_product
+from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site, hiding_flags, plain_jaxpr
 from mircuda_jax._models.stateful import Call
-
-_JAXS_OWN = {DENSE: dense_product, "scaled_dot": dense_product, RAGGED: ragged_product}
 
 
 class Explanation(Sequence[Product]):
@@ -73,11 +71,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
     for value in Program(jaxpr, Site()).equations:
-        equation, site = value.equation, value.site
-        products = our_products(equation, site)
-        if value.operation in _JAXS_OWN:
-            product = _JAXS_OWN[value.operation](equation, site)
-            products = [dataclasses.replace(product, reason=_why_not_ours(value))]
+        site, products = value.site, our_products(value.equation, value.site)
+        if value.operation in (DENSE, RAGGED, "scaled_dot"):
+            products = [dataclasses.replace(value.product, reason=_why_not_ours(value))]
         # A product's derivatives inherit its marks, but do not repeat its copy.
         copy = None if "transpose(" in site.names else site.marked("copy")
         for product in products:

@@ -5,14 +5,18 @@ back to its start, so whatever a search reaches is the loop's fixed point.
 """
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jax.extend import core
 
+from mircuda_jax._core.operands import Axes, split_axes
 from mircuda_jax._jax.avals import Aval
 from mircuda_jax._jax.equations import DENSE, RAGGED, is_library_wrapper
+from mircuda_jax._models.listing import Product, dense_product, ragged_product
 from mircuda_jax._models.programs import WITH_RULES, Site
 
 # Operations that leave each element where it lies. A "call" is the way into or out of a body.
@@ -39,6 +43,19 @@ class Value:
     site: Site = dataclasses.field(default_factory=Site)
     readers: list["Value"] = dataclasses.field(default_factory=list)
     bodies: list[Outline] = dataclasses.field(default_factory=list)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @functools.cached_property
+    def product(self) -> Product:
+        describe = ragged_product if self.operation == RAGGED else dense_product
+        return describe(self.equation, self.site)
+
+    @property
+    def axes(self) -> tuple[Axes, Axes]:
+        return split_axes(self.parameters["dimension_numbers"], [x.aval.ndim for x in self.inputs])
 
     @property
     def multiplies(self) -> bool:
@@ -168,7 +185,8 @@ def _carried(call: Value, body: core.Jaxpr) -> range:
         return range(0)
 
     def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(x.aval.shape != y.aval.shape for x, y in zip(outer, inner, strict=True))
+        ranks = ([getattr(x.aval, "ndim", 0) for x in side] for side in (outer, inner))
+        return sum(map(operator.ne, *ranks))
 
     end -= count_stacked(call.inputs, body.invars)
     return range(end - len(results) + count_stacked(results, body.outvars), end)
@@ -176,7 +194,7 @@ def _carried(call: Value, body: core.Jaxpr) -> range:
 
 def _shares(call: Value, bodies: Sequence[Any], operands: list[Value]) -> list[list[Value]]:
     """The operands that each body is given."""
-    parameters = call.equation.params
+    parameters = call.parameters
     if call.operation == "cond":
         return [operands[1:]] * len(bodies)
     if call.operation == "while":

@@ -10,15 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from mircuda_jax._core.operands import split_axes
 from mircuda_jax._jax.equations import DENSE, unknown_dot_parameters
 from mircuda_jax._jax.tracing import swaps_result
 from mircuda_jax._models.flow import ALIASES, CONVERT, Program, Value, downstream
-from mircuda_jax._models.listing import dense_product
 
 _PRESETS = lax.DotAlgorithmPreset
 # The types that our plain kernels are as fast as XLA's in, and the algorithm that they are.
 _ALGORITHMS = {"bfloat16": _PRESETS.BF16_BF16_F32, "float16": _PRESETS.F16_F16_F32}
+FLOATS = {*_ALGORITHMS, "float32"}
 
 _ELEMENTWISE = {
     *(CONVERT, "add", "add_any", "sub", "mul", "div", "neg", "max", "min", "clamp", "select_n"),
@@ -26,6 +25,7 @@ _ELEMENTWISE = {
     *("tanh", "logistic", "erf", "sin", "cos", "reduce_precision"),
 }
 _MOVES = {"slice", "dynamic_slice", "split", "concatenate", "stack", "pad", "broadcast_in_dim"}
+_LOOP_CUTS = ("scan", "dynamic_slice")
 _PASSES = {*_ELEMENTWISE, "reduce_sum", "reduce_max", "gt", "ge", "lt", "le"}
 
 
@@ -46,8 +46,8 @@ def long_attention(program: Program) -> set[Value]:
     """
 
     def is_long(product: Value) -> bool:
-        p, type = dense_product(product.equation, product.site), product.inputs[0].aval.dtype
-        if product.equation.params["precision"] != _ALGORITHMS.get(type.name, "none"):
+        p, type = product.product, product.inputs[0].aval.dtype
+        if product.parameters["precision"] != _ALGORITHMS.get(type.name, "none"):
             return False
         is_known = all(isinstance(size, int) for size in (p.m, p.n, p.k))
         return bool(p.batch) and is_known and p.k >= 64 and min(p.m, p.n) >= 8 * p.k
@@ -59,9 +59,9 @@ def long_attention(program: Program) -> set[Value]:
 def uncast(operand: Value) -> Value | None:
     """The floats that an operand was converted from, if the rewrite can read those instead."""
     last = operand.origin({"transpose"})[-1]
-    if last.operation != CONVERT or last.equation.params["sharding"] is not None:
+    if last.operation != CONVERT or last.parameters["sharding"] is not None:
         return None
-    return last.inputs[0] if last.inputs[0].aval.dtype.name in (*_ALGORITHMS, "float32") else None
+    return last.inputs[0] if last.inputs[0].aval.dtype.name in FLOATS else None
 
 
 def is_widened(product: Value) -> bool:
@@ -69,7 +69,7 @@ def is_widened(product: Value) -> bool:
     types = {(uncast(x) or x).aval.dtype.name for x in product.inputs}
     is_f32 = all(x.aval.dtype == jnp.float32 for x in (product, *product.inputs))
     is_narrow = len(types) == 1 and types <= set(_ALGORITHMS)
-    return is_f32 and is_narrow and product.equation.params["precision"] is None
+    return is_f32 and is_narrow and product.parameters["precision"] is None
 
 
 def gives_f32(product: Value) -> bool:
@@ -82,76 +82,76 @@ def _widened(product: Value) -> Value | None:
         return None
     (wide,) = product.readers
     is_stored = not any(x.operation in _PASSES for x in _readers(wide))
-    is_plain = wide.aval.dtype == jnp.float32 and not wide.equation.params["sharding"]
+    is_plain = wide.aval.dtype == jnp.float32 and not wide.parameters["sharding"]
     return wide if is_stored and is_plain else None
 
 
-def why_xla(product: Value, is_activation: list[bool]) -> str | None:
+def why_xla(product: Value, weight_side: int) -> str | None:
     """Why XLA does a dense product with no recipe better than we would, if it does."""
-    equation, p = product.equation, dense_product(product.equation, product.site)
+    p = product.product
     if not all(isinstance(size, int) for size in (p.m, p.n, p.k)):
         return "its shape is symbolic"
     if p.batch:
         return "it has a batch axis, and XLA reads those wherever they lie"
-    sides, result, (m, n) = [0, 1], product, (p.m, p.n)
-    if len(product.readers) == 1 and _is_swap(product, product.readers[0]):
-        sides, result, (m, n) = [1, 0], product.readers[0], (p.n, p.m)
+    (left, right), result, (m, n) = (0, 1), _widened(product) or product, (p.m, p.n)
+    is_transposed = [x.operation for x in product.readers] == ["transpose"]
+    if is_transposed and swaps_result(product.equation, product.readers[0].equation):
+        (left, right), result, (m, n) = (1, 0), product.readers[0], (p.n, p.m)
     if min(n, p.k) < 64:
         return "it is thin"
-
-    through = {CONVERT} if is_widened(product) else set()
-    sources = [x.origin({"transpose", *through})[-1] for x in product.inputs]
-    types, precision = [x.aval.dtype.name for x in sources], equation.params["precision"]
-    if types[0] != types[1] or product.aval.dtype.name not in (types[0], "float32"):
-        return "XLA converts its operands or its result inside its own kernel"
-    if types[0] not in _ALGORITHMS:
-        return f"XLA is faster in {types[0]}"
-    is_plain = isinstance(precision, tuple) or precision in (None, _ALGORITHMS[types[0]])
-    if not is_plain or unknown_dot_parameters(equation.params):
-        return "it asks for an algorithm of XLA's"
-
-    # With few tokens only the weight's bytes count. `vmap` may make many of a lone vector.
-    is_matrix = product.inputs[sides[0]].aval.ndim > len(equation.params["dimension_numbers"][0][0])
-    is_decoding = is_matrix and 64 * m <= p.k and n * p.k >= 2**22
-    if any(size % 16 for size in (n, p.k)) or (m % 16 and not _lies(product, sides[0], True)):
+    through = {"transpose", CONVERT} if is_widened(product) else {"transpose"}
+    sources = [x.origin(through)[-1] for x in product.inputs]
+    if reason := _why_not_these_types(product, *(x.aval.dtype.name for x in sources)):
+        return reason
+    if n % 16 or p.k % 16 or (m % 16 and not _lies(product, left, k_major=True)):
         return "its rows are not multiples of 32 bytes"
+
     # The rule that keeps an f32 result's derivatives XLA's hides a stack from our lowering.
-    is_layer = is_layer_of_stack(sources[sides[1]]) and not gives_f32(product)
-    for side in sides[1:] if is_decoding else sides:
-        if not (_lies(product, side, True) or _lies(product, side, False)):
+    cut = None if gives_f32(product) else cut_from_stack(sources[right])
+    # With few tokens only the weight's bytes count, and XLA copies the weight that a loop cuts.
+    has_few_tokens = 4 * m <= p.k if cut in _LOOP_CUTS else 64 * m <= p.k and n * p.k >= 2**22
+    is_decoding = has_few_tokens and product.axes[left].free  # `vmap` may make many of a vector
+    for side in (right,) if is_decoding else (left, right):
+        if not (_lies(product, side, k_major=True) or _lies(product, side, k_major=False)):
             return "XLA transposes an operand inside its own kernel"
-        operation = folded_before(sources[side], is_activation[side])
-        if operation and not (is_layer and side == sides[1]):
+        operation = folded_before(sources[side], is_weight=side == weight_side)
+        if operation and not (cut and side == right):
             return f"XLA does an operand's {operation} inside its own kernel"
-    if is_decoding and n * p.k > 2**26 and not is_layer:
-        return "XLA reads so large a weight faster"
-    if not is_decoding and (operation := _folded_after(_widened(product) or result)):
-        return f"XLA does the {operation} after it inside its own kernel"
+    if is_decoding:
+        return "XLA reads so large a weight faster" if n * p.k > 2**26 and not cut else None
+    operation = _folded_after(result)
+    return operation and f"XLA does the {operation} after it inside its own kernel"
+
+
+def _why_not_these_types(product: Value, left: str, right: str) -> str | None:
+    if left != right or product.aval.dtype.name not in (left, "float32"):
+        return "XLA converts its operands or its result inside its own kernel"
+    if left not in _ALGORITHMS:
+        return f"XLA is faster in {left}"
+    precision = product.parameters["precision"]
+    is_plain = isinstance(precision, tuple) or precision in (None, _ALGORITHMS[left])
+    if not is_plain or unknown_dot_parameters(product.parameters):
+        return "it asks for an algorithm of XLA's"
     return None
-
-
-def _is_swap(product: Value, reader: Value) -> bool:
-    return reader.operation == "transpose" and swaps_result(product.equation, reader.equation)
 
 
 def _lies(product: Value, side: int, k_major: bool) -> bool:
     """Whether an operand is a matrix in memory, before any transposes that made it."""
-    operand, ranks = product.inputs[side], [x.aval.ndim for x in product.inputs]
-    groups = split_axes(product.equation.params["dimension_numbers"], ranks)[side].groups(k_major)
+    operand, groups = product.inputs[side], product.axes[side].groups(k_major)
     axes = [axis for group in groups for axis in group if operand.aval.shape[axis] != 1]
     for transpose in operand.origin({"transpose", CONVERT})[:-1]:
-        order = transpose.equation.params.get("permutation", range(operand.aval.ndim))
+        order = transpose.parameters.get("permutation", range(operand.aval.ndim))
         axes = [order[axis] for axis in axes]
     return axes == sorted(axes)
 
 
-def is_layer_of_stack(weight: Value) -> bool:
-    """Whether this is `stack[i]`, or a `scan`'s slice. We read those in place, and XLA may not."""
+def cut_from_stack(weight: Value) -> str | None:
+    """The operation that makes a weight, if it takes a layer of a stack, which we read in place."""
     cut = weight.origin(ALIASES)[-1]
-    if cut.operation not in ("scan", "slice", "dynamic_slice") or not cut.inputs[0].aval:
-        return False
-    shape = cut.inputs[0].aval.shape
-    return cut.aval.shape in (shape[1:], (1, *shape[1:])) and len(shape) > 2
+    if cut.operation not in ("slice", *_LOOP_CUTS) or not cut.inputs[0].aval:
+        return None
+    layer = cut.inputs[0].aval.shape[1:]
+    return cut.operation if len(layer) > 1 and cut.aval.shape in (layer, (1, *layer)) else None
 
 
 def _readers(value: Value) -> list[Value]:
@@ -171,16 +171,16 @@ def _is_broadcast(value: Value) -> bool:
     return math.prod(value.aval.shape) != math.prod(value.inputs[0].aval.shape)
 
 
-def folded_before(operand: Value, is_activation: bool) -> str | None:
+def folded_before(operand: Value, is_weight: bool) -> str | None:
     """The operation that makes an operand, if XLA would do it while it reads for the product."""
     value = operand.origin(ALIASES)[-1]
     name = "convert" if value.operation == CONVERT else value.operation
-    if value.operation in _MOVES or value.operation == "transpose":
+    if value.operation in (*_MOVES, "transpose"):
         return name
     if value.operation not in _ELEMENTWISE:
         return None
     # A norm, a softmax or a GELU reads its input twice. XLA gives those a pass of their own.
-    chain = [value] if is_activation else []
+    chain = [] if is_weight else [value]
     for step in chain:
         for x in _whole_inputs(step):
             if sum(reader.operation in _PASSES for reader in _readers(x)) > 1:

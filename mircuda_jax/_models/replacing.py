@@ -48,19 +48,18 @@ def replace_product(
 
 def _dense(equation: core.JaxprEqn, pair: list[Known], choice: Choice, options: Options) -> Known:
     (*types, result), parameters = types_of([*equation.invars, *equation.outvars]), equation.params
-    arrays = []
+    arrays, weight = [], choice.weight_side
     for side, operand in enumerate(pair):
-        array, numbers = _as_stored(operand, side, parameters, choice.uncast[side])
+        uncast = choice.uncast and (side == weight or not choice.recipe)
+        array, numbers = _as_stored(operand, side, parameters, uncast)
         arrays.append(array)
         parameters = {**parameters, "dimension_numbers": numbers}
-    dot = any_dot(choice.recipe, options, choice.roles[choice.weight_side] is Role.WEIGHT)
+    dot = any_dot(choice.recipe, options, has_weight=choice.roles.count(Role.WEIGHT) == 1)
     given = result.update(dtype=jnp.dtype(jnp.float32)) if choice.in_f32 else result
 
     def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         typed = {**parameters, "preferred_element_type": given.dtype}
-        return dot(
-            Traced(lhs, 1 - choice.weight_side), Traced(rhs, choice.weight_side), typed, given
-        )
+        return dot(Traced(lhs, 1 - weight), Traced(rhs, weight), typed, given)
 
     def xlas(*arrays: jax.Array) -> jax.Array:
         written = (x.astype(type.dtype) for x, type in zip(arrays, types, strict=True))

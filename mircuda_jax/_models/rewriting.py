@@ -4,6 +4,7 @@ A body is rewritten by replaying it under a new trace, so that JAX itself sets u
 it needs, such as `shard_map`'s axes.
 """
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -77,9 +78,11 @@ class Rewriter:
                 if choice is None or equation.primitive.name not in (DENSE, RAGGED):
                     results = self._evaluate(equation, operands, site, choice, plans)
                 else:
-                    if index in swapped and choice.may_swap:
+                    # The operands trade places to spare a transpose, but tokens stay in front.
+                    may_swap = not choice.why_xla and not (choice.recipe and choice.weight_side)
+                    if index in swapped and may_swap:
                         (equation, transpose), operands = swapped[index], operands[::-1]
-                        choice = choice.swapped()
+                        choice = dataclasses.replace(choice, weight_side=1 - choice.weight_side)
                         absorbed.add(transpose)
                     results = [replace_product(equation, operands, choice, self.settings.options)]
             known.update(zip(equation.outvars, results, strict=True))
@@ -111,7 +114,9 @@ class Rewriter:
         if choice is None:
             keywords = primitive.get_bind_params(equation.params)
         else:
-            keywords = self._keywords(equation, Site(site.of(equation).names), choice, plans)
+            keywords = self._keywords(
+                equation, dataclasses.replace(site.of(equation), caller=None), choice, plans
+            )
         results = primitive.bind(*(operand.array for operand in operands), **keywords)
         if primitive.name in ("transpose", CONVERT):
             return [Known(results, operands[0], keywords.get("permutation"))]

@@ -13,62 +13,45 @@ from jax.extend import core
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._models.flow import VIEWS, Program, Value, downstream, upstream
-from mircuda_jax._models.listing import dense_product
 
 NARROWEST = 128  # of the weights that a recipe pays for
 VOCABULARY = 32000  # a last layer with so many outputs is taken for a language model's head
 
+_SCALINGS = {*VIEWS, "mul", "div", "select_n"}
 _RANKING = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
 # What is applied to the results of layers, and not in preparing a weight from its factors.
 _ACTIVATING = ("tanh", "logistic", "exp", "expm1", "erf", "erfc", "sin", "conv_general_dilated")
 
 
 class Role(enum.Enum):
-    WEIGHT = enum.auto()
-    ACTIVATION = enum.auto()
-    UNKNOWN = enum.auto()
+    ACTIVATION, UNKNOWN, WEIGHT = range(3)  # in order of how likely to be a weight
 
 
 class Roles:
-    """`given` has a role for each input of the program, or else a key for the tree that it is in.
-
-    An input of unknown role is a weight if it is multiplied by what is surely an activation, and
-    then so is the rest of its tree.
-    """
+    """`given` has a role for each input of the program, or else a key for the tree it is in."""
 
     def __init__(self, program: Program, given: Sequence[Hashable]) -> None:
+        self._find_scores(program)
         inputs = dict(zip(program.inputs, given, strict=True))
-        products = program.all(DENSE, RAGGED)
-        self._varying = downstream(x for x in inputs if inputs[x] is not Role.WEIGHT)
-        self._not_last = upstream(x for p in program.values if p.multiplies for x in p.inputs)
-
-        gathers = [x for x in program.all("gather") if x.inputs[1] in self._varying]
-        layers = [x for x in program.equations if x in self._varying]
+        varying = downstream(x for x in inputs if inputs[x] is not Role.WEIGHT)
+        layers = [x for x in program.equations if x in varying]
         derived = downstream(layers)
-        lookups = [x for x in gathers if x.inputs[0] not in derived]
+        gathers = program.all("gather")
+        lookups = [x for x in gathers if x.inputs[1] in varying and x.inputs[0] not in derived]
         tables = [x.inputs[0] for x in lookups if x.inputs[1] not in derived]
         self._vocabularies = {size for x in tables for size in x.aval.shape[:1]}
-        labelled = [x for x in gathers if math.prod(x.equation.params["slice_sizes"]) == 1]
-        summed = upstream(program.all("reduce_sum"), lambda x: x.operation in {*VIEWS, "select_n"})
-        softmaxes = [x for x in program.all("exp") if x in summed]
-        self._ranked = upstream(program.all(*_RANKING), _keeps_scores)
-        self._scores = upstream(softmaxes, _keeps_scores)
-        self._labelled = upstream(labelled, _keeps_scores)
-        scalings = {*VIEWS, "mul", "div", "select_n"}
-        scaled = downstream(softmaxes, lambda x: x.operation in scalings)
-        self._attention = {x for x in scaled if x.multiplies} | self._scores.keys()
 
         data = [x for x in inputs if inputs[x] is Role.ACTIVATION]
         sure = downstream([*data, *lookups, *filter(_activates, derived)])
         # The product of an adapter's narrow factors may well be a weight.
-        wide = [x for x in layers if x.operation != DENSE or is_wide(_depth(x))]
+        wide = [x for x in layers if x.operation != DENSE or is_wide(x.product.k)]
         self._activations = sure | downstream(wide)
 
+        # What a sure activation is multiplied by is a weight, and so is the rest of its tree.
         weights = upstream(
             x
-            for p in products
-            # A weight's gradient is a product of the data, too.
-            if p not in self._attention and "transpose(" not in p.site.names
+            for p in program.all(DENSE, RAGGED)
+            if p not in self._attention and "transpose(" not in p.site.names  # nor a gradient
             for x, other in (p.inputs[:2], p.inputs[1::-1])
             if other in sure and x not in self._activations
         )
@@ -78,6 +61,19 @@ class Roles:
         holds_data = lookups or any(x.aval.ndim for x in rest)  # or else a tree holds both kinds
         self._varying = downstream(rest if holds_data else unknown) | sure
         self._unmixed = upstream(program.outputs, lambda x: not self._is_residual_sum(x))
+
+    def _find_scores(self, program: Program) -> None:
+        """Finds the products whose results are ranked, go into a softmax, or are looked up in."""
+        summed = upstream(program.all("reduce_sum"), lambda x: x.operation in {*VIEWS, "select_n"})
+        softmaxes = [x for x in program.all("exp") if x in summed]
+        probabilities = downstream(softmaxes, lambda x: x.operation in _SCALINGS)
+        labels = [x for x in program.all("gather") if set(x.parameters["slice_sizes"]) == {1}]
+        self._ranked, self._scores, self._labelled = (
+            upstream(ends, lambda x: not x.multiplies and x.operation != "reduce_sum")
+            for ends in (program.all(*_RANKING), softmaxes, labels)
+        )
+        self._attention = {x for x in probabilities if x.multiplies} | self._scores.keys()
+        self._not_last = upstream(x for p in program.values if p.multiplies for x in p.inputs)
 
     def _is_residual_sum(self, value: Value) -> bool:
         return value.operation == "add" and all(x in self._activations for x in value.inputs)
@@ -89,23 +85,20 @@ class Roles:
 
     def weight_side(self, product: Value) -> int:
         """Which operand of a dense product is the weight, or is more likely to be."""
-        left, right = (_LIKELIHOOD[self.of(x)] for x in product.inputs)
+        left, right = (self.of(x).value for x in product.inputs)
         if left != right:
             return int(right > left)
-        sizes = dense_product(product.equation, product.site)
-        numbers = product.equation.params["dimension_numbers"]
-        left, right = (x.aval.ndim - len(numbers[0][0]) - len(sizes.batch) for x in product.inputs)
+        p, (left, right) = product.product, (len(axes.free) for axes in product.axes)
         if not (left and right):  # a lone vector is a token
             return int(right > 0)
-        if self.of(product.inputs[0]) is Role.UNKNOWN:
-            # The next layer sums over this one's features, and not over its tokens.
-            for later in downstream([product], lambda x: not x.multiplies):
-                is_layer = later.operation == DENSE and Role.WEIGHT in map(self.of, later.inputs)
-                if is_layer and (sizes.m == _depth(later)) != (sizes.n == _depth(later)):
-                    return int(sizes.n == _depth(later))
-        # Programs keep their tokens in front.
-        orders = [x.equation.params["permutation"] for x in product.readers if _is_transpose(x)]
-        return int(not orders or orders[0][len(sizes.batch)] < len(sizes.batch) + left)
+        for x in downstream([product], lambda x: not x.multiplies):
+            is_layer = x.operation == DENSE and Role.WEIGHT in map(self.of, x.inputs)
+            if is_layer and [p.m, p.n].count(x.product.k) == 1:  # it sums over features
+                return int(p.n == x.product.k)
+            if x.operation == "transpose" and x.inputs[0].aval.shape == product.aval.shape:
+                # Programs keep their tokens in front.
+                return int(x.parameters["permutation"][len(p.batch)] < len(p.batch) + left)
+        return 1
 
     def why_no_layer(self, product: Value, n: int, is_whole: bool) -> str | None:
         """Why a dense product, whose weight would have `n` outputs, is no ordinary layer.
@@ -115,9 +108,8 @@ class Roles:
         roles = [self.of(x) for x in product.inputs]
         if roles == [Role.WEIGHT] * 2:
             return "both operands are weights"
-        if roles == [Role.ACTIVATION] * 2 or (
-            Role.WEIGHT not in roles and product in self._attention
-        ):
+        is_like_attention = Role.WEIGHT not in roles and product in self._attention
+        if roles == [Role.ACTIVATION] * 2 or is_like_attention:
             return "neither operand is a weight, as in attention"
         if product in self._ranked:
             return "its result is ranked, as a router's or a vocabulary head's is"
@@ -132,23 +124,8 @@ class Roles:
         return None
 
 
-_LIKELIHOOD = {Role.ACTIVATION: 0, Role.UNKNOWN: 1, Role.WEIGHT: 2}
-
-
 def is_wide(size: object) -> bool:
     return isinstance(size, int) and size >= NARROWEST
-
-
-def _depth(product: Value) -> int:
-    return dense_product(product.equation, product.site).k
-
-
-def _is_transpose(value: Value) -> bool:
-    return value.operation == "transpose"
-
-
-def _keeps_scores(value: Value) -> bool:
-    return not value.multiplies and value.operation != "reduce_sum"
 
 
 def _activates(value: Value) -> bool:
@@ -159,8 +136,7 @@ def _activates(value: Value) -> bool:
 
 def _whole_size(n: int, weight: Value, tokens: Value) -> int:
     """A weight's `n` outputs before any `shard_map` split them."""
-    chain = weight.origin()
-    for inner, outer in itertools.pairwise(chain):
+    for inner, outer in itertools.pairwise(weight.origin()):
         if inner.operation == "call" and outer.aval and inner.aval.shape != outer.aval.shape:
             sizes = zip(inner.aval.shape, outer.aval.shape, strict=True)
             return min((whole for part, whole in sizes if part == n), default=n)

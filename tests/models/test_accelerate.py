@@ -337,7 +337,7 @@ def test_an_input_that_three_products_share_is_quantized_once():
     def attention(x, w):
         return sum(jnp.einsum("btd,dhk->bthk", x, w[name]) for name in "qkv").astype(F32).var()
 
-    step = jax.jit(jax.grad(mx.accelerate(attention, recipe="fp8"), (0, 1)))
+    step = jax.jit(jax.grad(mx.accelerate(attention, recipe="fp8", weights=1), (0, 1)))
     compiled = step.lower(*PROJECTIONS).compile().as_text()
     # The input, three weights, and the one cotangent.
     assert compiled.count('custom_call_target="mircuda_quantize"') == 5

@@ -98,6 +98,7 @@ CASES = {
     "widened operands": (widened, (X, W), [None]),
     "widened result": (lambda x, w: (x @ w).astype(F32), (X, W), [None]),
     "stack": (through_stack, (TOKEN, spec(3, D, D)), [None]),
+    "small stack": (through_stack, (spec(64, 512), spec(3, 512, 512)), [None]),
     "layer of a stack": (lambda x, stack: x @ stack[1], (TOKEN, spec(3, D, D)), [None]),
     "long attention": (jax.nn.dot_product_attention, (HEADS,) * 3, [None, None]),
 }

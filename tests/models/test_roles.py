@@ -172,7 +172,7 @@ def test_the_number_of_tokens_changes_nothing(tokens, outputs):
     ways = [
         listed(mapped(lambda layer, x: layer(x)), layer, x),
         listed(lambda layer, x: layer(x), layer, x, around=mapped),
-        listed(mapped(jnp.matmul), w, x),
+        listed(mapped(lambda w, x: jnp.tanh(w @ x + 1)), w, x),
         listed(lambda w, x: jnp.einsum("nk,tk->nt", w, x), w, x, weights=0),
     ]
     assert [p.recipe for (p,) in ways] == ["fp8" if outputs == 4096 else None] * 4
@@ -251,7 +251,7 @@ def test_data_may_be_numpys_or_closed_over_or_the_weight_itself():
         ("w", TypeError, "an argument's position"),
         ((), ValueError, "matches nothing"),
         (4, ValueError, "the call has 4 positional arguments"),
-        (3, ValueError, "holds no array"),
+        (3, ValueError, "none that holds an array"),
         ((0, 2), ValueError, "weights=2 names an argument that is not an operand of any product"),
     ],
 )
