@@ -14,7 +14,7 @@ from mircuda_jax._planning.planner import choose_plan
 from mircuda_jax._planning.plans import Fusion, Plan, PortablePlan, Problem, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
 
-_LEAST_WIDTH = 8  # of N and of K; XLA runs a thinner product as a fused loop
+_THIN = 16  # with N or K up to this, most of a tile is padding, and XLA is level or faster
 
 
 class FasterInXla(NoKernel):
@@ -70,8 +70,8 @@ def choose_for_whole(inputs: Inputs, spec: Spec, obstacle: str | None) -> Choice
     choice, options = choose(inputs, spec), spec.options
     is_plain = spec.recipe is None and inputs.groups is None
     is_free = not (options.plan or options.batch_invariant)
-    if is_plain and is_free and min(choice.problem.n, choice.problem.k) < _LEAST_WIDTH:
-        raise FasterInXla(f"it is thin (N or K is under {_LEAST_WIDTH}), which XLA does better")
+    if is_plain and is_free and min(choice.problem.n, choice.problem.k) <= _THIN:
+        raise FasterInXla(f"it is thin (N or K is at most {_THIN}), which XLA does better")
     return choice
 
 

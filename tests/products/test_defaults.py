@@ -104,7 +104,7 @@ def test_jax_remat3_policies_see_our_products():
     assert output_of(process).splitlines() == ["3 4"] * 4
 
 
-@pytest.mark.parametrize(("n", "k"), [(1, 4096), (4096, 3)])
+@pytest.mark.parametrize(("n", "k"), [(1, 4096), (4096, 16)])
 def test_thin_products_stay_with_xla_by_choice(n, k):
     """Every test runs under `fallback="error"`, which a choice does not raise."""
     x, w = spec(4096, k), spec(k, n)
