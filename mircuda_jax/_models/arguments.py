@@ -1,5 +1,6 @@
 """What the arguments of an accelerated function say about which of their arrays are weights."""
 
+import inspect
 import numbers
 import sys
 from collections.abc import Hashable, Iterator, Sequence
@@ -47,7 +48,7 @@ class Arguments:
 
     def roles(self, arrays: Sequence[Any]) -> list[Hashable]:
         """For each array that the trace of the call used: what `Roles` is given."""
-        trees = self.call.function, *self.call.args, *self.call.kwargs.values()
+        trees = inspect.unwrap(self.call.function), *self.call.args, *self.call.kwargs.values()
         if not self._named:
             known = {
                 id(x): Role.WEIGHT if is_parameter else number

@@ -43,9 +43,7 @@ class Roles:
 
         data = [x for x in inputs if inputs[x] is Role.ACTIVATION]
         sure = downstream([*data, *lookups, *filter(_activates, derived)])
-        # The product of an adapter's narrow factors may well be a weight.
-        wide = [x for x in layers if x.operation != DENSE or is_wide(x.product.k)]
-        self._activations = sure | downstream(wide)
+        self._activations = sure | downstream(x for x in layers if not _may_be_adapter(x))
 
         # What a sure activation is multiplied by is a weight, and so is the rest of its tree.
         weights = upstream(
@@ -126,6 +124,16 @@ class Roles:
 
 def is_wide(size: object) -> bool:
     return isinstance(size, int) and size >= NARROWEST
+
+
+def _may_be_adapter(product: Value) -> bool:
+    """Whether this may be LoRA's `a @ b`: it is narrow, or updates a matrix with no other use."""
+    if product.operation != DENSE or not is_wide(product.product.k):
+        return product.operation == DENSE
+    scaled = downstream([product], lambda x: x.operation in _SCALINGS)
+    sums = [x for x in scaled if x.operation == "add" and x.aval.ndim == 2]
+    terms = [y.origin()[-1] for x in sums for y in x.inputs if y.aval.ndim == 2]
+    return any(x.operation in ("input", "scan") and len(x.readers) == 1 for x in terms)
 
 
 def _activates(value: Value) -> bool:

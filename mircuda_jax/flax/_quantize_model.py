@@ -16,7 +16,7 @@ from mircuda_jax._models.roles import VOCABULARY, is_wide
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
-from mircuda_jax.flax._hooks import KeepQuantized, QuantizedDot, merged_sharding
+from mircuda_jax.flax._hooks import KeepQuantized, QuantizedDot, is_foreign, merged_sharding
 
 Model = TypeVar("Model")
 Path = tuple[Any, ...]
@@ -96,6 +96,8 @@ def _default_rule(model: nnx.Module) -> Callable[[Path, Any], bool]:
         k, n = map(math.prod, _features(layer))
         if not (is_wide(k) and is_wide(n)) or "router" in path or "lm_head" in path:
             return False
+        if is_foreign(getattr(layer.dot_general, "func", layer.dot_general)):
+            return False  # replacing the user's own product would change what the layer computes
         if takers[n] - {path} or (n >= VOCABULARY and takers[n // 2]):  # the half of a gated pair
             return True
         return n < VOCABULARY and n not in vocabularies and n not in counts[path[:-1]]

@@ -140,6 +140,7 @@ def test_the_default_keeps_wide_inner_layers_and_skips_routers_and_heads():
             down=linear(53248, 256),
             qkv=linear(256, 768),
             mixture=nnx.Dict(gate=linear(256, 384), experts=experts),
+            hooked=linear(256, 256, dot_general=zero_product),
             router=linear(256, 256),
             logits=linear(256, 1024),
         )

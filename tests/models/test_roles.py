@@ -99,6 +99,12 @@ CASES = {
         X,
         "-W-W",
     ),
+    "merged adapters of a high rank": (
+        functools.partial(adapted, lambda x, w, a, b: x @ (w + 2 * a @ b)),
+        [(W, spec(D, 128), spec(128, D))] * 2,
+        X,
+        "-W-W",
+    ),
     "scan and remat": (
         lambda w, x: lax.scan(jax.checkpoint(lambda x, w: (x + mlp(w, x), None)), x, w)[0],
         [spec(3, D, D)] * 2,
@@ -169,13 +175,17 @@ def test_the_number_of_tokens_changes_nothing(tokens, outputs):
     def mapped(f):
         return jax.vmap(f, (None, 0))
 
+    def closed_over(layer, x):
+        return mx.accelerate(lambda x: jax.vmap(layer)(x), recipe="fp8")(x)
+
     ways = [
+        mx.explain(closed_over, layer, x),
         listed(mapped(lambda layer, x: layer(x)), layer, x),
         listed(lambda layer, x: layer(x), layer, x, around=mapped),
         listed(mapped(lambda w, x: jnp.tanh(w @ x + 1)), w, x),
         listed(lambda w, x: jnp.einsum("nk,tk->nt", w, x), w, x, weights=0),
     ]
-    assert [p.recipe for (p,) in ways] == ["fp8" if outputs == 4096 else None] * 4
+    assert [p.recipe for (p,) in ways] == ["fp8" if outputs == 4096 else None] * 5
 
 
 @pytest.mark.parametrize("tokens", [64, 32768])
@@ -217,6 +227,12 @@ def test_linen_says_which_are_its_parameters():
     variables = jax.eval_shape(layer.init, jax.random.key(0), X)
     assert treatment(layer.apply, variables, X) == "W"
     assert treatment(lambda p, x: layer.apply({"params": p}, x), variables["params"], X) == "W"
+
+
+def test_equinox_says_so_through_vmap():
+    equinox = pytest.importorskip("equinox")
+    layer = equinox.nn.Linear(D, D, key=jax.random.key(0, impl="unsafe_rbg"))
+    assert treatment(jax.vmap(layer), spec(64, D, dtype=F32)) == "W"
 
 
 def test_a_weight_that_comes_first_gets_a_weights_scales(rng):
