@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+from pathlib import Path
 
 # Several test processes may share one GPU, and the sharding tests want eight CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -20,10 +21,13 @@ from support.thinning import by_test, covering, evenly_spread
 
 import mircuda_jax as mx
 
+NO_GPU = "needs a Hopper GPU"
+
 
 def pytest_addoption(parser):
-    parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
+    parser.addoption("--problems", type=int, default=16, help="how many random problems to try")
     parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
+    parser.addoption("--list-skipped", help="a file for what was skipped but needs no GPU")
     parser.addoption("--whole-sweeps", action="store_true", help="as on a GPU, thin no sweep")
     parser.addoption(
         "--interpret",
@@ -42,7 +46,14 @@ def pytest_collection_modifyitems(config, items):
     interprets_gpu_tests = config.getoption("interpret") and config.getoption("markexpr") == "gpu"
     for item in items:
         if item.get_closest_marker("gpu") and not (ON_HOPPER or interprets_gpu_tests):
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("list_skipped"):
+        skipped = terminalreporter.stats.get("skipped", [])
+        names = {report.nodeid for report in skipped if NO_GPU not in str(report.longrepr)}
+        Path(path).write_text("".join(f"{name}\n" for name in sorted(names)))
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +65,9 @@ def no_fallback():
 
 @pytest.fixture(autouse=True)
 def interpreted_if_asked(request):
-    with interpreting() if request.config.getoption("interpret") else contextlib.nullcontext():
+    is_marked = request.node.get_closest_marker("interpreted") and not ON_HOPPER
+    is_asked = is_marked or request.config.getoption("interpret")
+    with interpreting() if is_asked else contextlib.nullcontext():
         yield
 
 

@@ -80,6 +80,7 @@ def steps_of(activation):
     return re.search(r" steps=(\S+)", kernel)[1]
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("name", LIBRARY)
 def test_every_elementwise_function_of_jax_nn(name):
     assert steps_of(LIBRARY[name])

@@ -29,6 +29,7 @@ from mircuda_jax import _options
 fp8_dot = functools.partial(mx.dot, recipe="fp8")
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_one_token_never_spoils_another_in_an_einsum_of_three(rng, order):
     x, w, v = normal(rng, 16, 128), normal(rng, 128, 128), normal(rng, 128, 128)

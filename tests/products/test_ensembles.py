@@ -44,6 +44,7 @@ def in_a_loop(layer, axes):
     return members
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("layer", "axes", "rows", "recipe"),
     [

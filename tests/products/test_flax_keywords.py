@@ -35,6 +35,7 @@ def test_nnx_hands_on_its_result_type_and_sharding(rng):
     assert_close_in_f32(y, f64(x) @ f64(w))
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("layer", [linen.Dense, linen.DenseGeneral])
 def test_linen_hands_on_its_precision(layer):
     x, variables = np.full((128, 128), 1 + 2**-12, F32), {"params": {"kernel": np.eye(128)}}

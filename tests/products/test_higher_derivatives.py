@@ -70,11 +70,13 @@ def assert_like_no_recipe(rng, program, product, recipe, tolerance=0.12):
         assert 0 < error < tolerance
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_one_pullback_called_twice(rng, product):
     assert_like_no_recipe(rng, one_pullback_twice, PRODUCTS[product], "fp8")
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("program", "product", "recipe"),
     [

@@ -25,6 +25,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 def test_any_shape(rng, m, n, k, dtype):
@@ -34,6 +35,7 @@ def test_any_shape(rng, m, n, k, dtype):
     assert_rows_close(y, f64(x) @ f64(w))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize("subscripts", ["mk,nk->mn", "km,kn->mn", "km,nk->mn", "mk,kn->nm"])
 @pytest.mark.parametrize(("m", "n", "k"), [(16, 520, 264), (392, 328, 200), (131, 67, 1001)])
@@ -130,6 +132,7 @@ def test_mixed_types(rng, left, right, preferred):
     assert_rows_close(y, f64(x) @ f64(w))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("left", "right"), list(itertools.product([E4M3, E5M2], repeat=2)))
 @pytest.mark.parametrize("m", [5, 200])
 def test_raw_fp8(rng, m, left, right):
@@ -145,6 +148,7 @@ def test_raw_fp8_gives_fp8_by_default(rng):
     assert_rows_close(y, f64(x) @ f64(w), 0.06)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("preferred", [None, np.int16, np.int32, F32])
 @pytest.mark.parametrize("m", [5, 200])
 def test_raw_int8_is_exact_and_wraps(rng, m, preferred):
@@ -155,6 +159,7 @@ def test_raw_int8_is_exact_and_wraps(rng, m, preferred):
     np.testing.assert_array_equal(y, expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float64, np.complex64, np.int32, np.uint8, bool])
 @some_recipes
 def test_other_types_go_to_xla(rng, dtype, recipe):
@@ -170,6 +175,7 @@ def test_scalars_stay_weak():
     assert jax.typeof(mx.dot(2.0, 3.0)) == jax.typeof(jnp.dot(2.0, 3.0))
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("precision", ["highest", "float32", lax.DotAlgorithmPreset.F32_F32_F32])
 def test_highest_precision_is_true_f32(rng, precision):
     x, identity = jnp.full((128, 128), 1 + 2**-12), jnp.eye(128)
@@ -178,6 +184,7 @@ def test_highest_precision_is_true_f32(rng, precision):
     assert_rows_close(mx.dot(x, w, precision=precision), f64(x) @ f64(w), 2e-6)
 
 
+@pytest.mark.interpreted
 def test_default_matmul_precision_is_honoured():
     x, identity = jnp.full((128, 128), 1 + 2**-12), jnp.eye(128)
     mx.dot(x, identity)
@@ -191,6 +198,7 @@ def test_lower_precisions_round_without_bias(rng, precision):
     assert_rows_close(mx.dot(x, w, precision=precision), f64(x) @ f64(w), 1e-4)
 
 
+@pytest.mark.interpreted
 def test_bf16_algorithm(rng):
     x, w = normal(rng, 64, 96, dtype=F32), normal(rng, 96, 48, dtype=F32)
     y = mx.dot(x, w, precision=lax.DotAlgorithmPreset.BF16_BF16_F32)

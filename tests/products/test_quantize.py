@@ -35,6 +35,7 @@ def assert_quantized_as_numpy(q, x, block, storage=E4M3, power_of_two=False):
     assert_same_bits(q.values, values)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block", KERNEL_BLOCKS)
 @pytest.mark.parametrize("shape", [(1, 128), (3, 96), (129, 131), (2, 200, 392)])
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
@@ -54,10 +55,15 @@ def test_any_block(rng, block):
     assert_quantized_as_numpy(mx.quantize(x, block), x, block)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("storage", [E4M3, E5M2, INT8])
 @pytest.mark.parametrize("power_of_two", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, F32])
-@pytest.mark.parametrize("device", [None, Device(80, 108)], ids=["kernel", "xla"])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param(None, marks=pytest.mark.interpreted), Device(80, 108)],
+    ids=["kernel", "xla"],
+)
 def test_every_magnitude_and_tie(rng, storage, power_of_two, dtype, device):
     """Rows from subnormal to the largest float. bf16's short mantissas make ties common."""
     exponents = np.repeat(np.arange(-135, 128), 4)[:, None] - rng.integers(0, 12, (263 * 4, 256))
@@ -73,6 +79,7 @@ def test_every_magnitude_and_tie(rng, storage, power_of_two, dtype, device):
     assert_quantized_as_numpy(q, x, (1, 128), storage, power_of_two)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block", KERNEL_BLOCKS)
 @pytest.mark.parametrize("shape", [(256, 384), (2, 131, 200), (1, 7)])
 @pytest.mark.parametrize("dtype", [BF16, F32])
@@ -83,6 +90,7 @@ def test_both_orientations_from_one_kernel(rng, block, shape, dtype):
         assert_quantized_as_numpy(copy.scales_laid(True), source, block)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("shape", [(256, 576), (3, 131, 70)])
 def test_quantize_weight(rng, recipe, shape):
@@ -116,6 +124,7 @@ def test_tiny_blocks_have_no_floor():
     np.testing.assert_array_equal(back[2:], 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("storage", [E4M3, INT8])
 @pytest.mark.parametrize("power_of_two", [False, True])

@@ -26,12 +26,14 @@ from support import (
 import mircuda_jax as mx
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("m", [1, 3, 7, 16, 30, 100, 129, 1088])
 def test_checkpoint_weight_in_place(rng, m):
     x, q = uneven(rng, m, 392), stored(rng, (576, 392), (128, 128))
     assert_rows_close(mx.dot(x, q.T), rounded(x, (1, 128)) @ dequantized(q).T)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("m", [4, 200])
 def test_weights_bring_their_recipe(rng, recipe, m):
@@ -52,6 +54,7 @@ def test_conflicting_recipe(rng):
         mx.dot(normal(rng, 4, 256), mx.quantize_weight(normal(rng, 256, 256)), recipe=powers)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("left", "right", "storages"),
     [
@@ -120,6 +123,7 @@ def test_promotes_as_its_dtype(rng):
     assert_rows_close(mx.dot(2.0, q), 2 * dequantized(q))
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("m", [4, 200])
 def test_stacks_are_scanned_mapped_and_indexed(rng, m):
     x, q = uneven(rng, m, 256), mx.quantize_weight(uneven(rng, 3, 256, 264))
@@ -136,6 +140,7 @@ def test_vmap_over_quantized_rows(rng):
     assert_rows_close(jax.vmap(mx.dot, (0, None))(a, b), dequantized(a) @ dequantized(b))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_gradients_flow_past_frozen_weights(rng, recipe, transposed):

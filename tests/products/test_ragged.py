@@ -77,6 +77,7 @@ def test_every_routing_forward_and_backward(rng, dtype, recipe):
     assert function._cache_size() <= 2  # one for NumPy's arrays and one for JAX's
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("recipe", [None, "fp8", "fp8_tensorwise"])
 def test_a_group_is_blind_to_the_others(rng, recipe):
     x, w, g = normal(rng, 200, 128), normal(rng, 3, 128, 128), normal(rng, 200, 128)
@@ -90,6 +91,7 @@ def test_a_group_is_blind_to_the_others(rng, recipe):
     assert not np.isfinite(f64(y[:70])).any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("m", "k", "n", "sizes"),
     [
@@ -115,6 +117,7 @@ def test_empty_operands(m, k, n, count, recipe):
     assert not any(f64(result).any() for result in (y, dx, dw))
 
 
+@pytest.mark.interpreted
 @some_recipes
 def test_transposed_operands(rng, recipe):
     x, w, g = uneven(rng, 160, 144), uneven(rng, 3, 144, 272), uneven(rng, 160, 272)
@@ -208,6 +211,7 @@ def test_types_as_in_jax(rng, lhs, rhs, keywords):
     np.testing.assert_array_equal(np.asarray(y).astype(complex), expected)
 
 
+@pytest.mark.interpreted
 def test_highest_precision_is_true_f32():
     x, w = jnp.full((128, 128), 1 + 2**-12, F32), jnp.eye(128, dtype=F32)[None]
     with jax.default_matmul_precision("highest"):
@@ -244,6 +248,7 @@ def test_a_recipe_that_conflicts_is_refused(rng):
         mx.ragged_dot(normal(rng, 8, 256), w, [4, 4], recipe="int8")
 
 
+@pytest.mark.interpreted
 def test_the_example_layer_trains(monkeypatch):
     monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "examples")
     moe = importlib.import_module("mixture_of_experts")

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from support import (
     BF16,
     E5M2,
@@ -23,7 +24,10 @@ RECIPE_CHOICES = [None, None, None, "fp8", "fp8", *RECIPES, mx.Recipe(gradient_s
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("problems")))
+    """With no GPU, four problems run through XLA and then four through the interpreter."""
+    seeds = range(metafunc.config.getoption("problems"))
+    marks = [(), pytest.mark.interpreted]
+    metafunc.parametrize("seed", [pytest.param(seed, marks=marks[seed // 4 % 2]) for seed in seeds])
 
 
 class Draw:

@@ -19,6 +19,7 @@ from support import (
     recipe_product,
     rounded,
     spec,
+    training_step,
     uneven,
     with_gradients,
 )
@@ -28,6 +29,7 @@ import mircuda_jax as mx
 fp8_dot = functools.partial(mx.dot, recipe="fp8")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1, 576, 1024), (3, 136, 128), (24, 16, 96), (129, 257, 259), (520, 392, 640)]
@@ -39,6 +41,7 @@ def test_forward(rng, recipe, m, n, k):
     assert_rows_close(y, recipe_product(x, w, recipe))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [F16, F32])
 @pytest.mark.parametrize("m", [9, 200])
 def test_other_float_types(rng, m, dtype):
@@ -47,6 +50,7 @@ def test_other_float_types(rng, m, dtype):
     assert_rows_close(fp8_dot(x, w), recipe_product(x, w, "fp8"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -64,8 +68,7 @@ def test_other_float_types(rng, m, dtype):
 @pytest.mark.parametrize(("m", "n", "k"), [(4, 576, 128), (131, 16, 96), (520, 264, 392)])
 def test_all_three_products_are_quantized(rng, recipe, m, n, k):
     x, w, g = (uneven(rng, *shape, dtype=F32) for shape in ((m, k), (k, n), (m, n)))
-    y, pull_back = jax.vjp(functools.partial(mx.dot, recipe=recipe), x, w)
-    dx, dw = pull_back(g)
+    y, dx, dw = jax.jit(training_step(recipe))(x, w, g)
 
     def as_activation(x, storage=recipe.storage):
         return rounded(x, recipe.activation_block, storage, recipe.power_of_two_scales)
@@ -97,9 +100,9 @@ def test_the_last_operand_is_the_weight(rng, subscripts):
     def along(x, axes, contracted):
         return rounded(x, [128 if axis in contracted else 1 for axis in axes])
 
-    y, pull_back = jax.vjp(jax.jit(functools.partial(mx.einsum, subscripts, recipe="fp8")), x, w)
+    product = functools.partial(mx.einsum, subscripts, recipe="fp8")
+    y, dx, dw = jax.jit(with_gradients(product))(x, w, g)
     left, right, out = names
-    dx, dw = pull_back(g)
     weight = along(w, right, "kn")
     assert_rows_close(y, np.einsum(subscripts, along(x, left, "k"), weight))
     assert_rows_close(dx, np.einsum(f"{out},{right}->{left}", along(g, out, "n"), weight))
@@ -128,6 +131,7 @@ def test_ones():
     np.testing.assert_array_equal(f64(fp8_dot(x * 2**-40, w)), 2**-33)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_rowwise", "int8"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 @pytest.mark.parametrize("m", [32, 200])

@@ -124,12 +124,14 @@ def test_grad(rng, product, wrap):
     product.check(with_both_gradients, *product.operands(rng, 48, 136, 72), wrap=wrap)
 
 
+@pytest.mark.interpreted
 @each_product_and_recipe
 def test_jvp(rng, product):
     pair, tangents = (product.operands(rng, 48, 136, 72) for _ in range(2))
     product.check(lambda dot: functools.partial(jax.jvp, dot), pair, tangents)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sweep
 @each_product
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
@@ -137,6 +139,7 @@ def test_jacobians(rng, product, jacobian):
     product.check(lambda dot: jacobian(dot, (0, 1)), *product.operands(rng, 4, 8, 8))
 
 
+@pytest.mark.interpreted
 @pytest.mark.sweep
 @pytest.mark.parametrize("recipe", [None, *RECIPES])
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
@@ -146,6 +149,7 @@ def test_hessians_of_small_tokens(rng, recipe, outer, inner):
     Dense(recipe).check(lambda dot: outer(inner(squares(dot), (0, 1)), (0, 1)), x, w)
 
 
+@pytest.mark.interpreted
 @each_product
 def test_second_derivatives_along_a_direction(rng, product):
     """Forward over reverse, and reverse over reverse."""
@@ -161,12 +165,14 @@ def test_second_derivatives_along_a_direction(rng, product):
     product.check(program, *(product.operands(rng, 24, 16, 8) for _ in range(2)))
 
 
+@pytest.mark.interpreted
 @some_recipes
 def test_a_ragged_hessian(rng, recipe):
     product = Ragged(recipe)
     product.check(lambda dot: jax.hessian(squares(dot), 1), *product.operands(rng, 24, 4, 2))
 
 
+@pytest.mark.interpreted
 @some_recipes
 def test_gradient_penalty_through_scan(rng, recipe):
     x, ws = normal(rng, 16, 64, dtype=F32), normal(rng, 2, 64, 64, dtype=F32) / 8
@@ -188,6 +194,7 @@ def test_linear_transpose(pair, recipe):
     Dense(recipe).check(program, *pair)
 
 
+@pytest.mark.interpreted
 @each_product_and_recipe
 def test_vmap_and_grad_in_either_order(rng, product):
     def program(dot):
@@ -201,6 +208,7 @@ def test_vmap_and_grad_in_either_order(rng, product):
     product.check(program, *map(np.stack, zip(*pairs, strict=True)))
 
 
+@pytest.mark.interpreted
 @pytest.mark.sweep
 @each_product
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
@@ -214,6 +222,7 @@ def test_scan(rng, product, wrap):
     product.check(program, xs[0], np.stack(ws), slack=1.5)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sweep
 @each_product
 @pytest.mark.parametrize(
@@ -237,6 +246,7 @@ def test_a_dense_product_has_no_batch_for_remat(pair, recipe):
     assert count_products(with_both_gradients(layer), *pair) == 3
 
 
+@pytest.mark.interpreted
 @each_product
 def test_results_can_be_updated_in_place(rng, product):
     def results(x, w):
@@ -250,6 +260,7 @@ def test_results_can_be_updated_in_place(rng, product):
         assert_rows_close(actual, whole, 1e-2)
 
 
+@pytest.mark.interpreted
 @pytest.mark.sweep
 @each_product
 @pytest.mark.parametrize("split", ["rows", "depth"])

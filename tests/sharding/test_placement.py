@@ -25,6 +25,7 @@ def assert_unchanged(placed, q):
     jax.tree.map(assert_same_bits, placed, q)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("entries", "values", "scales"),
@@ -51,6 +52,7 @@ def test_three_axes_in_any_order(rng):
     assert (shard_shape(placed.values), shard_shape(placed.scales)) == ((128, 2, 256), (1, 2, 2))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_rowwise", "fp8_tensorwise", "int8"])
 def test_placed_weights_keep_their_meaning(rng, kind, recipe):

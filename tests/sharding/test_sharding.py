@@ -125,6 +125,7 @@ def test_a_transposed_weight_is_not_copied(kind):
     assert "b_k_major=true" in text and " transpose(" not in text and " copy(" not in text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("outer", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("position", range(3))
 def test_around_a_partly_manual_shard_map(layer, outer, position):
@@ -234,6 +235,7 @@ def test_on_one_device_unmerged_axes_cost_no_copy():
     assert operations - {"parameter", "tuple", "get-tuple-element", "bitcast"} == {"custom-call"}
 
 
+@pytest.mark.sweep
 @both_kinds
 @some_recipes
 def test_sharded_gradients_for_each_example(rng, kind, recipe):
