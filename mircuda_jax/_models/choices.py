@@ -82,7 +82,7 @@ class Chooser:
         if site.on_host:
             return Choice(roles, _ON_HOST, _ON_HOST if self._settings.recipe else None)
         if self._settings.recipe:
-            if not (reason := self._why_no_recipe(product, roles, side)):
+            if not (reason := self._why_no_recipe(product, side)):
                 return self._quantized(product, choice)
             choice = dataclasses.replace(choice, why_no_recipe=reason)
         # XLA multiplies by every group, and its bits depend on the number of rows.
@@ -109,7 +109,7 @@ class Chooser:
             copy=f"the weight's {made_by} is stored before it is quantized" if is_copied else None,
         )
 
-    def _why_no_recipe(self, product: Value, roles: tuple[Role, ...], side: int) -> str | None:
+    def _why_no_recipe(self, product: Value, side: int) -> str | None:
         if not neighbours.is_fast(product.parameters):
             return "it asks for more precision than tf32, or for an order of summing"
         if (
@@ -120,8 +120,8 @@ class Chooser:
         is_dense, p = product.operation == DENSE, product.product
         if side == 0:
             p = dataclasses.replace(p, m=p.n, n=p.m)
-        if p.batch and not (is_dense and roles.count(Role.WEIGHT) == 1):
-            return "it has a batch axis and no known weight, as attention does"
+        if p.batch and not (is_dense and self.roles.may_have_weight(product)):
+            return "it has a batch axis and no weight, as attention does"
         if self._settings.where:
             return None if self._settings.where(p) else "`where` left it out"
         if self._inherited and self._inherited.why_no_recipe:

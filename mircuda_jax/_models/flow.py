@@ -70,18 +70,19 @@ class Value:
 
 
 Test = Callable[[Value], bool]
+Found = dict[Value, None]  # a set that keeps its order
 
 
-def downstream(starts: Iterable[Value], through: Test = lambda _: True) -> dict[Value, None]:
+def downstream(starts: Iterable[Value], through: Test = lambda _: True) -> Found:
     """The starts and all that is computed from them, nearest first, passing only `through`."""
     return _search(starts, through, "readers")
 
 
-def upstream(starts: Iterable[Value], through: Test = lambda _: True) -> dict[Value, None]:
+def upstream(starts: Iterable[Value], through: Test = lambda _: True) -> Found:
     return _search(starts, through, "inputs")
 
 
-def _search(starts: Iterable[Value], through: Test, edges: str) -> dict[Value, None]:
+def _search(starts: Iterable[Value], through: Test, edges: str) -> Found:
     found = dict.fromkeys(starts)
     queue = list(found)
     for value in queue:

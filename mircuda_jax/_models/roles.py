@@ -12,12 +12,13 @@ import numpy as np
 from jax.extend import core
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
-from mircuda_jax._models.flow import VIEWS, Program, Value, downstream, upstream
+from mircuda_jax._models.flow import VIEWS, Found, Program, Value, downstream, upstream
 
 NARROWEST = 128  # of the weights that a recipe pays for
 VOCABULARY = 32000  # a last layer with so many outputs is taken for a language model's head
 
 _SCALINGS = {*VIEWS, "mul", "div", "select_n"}
+_MASKING = {*VIEWS, "broadcast_in_dim", "mul", "add", "reduce_sum"}
 _RANKING = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
 # What is applied to the results of layers, and not in preparing a weight from its factors.
 _ACTIVATING = ("tanh", "logistic", "exp", "expm1", "erf", "erfc", "sin", "conv_general_dilated")
@@ -39,26 +40,41 @@ class Roles:
         gathers = program.all("gather")
         lookups = [x for x in gathers if x.inputs[1] in varying and x.inputs[0] not in derived]
         tables = [x.inputs[0] for x in lookups if x.inputs[1] not in derived]
+        self._selections = _selections(program)
         self._vocabularies = {size for x in tables for size in x.aval.shape[:1]}
+        self._vocabularies |= {x.product.k for x in self._selections}
 
         data = [x for x in inputs if inputs[x] is Role.ACTIVATION]
-        sure = downstream([*data, *lookups, *filter(_activates, derived)])
+        activated = downstream([*data, *filter(_activates, derived)])
+        sure = activated | downstream([*lookups, *(x for x in self._selections if x in varying)])
         self._activations = sure | downstream(x for x in layers if not _may_be_adapter(x))
 
-        # What a sure activation is multiplied by is a weight, and so is the rest of its tree.
-        weights = upstream(
-            x
-            for p in program.all(DENSE, RAGGED)
-            if p not in self._attention and "transpose(" not in p.site.names  # nor a gradient
-            for x, other in (p.inputs[:2], p.inputs[1::-1])
-            if other in sure and x not in self._activations
-        )
+        doubted, unknown = self._without_weights(program, inputs, activated, sure)
+        holds_data = lookups or any(x.aval.ndim for x in doubted)  # or else a tree holds both kinds
+        self._varying = downstream(doubted if holds_data else unknown) | sure
+        self._unmixed = upstream(program.outputs, lambda x: not self._is_residual_sum(x))
+
+    def _without_weights(
+        self, program: Program, inputs: dict[Value, Hashable], activated: Found, sure: Found
+    ) -> tuple[list[Value], list[Value]]:
+        """The inputs that may be data: if a weight's whole tree is weights, and if it is not.
+
+        What a sure activation is multiplied by is a weight. A mere lookup proves that only from the
+        left, since `x @ codebook[codes]` is a layer too.
+        """
+        products = [p for p in program.all(DENSE, RAGGED) if "transpose(" not in p.site.names]
+        pairs = [
+            p.inputs[:2] for p in products if not (p in self._attention or p in self._selections)
+        ]
+        left = [x for x, y in pairs if y in activated and x not in self._activations]
+        right = [y for x, y in pairs if x in sure and y not in self._activations]
+        # Tokens meet activations too, as in `h @ x.T`, but they also enter a first layer.
+        first = [p for p in products if self._activations.keys() & {p, *p.inputs[:2]} == {p}]
+        weights = upstream([*left, *right]).keys() - upstream(first)
+        tokens = upstream(p.inputs[0] for p in first if not left)  # where no weight comes first
         unknown = [x for x in inputs if inputs[x] is not Role.WEIGHT and x not in weights]
         trees = {inputs[x] for x in inputs if x in weights and not isinstance(inputs[x], Role)}
-        rest = [x for x in unknown if inputs[x] not in trees]
-        holds_data = lookups or any(x.aval.ndim for x in rest)  # or else a tree holds both kinds
-        self._varying = downstream(rest if holds_data else unknown) | sure
-        self._unmixed = upstream(program.outputs, lambda x: not self._is_residual_sum(x))
+        return [x for x in unknown if inputs[x] not in trees or x in tokens], unknown
 
     def _find_scores(self, program: Program) -> None:
         """Finds the products whose results are ranked, go into a softmax, or are looked up in."""
@@ -98,16 +114,23 @@ class Roles:
                 return int(x.parameters["permutation"][len(p.batch)] < len(p.batch) + left)
         return 1
 
+    def may_have_weight(self, product: Value) -> bool:
+        """Whether one operand is a weight, or could be for all that the flow of data says."""
+        roles = [self.of(x) for x in product.inputs]
+        if Role.WEIGHT in roles:
+            return roles.count(Role.WEIGHT) == 1
+        return Role.UNKNOWN in roles and product not in self._attention
+
     def why_no_layer(self, product: Value, n: int, is_whole: bool) -> str | None:
         """Why a dense product, whose weight would have `n` outputs, is no ordinary layer.
 
         The program `is_whole` unless it is a derivative rule, whose results may go anywhere.
         """
-        roles = [self.of(x) for x in product.inputs]
-        if roles == [Role.WEIGHT] * 2:
+        if all(self.of(x) is Role.WEIGHT for x in product.inputs):
             return "both operands are weights"
-        is_like_attention = Role.WEIGHT not in roles and product in self._attention
-        if roles == [Role.ACTIVATION] * 2 or is_like_attention:
+        if product in self._selections:
+            return "an operand is a mask, which picks rows as an embedding or a dispatch does"
+        if not self.may_have_weight(product):
             return "neither operand is a weight, as in attention"
         if product in self._ranked:
             return "its result is ranked, as a router's or a vocabulary head's is"
@@ -124,6 +147,14 @@ class Roles:
 
 def is_wide(size: object) -> bool:
     return isinstance(size, int) and size >= NARROWEST
+
+
+def _selections(program: Program) -> set[Value]:
+    """The products with an operand that is made of truth values alone, as `one_hot`'s is."""
+    numbers = {x for x in program.values if getattr(x.aval, "dtype", None) != np.bool_}
+    made = downstream((x for x in numbers if x.operation not in _MASKING), numbers.__contains__)
+    numbers.intersection_update(made)
+    return {p for p in program.all(DENSE) if not numbers.issuperset(p.inputs)}
 
 
 def _may_be_adapter(product: Value) -> bool:

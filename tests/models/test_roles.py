@@ -61,6 +61,16 @@ def adapted(merge, w, x):
     return merge(gelu(merge(x, *w[0])), *w[1])
 
 
+def one_hot_model(w, ids):
+    x = jax.nn.one_hot(ids, 1024, dtype=w["table"].dtype) @ w["table"]
+    return (x + mlp(w["mlp"], x)) @ w["table"].T
+
+
+def dispatched(w, x):
+    mask = jax.nn.one_hot(jax.nn.softmax(x @ w[2]).argmax(1), 128, dtype=x.dtype)
+    return mask @ mlp(w, mask.T @ x)
+
+
 PROJECTIONS = dict.fromkeys(("q", "k", "v", "out"), W)
 LANGUAGE = {"table": spec(1024, D), "mlp": [W, W], "head": spec(D, 1024)}
 ADAPTERS = [(W, spec(D, 16), spec(16, D))] * 2
@@ -72,6 +82,8 @@ CASES = {
     "router": (routed, [W, W, spec(D, 384)], X, "-WW"),
     "wide inner layer": (mlp, [spec(4096, 53248), spec(53248, 4096)], spec(8, 4096), "WW"),
     "tied head": (language_model, LANGUAGE, IDS, "WW-"),
+    "one-hot embedding": (one_hot_model, LANGUAGE, IDS, "-WW-"),
+    "one-hot dispatch": (dispatched, [W] * 3, X, "--WW-"),
     "small head": (
         functools.partial(language_model, head=lambda w, x: x @ w["head"]),
         LANGUAGE,
@@ -163,6 +175,9 @@ def test_where_picks_a_batched_product_only_if_it_has_a_weight():
 
     arguments = spec(4, D, D), spec(4, 512, D)
     assert treatment(model, *arguments, weights=0, where=lambda _: True) == "W-"
+    assert treatment(model, *arguments, where=lambda _: True) == "I-"
+    heads = [spec(4, 512, D)] * 3
+    assert treatment(lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, *heads, where=bool) == "--"
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 128, 4096, 32768])
@@ -247,6 +262,25 @@ def test_tokens_stay_independent_where_the_roles_are_unknown(rng):
     assert treatment(jnp.matmul, a, b) == "I"
     assert_same_bits(product(a.at[0].multiply(1e6), b)[1:], product(a, b)[1:])
     assert_same_bits(product(a, b.at[:, 0].multiply(1e6))[:, 1:], product(a, b)[:, 1:])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda v, w, x: x @ jnp.vstack([v, w])[w.argsort(1)[0]],
+        lambda v, w, x: (y := mlp([v, w], x)) + (y @ x.T)[:, :1] * 0,
+        lambda v, w, x: x @ v + jnp.einsum("td,tdf->tf", x, jnp.stack([v, w])[x.argmax(1) % 2]),
+    ],
+    ids=["a weight that is looked up", "similarity to the input", "gathered experts"],
+)
+def test_tokens_that_meet_an_activation_are_not_taken_for_a_weight(rng, model):
+    v, w, x = (normal(rng, 128, 128) for _ in range(3))
+    fast = jax.jit(mx.accelerate(model, recipe="fp8"))
+    assert_same_bits(fast(v, w, x.at[0].multiply(1e6))[1:], fast(v, w, x)[1:])
+
+
+def test_tokens_in_one_tree_with_candidates_are_not_taken_for_a_weight():
+    assert treatment(lambda w, batch: gelu(batch[0] @ w) @ batch[1].T, W, [X, X]) == "IW"
 
 
 def test_data_may_be_numpys_or_closed_over_or_the_weight_itself():
