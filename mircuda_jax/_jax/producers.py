@@ -4,6 +4,7 @@ XLA folds a transpose or a slice into its own products, but before a custom call
 The `value`s here are those of the StableHLO function that is being lowered.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax.interpreters import mlir
@@ -31,9 +32,12 @@ def memory_order(value: Any) -> tuple[int, ...]:
 
 
 def is_transpose(value: Any, ranks: tuple[int, int]) -> bool:
-    """Whether a value's last two groups of axes, of so many each, lie swapped in memory."""
-    shape = value.type.shape
-    spread = [axis for axis in memory_order(value) if shape[axis] != 1]
+    return lies_swapped(value.type.shape, memory_order(value), ranks)
+
+
+def lies_swapped(shape: Sequence[int], order: Sequence[int], ranks: tuple[int, int]) -> bool:
+    """Whether the last two groups of axes, of so many each, are swapped in this memory order."""
+    spread = [axis for axis in order if shape[axis] != 1]
     first, second = len(shape) - sum(ranks), len(shape) - ranks[1]
     is_matrix = any(axis >= second for axis in spread)
     return is_matrix and first <= spread[-1] < second

@@ -71,7 +71,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
     for value in Program(jaxpr, Site()).equations:
-        site, products = value.site, our_products(value.equation, value.site)
+        site, products = value.site, our_products(value, value.site)
         if value.operation in (DENSE, RAGGED, "scaled_dot"):
             products = [dataclasses.replace(value.product, reason=_why_not_ours(value))]
         # A product's derivatives inherit its marks, but do not repeat its copy.

@@ -1,18 +1,20 @@
 """For `explain`: the products of one of our own equations, and the kernel that runs each."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
-from mircuda_jax._core.operands import split_axes
+from mircuda_jax._core.operands import Operand, swapped_axes
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.choice import choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import copies_made
 from mircuda_jax._jax.avals import spans_devices, types_of
+from mircuda_jax._jax.producers import lies_swapped
+from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site
 from mircuda_jax._planning.device import cuda_device
@@ -25,17 +27,19 @@ from mircuda_jax._sharding.partitioning import obstacle
 _SIDES = "the left operand", "the right operand", "the second weight"
 
 
-def our_products(equation: core.JaxprEqn, site: Site) -> list[Product]:
-    """The products of an equation, if its primitive is one of ours."""
+def our_products(value: Value, site: Site) -> list[Product]:
+    """The products of a value's equation, if its primitive is one of ours."""
+    equation = value.equation
     if equation.primitive is tangents.tangent_product_p:
         types = types_of(equation.invars)
         traced = jax.make_jaxpr(lambda *xs: tangents.evaluate(*xs, **equation.params))(*types)
-        return [product for inner in traced.eqns for product in our_products(inner, site)]
+        return [p for x in Program(traced.jaxpr, site).equations for p in our_products(x, site)]
     if equation.primitive not in (plain_dot_p, product_p):
         return []
     shapes, spec = as_product(equation)
-    matrices = matrix_types(shapes.without_sources())
-    verdict, scope = _verdict(equation, matrices, spec), site.scope
+    flips, reordered = zip(*map(_layout, shapes.operands, _memory_orders(value)), strict=True)
+    matrices = matrix_types(shapes.without_sources(), flips)
+    verdict, scope = _verdict(equation, matrices, spec, reordered), site.scope
     if mark := re.search(r"/?unfused\[(.*?)\]", scope):  # see `unfused_scope`
         scope, reasons = scope.replace(mark[0], "").lstrip("/"), [verdict.get("reason")]
         verdict["reason"] = "; ".join(filter(None, [*reasons, f"unfused: {mark[1]}"]))
@@ -46,7 +50,9 @@ def our_products(equation: core.JaxprEqn, site: Site) -> list[Product]:
     return [Product(*sizes, scope, site.source, **facts)] * len(matrices.weights)
 
 
-def _verdict(equation: core.JaxprEqn, matrices: Inputs, spec: Spec) -> dict[str, Any]:
+def _verdict(
+    equation: core.JaxprEqn, matrices: Inputs, spec: Spec, reordered: Sequence[bool]
+) -> dict[str, Any]:
     """The kernel and the copies that it needs, or the reason for none."""
     if matrices.is_empty:
         return {"reason": "it is empty"}
@@ -56,7 +62,8 @@ def _verdict(equation: core.JaxprEqn, matrices: Inputs, spec: Spec) -> dict[str,
         choice = choose_for_whole(matrices, spec, why or (obstacle(types) if is_split else None))
     except NoKernel as reason:
         return {"reason": str(reason)}
-    made = dict.fromkeys([*_reordered(equation), *copies_made(matrices, choice)])
+    first = [(side, "transposed") for side, is_copied in enumerate(reordered) if is_copied]
+    made = dict.fromkeys([*first, *copies_made(matrices, choice)])
     copies, kernel = tuple(f"{_SIDES[side]} is {what}" for side, what in made), str(choice)
     if is_split:
         kernel += " if whole; each device plans for its own shard"
@@ -66,13 +73,27 @@ def _verdict(equation: core.JaxprEqn, matrices: Inputs, spec: Spec) -> dict[str,
     return {"kernel": kernel, "copies": copies}
 
 
-def _reordered(equation: core.JaxprEqn) -> Iterator[tuple[int, str]]:
-    """The operands whose axes do not merge into a batch, rows and a contraction as they lie."""
-    if equation.primitive is plain_dot_p:
-        shapes = [x.shape for x in types_of(equation.invars)]
-        pair = split_axes(equation.params["dimension_numbers"], list(map(len, shapes)))
-        for side, (shape, axes) in enumerate(zip(shapes, pair, strict=True)):
-            groups = axes.groups(axes.is_k_major(shape, range(len(shape))))
-            order = [axis for group in groups for axis in group if shape[axis] != 1]
-            if order != sorted(order):
-                yield side, "transposed"
+def _memory_orders(product: Value) -> Sequence[Operand]:
+    """The operands, in which each array's place holds its axes from major to minor."""
+    orders = [list(range(x.aval.ndim)) for x in product.inputs]
+    for x, order in zip(product.inputs, orders, strict=True):
+        for transpose in reversed(x.origin({"transpose"})[:-1]):
+            order[:] = map(transpose.parameters["permutation"].index, order)
+    if product.equation.primitive is product_p:
+        return product.parameters["tree"].unflatten(orders).operands
+    arranged = []
+    for x, axes, order in zip(product.inputs, product.axes, orders, strict=True):
+        groups = axes.groups(axes.is_k_major(x.aval.shape, range(x.aval.ndim)))
+        arranged.append(Operand(list(map(sum(groups, ()).index, order))))
+    return arranged
+
+
+def _layout(x: Operand, order: Operand) -> tuple[bool, bool]:
+    """Whether an operand lies swapped in memory, and whether its axes do not merge as they lie."""
+    shape, ranks = x.values.shape, x.ranks(x.k_major)
+    is_swapped = lies_swapped(shape, order.values, ranks)
+    if x.source and order.source:  # its quantizer reads that
+        return is_swapped, _layout(x.source, order.source)[1]
+    merging = swapped_axes(len(shape), *ranks) if is_swapped else range(len(shape))
+    actual, wanted = ([i for i in axes if shape[i] != 1] for axes in (order.values, merging))
+    return is_swapped, actual != wanted

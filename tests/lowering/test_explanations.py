@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from support import (
+    F32,
     kernels,
     spec,
 )
@@ -19,6 +20,7 @@ from mircuda_jax._planning.device import H100
 
 LARGE = spec(4096, 4096)
 fp8_dot = functools.partial(mx.dot, recipe="fp8")
+projection = functools.partial(mx.einsum, "td,hdk->thk")
 
 
 def test_explain_lists_every_product():
@@ -79,6 +81,29 @@ def test_explain_names_the_kernel_that_is_lowered(function, x, w):
     assert ("K split" if family == "split_k" else family) in product.kernel
     assert re.search(rf"\b{fields['tile_m']}x{fields['tile_n']}\b", product.kernel)
     assert family == "portable" or f" {fields['stages']} stages" in product.kernel
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "w", "copied"),
+    [
+        (mx.dot, spec(512, 512, dtype=F32), spec(512, 512, dtype=F32), ["right"]),
+        (lambda x, w: mx.dot(x, w.T), spec(512, 512, dtype=F32), spec(512, 512, dtype=F32), []),
+        (lambda x, w: mx.dot(x.T, w.T), *[spec(512, 512, dtype=F32)] * 2, ["left"]),
+        (lambda x, w: mx.dot(x.swapaxes(0, 1), w), spec(4, 128, 512), spec(512, 512), ["left"]),
+        (lambda x, w: mx.dot(x.transpose(1, 2, 0), w), spec(512, 4, 128), spec(512, 512), []),
+        (projection, spec(512, 512), spec(4, 512, 128), ["right"]),
+        (functools.partial(projection, recipe="fp8"), spec(512, 512), spec(4, 512, 128), ["right"]),
+        (
+            lambda x, w: jax.vjp(functools.partial(projection, recipe="fp8"), x, w)[0],
+            spec(512, 512),
+            spec(4, 512, 128),
+            ["right"],
+        ),
+    ],
+)
+def test_explain_lists_the_transposes_that_the_lowering_cannot_absorb(function, x, w, copied):
+    (product,) = mx.explain(function, x, w)
+    assert product.copies == tuple(f"the {side} operand is transposed" for side in copied)
 
 
 def test_explain_names_a_kernel_only_if_this_machine_runs_one():
