@@ -9,6 +9,9 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
+// A stage holds this much of the contraction for every row, in the type that is multiplied.
+constexpr int kStageBits = 1024;
+
 // Divides a value below 2^31 with one multiplication; the GPU has no integer divider.
 struct Divisor {
   unsigned value;

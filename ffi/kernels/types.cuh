@@ -10,9 +10,12 @@ using Word = unsigned;
 
 enum Type { bf16, f16, f32, e4m3, e5m2, s8, s32, none };
 
-constexpr int size_of(Type type) {
-  return type == f32 || type == s32 ? 4 : type == bf16 || type == f16 ? 2 : 1;
+constexpr int bits_of(Type type) {
+  return type == f32 || type == s32 ? 32 : type == bf16 || type == f16 ? 16 : 8;
 }
+
+// In bytes, for the code that addresses single elements.
+constexpr int size_of(Type type) { return bits_of(type) / 8; }
 
 constexpr bool is_fp8(Type type) { return type == e4m3 || type == e5m2; }
 
@@ -72,6 +75,15 @@ __forceinline__ float unpack(const Word* words, int index) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
     return value;
   }
+}
+
+// Indexing with what is not a constant would move the array from registers to memory.
+template <class T, int Count>
+__forceinline__ T element_at(const T (&values)[Count], int index) {
+  T value = values[0];
+#pragma unroll
+  for (int i = 1; i < Count; ++i) value = index >= i ? values[i] : value;
+  return value;
 }
 
 __forceinline__ int divide(int value, const Divisor& divisor) {

@@ -13,13 +13,13 @@ using xla::ffi::DataType;
 
 // TMA has no FP8 or signed 8-bit type; it only moves their bytes.
 constexpr ElementType kElementTypes[] = {
-    {"bf16", DataType::BF16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2},
-    {"f16", DataType::F16, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2},
-    {"f32", DataType::F32, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4},
-    {"e4m3", DataType::F8E4M3FN, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1},
-    {"e5m2", DataType::F8E5M2, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1},
-    {"s8", DataType::S8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 1},
-    {"s32", DataType::S32, CU_TENSOR_MAP_DATA_TYPE_INT32, 4},
+    {"bf16", DataType::BF16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 16},
+    {"f16", DataType::F16, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 16},
+    {"f32", DataType::F32, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 32},
+    {"e4m3", DataType::F8E4M3FN, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
+    {"e5m2", DataType::F8E5M2, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
+    {"s8", DataType::S8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
+    {"s32", DataType::S32, CU_TENSOR_MAP_DATA_TYPE_INT32, 32},
 };
 
 // Leaves room for a tile to overhang the edge in 32-bit arithmetic.
@@ -94,7 +94,7 @@ TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access 
   cuuint32_t box_sizes[] = {cuuint32_t(box.length), cuuint32_t(box.lines), 1};
   cuuint32_t steps[] = {1, 1, 1};
 
-  int box_bytes = box.length * matrices.type.bytes;
+  int box_bytes = box.length * matrices.type.bits / 8;
   CUtensorMapSwizzle swizzle = !box.swizzled     ? CU_TENSOR_MAP_SWIZZLE_NONE
                                : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                  : CU_TENSOR_MAP_SWIZZLE_128B;

@@ -23,7 +23,10 @@ struct ElementType {
   std::string_view name;  // as descriptions and kernels spell it
   xla::ffi::DataType xla;
   CUtensorMapDataType tma;
-  int bytes;
+  int bits;
+
+  // How many elements fill a row of a stage.
+  int stage_depth() const { return kStageBits / bits; }
 };
 
 const ElementType& element_type(std::string_view name);
@@ -35,7 +38,7 @@ struct Matrices {
   int lines;   // the outer axis of each matrix
   int length;  // the contiguous one
 
-  long long pitch() const { return 1ll * length * type.bytes; }
+  long long pitch() const { return 1ll * length * type.bits / 8; }
 };
 
 // One of a call's operands or results.

@@ -15,11 +15,11 @@ namespace mircuda {
 Launch prepare_hopper(const Kernel& kernel, Buffers& buffers);
 Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers);
 
-// As `hopper`, but never fused. The `workspace` has a line for each warp of each piece.
+// As `hopper`. The `workspace` has a line for each warp of each piece.
 Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 
-// Has the groups' `sizes`, and may have the number of rows `skipped` before the first group. The
-// result is [M, N] along rows, and [groups, M, N] along depth.
+// Is never fused. Has the groups' `sizes`, and may have the number of rows `skipped` before the
+// first group. The result is [M, N] along rows, and [groups, M, N] along depth.
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 
 // Has only `a`, `b` and `result`.

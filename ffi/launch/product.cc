@@ -29,6 +29,13 @@ ScaleView take_scales(const Description& description, const std::string& name, c
       static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
 }
 
+int weight_count(const Description& description) { return description.number("gated") ? 2 : 1; }
+
+// A tile that is not K-major takes a box for each panel of 64 rows.
+int a_bytes(const Side& a, Box box, int tile_m) {
+  return box.length * box.lines * a.values.type.bits / 8 * (a.k_major ? 1 : tile_m / 64);
+}
+
 HeadStart head_start(const Description& description, const Product& product,
                      const OperandView& a_view, const OperandView& b_view) {
   auto if_small = [](const void* data, long long size) {
@@ -73,6 +80,37 @@ void take_up(const Description& description, const Product& product, Box box, Ac
       head_start(description, {product.result, product.a, up}, arguments.a, view);
 }
 
+void take_layer(const Description& description, const Product& product, Box b_box, Access access,
+                FusedArguments& arguments, Buffers& buffers) {
+  const Matrices& result = product.result;
+  require(result.count == 1 || description.number("batched"), "this fused layer has no batch");
+  auto like_result = [&](const char* name, const Matrices& array) {
+    require(
+        array.count == result.count && array.lines == result.lines && array.length == result.length,
+        "a fused layer's ", name, " does not fit its result");
+    return array;
+  };
+  if (description.number("gated")) take_up(description, product, b_box, access, arguments, buffers);
+  if (const std::string& type = description.word("bias"); type != "none") {
+    Matrices bias = buffers.operand("bias", type);
+    require((bias.count == 1 || bias.count == result.count) && bias.lines == 1 &&
+                bias.length == result.length,
+            "a fused layer's bias does not fit its result");
+    arguments.bias = bias.data;
+    arguments.bias_stride = bias.count == 1 ? 0 : bias.length;
+  }
+  if (const std::string& type = description.word("residual"); type != "none") {
+    arguments.residual = like_result("residual", buffers.operand("residual", type)).data;
+  }
+  bool stores_by_tma = description.family != "few_rows" && description.number("aligned_result");
+  for (int i = 0; description.number("keeps_products") && i < weight_count(description); ++i) {
+    const char* name = i == 0 ? "product" : "up_product";
+    Matrices kept = like_result(name, buffers.result(name, description.word("result")));
+    arguments.products[i] = kept.data;
+    if (stores_by_tma) arguments.product_maps[i] = store_map(description, kept);
+  }
+}
+
 }  // namespace
 
 Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack) {
@@ -111,74 +149,44 @@ TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band) {
 }
 
 Box operand_box(const Side& side, int tile_rows, int sharers) {
-  return {kBlockBytes / side.values.type.bytes, (side.k_major ? tile_rows : 64) / sharers};
+  return {side.values.type.stage_depth(), (side.k_major ? tile_rows : 64) / sharers};
 }
 
 int tile_columns(const Description& description) {
-  return description.number("tile_n") / (1 + description.number("gated"));
+  return description.number("tile_n") / weight_count(description);
 }
 
 TensorMap store_map(const Description& description, const Matrices& array) {
-  int bytes = array.type.bytes;
+  int bytes = array.type.bits / 8;
   Box chunk{(tile_columns(description) * bytes % 128 == 0 ? 128 : 64) / bytes, 16};
   return tensor_map(array, chunk, Access::store);
 }
 
-GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
-                             Box b_box, Access access, bool a_has_scales, Buffers& buffers) {
-  GemmArguments arguments{};
+bool quantizes_tokens(const Description& description) {
+  return description.family == "few_rows" && description.word("a") != description.word("a_storage");
+}
+
+FusedArguments product_arguments(const Description& description, const Product& product, Box a_box,
+                                 Box b_box, Access access, Buffers& buffers) {
+  FusedArguments arguments{};
   const Matrices& b = product.b.values;
   arguments.a_map = tensor_map(product.a.values, a_box, access);
   arguments.b_map = tensor_map(b, b_box, access);
   arguments.result = product.result.data;
-  arguments.k_blocks = ceil_div(product.depth(), kBlockBytes / b.type.bytes);
+  arguments.a_bytes = a_bytes(product.a, a_box, description.number("tile_m"));
+  arguments.k_blocks = ceil_div(product.depth(), b.type.stage_depth());
   auto fill = [&](OperandView& view, const char* name, const Side& side, bool scaled) {
     view.rows = side.rows;
     view.matrices = side.values.count;
     if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, buffers);
   };
   bool scaled = description.word("scaling") != "unscaled";
-  fill(arguments.a, "a", product.a, scaled && a_has_scales);
+  fill(arguments.a, "a", product.a, scaled && !quantizes_tokens(description));
   fill(arguments.b, "b", product.b, scaled);
   arguments.b.matrix = buffers.optional_number("b_index");
   arguments.head_start = head_start(description, product, arguments.a, arguments.b);
-  return arguments;
-}
-
-FusedArguments with_layer(const Description& description, const Product& product,
-                          const GemmArguments& of_product, Box b_box, Access access,
-                          Buffers& buffers) {
-  FusedArguments arguments{};
-  static_cast<GemmArguments&>(arguments) = of_product;
-  if (!description.number("fused")) return arguments;
-  const Matrices& result = product.result;
-  require(result.count == 1 || description.number("batched"), "this fused layer has no batch");
-  auto like_result = [&](const char* name, const Matrices& array) {
-    require(
-        array.count == result.count && array.lines == result.lines && array.length == result.length,
-        "a fused layer's ", name, " does not fit its result");
-    return array;
-  };
-  bool gated = description.number("gated");
-  if (gated) take_up(description, product, b_box, access, arguments, buffers);
-  if (const std::string& type = description.word("bias"); type != "none") {
-    Matrices bias = buffers.operand("bias", type);
-    require((bias.count == 1 || bias.count == result.count) && bias.lines == 1 &&
-                bias.length == result.length,
-            "a fused layer's bias does not fit its result");
-    arguments.bias = bias.data;
-    arguments.bias_stride = bias.count == 1 ? 0 : bias.length;
-  }
-  if (const std::string& type = description.word("residual"); type != "none") {
-    arguments.residual = like_result("residual", buffers.operand("residual", type)).data;
-  }
-  bool stores_by_tma = description.family != "few_rows" && description.number("aligned_result");
-  for (int i = 0; description.number("keeps_products") && i <= gated; ++i) {
-    const char* name = i == 0 ? "product" : "up_product";
-    Matrices kept = like_result(name, buffers.result(name, description.word("result")));
-    arguments.products[i] = kept.data;
-    if (stores_by_tma) arguments.product_maps[i] = store_map(description, kept);
-  }
+  if (description.number("fused"))
+    take_layer(description, product, b_box, access, arguments, buffers);
   return arguments;
 }
 

@@ -5,8 +5,6 @@
 
 namespace mircuda {
 
-constexpr int kBlockBytes = 128;  // of the contraction, in one stage
-
 // One side of a product. Its buffer may be padded beyond the `rows` that the result has.
 struct Side {
   Matrices values;
@@ -37,16 +35,15 @@ int tile_columns(const Description& description);
 // The box of one of `sharers` blocks that load a tile together; see OperandTile::load_share.
 Box operand_box(const Side& side, int tile_rows, int sharers);
 
-// The map through which the Hopper kernel stores an array; see StoreEpilogue.
+// The map through which the Hopper kernel stores an array; see ChunkWriter.
 TensorMap store_map(const Description& description, const Matrices& array);
 
-// Everything but the tile order and the result's map.
-GemmArguments gemm_arguments(const Description& description, const Product& product, Box a_box,
-                             Box b_box, Access access, bool a_has_scales, Buffers& buffers);
+// Whether the kernel takes operand a unquantized, and so without scales.
+bool quantizes_tokens(const Description& description);
 
-// Adds what a fused layer has. Any other kernel reads only the product's own arguments.
-FusedArguments with_layer(const Description& description, const Product& product,
-                          const GemmArguments& of_product, Box b_box, Access access,
-                          Buffers& buffers);
+// Everything but the tile order and the result's map. A kernel that is not fused reads only the
+// `GemmArguments` with which these begin.
+FusedArguments product_arguments(const Description& description, const Product& product, Box a_box,
+                                 Box b_box, Access access, Buffers& buffers);
 
 }  // namespace mircuda

@@ -14,19 +14,19 @@ int rows_to_load(const Side& a, int tile_m) {
   return a.k_major ? std::min(tile_m, a.rows) : tile_m;
 }
 
-GemmArguments hopper_arguments(const Description& description, const Product& product,
-                               Buffers& buffers) {
+FusedArguments hopper_arguments(const Description& description, const Product& product,
+                                Buffers& buffers) {
   int tile_m = description.number("tile_m"), cluster_m = description.number("cluster_m");
   int tile_n = tile_columns(description);
   int loaded_rows = rows_to_load(product.a, tile_m);
-  GemmArguments arguments =
-      gemm_arguments(description, product, operand_box(product.a, loaded_rows, 1),
-                     operand_box(product.b, tile_n, cluster_m), Access::load, true, buffers);
-  arguments.a_bytes = loaded_rows * kBlockBytes;
+  Box tokens = operand_box(product.a, loaded_rows, 1);
+  Box weights = operand_box(product.b, tile_n, cluster_m);
+  FusedArguments arguments =
+      product_arguments(description, product, tokens, weights, Access::load, buffers);
   arguments.order =
       tile_order(product.result, tile_m * cluster_m, tile_n, description.number("band"));
   // A tile starts on a whole vector of rows, and on a whole panel, run of scales or warp of
-  // columns. One that is split starts on a whole store; see SplitEpilogue::store_own_part.
+  // columns. One that is split starts on a whole store; see SplitScheduler::owns_rows.
   bool has_runs = description.word("scaling") == "block_scaled";
   bool is_split = description.family == "split_k";
   int step = !product.b.k_major ? 64 : std::gcd(tile_n, has_runs ? 128 : is_split ? 64 : 32);
@@ -68,17 +68,14 @@ GroupView take_groups(Buffers& buffers) {
 Launch prepare_hopper(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();
   Product product = take_product(description, buffers);
-  Box weights = operand_box(product.b, tile_columns(description), description.number("cluster_m"));
-  FusedArguments arguments =
-      with_layer(description, product, hopper_arguments(description, product, buffers), weights,
-                 Access::load, buffers);
+  FusedArguments arguments = hopper_arguments(description, product, buffers);
   return {persistent_clusters(arguments.order, kernel.resident_clusters()), arguments};
 }
 
 Launch prepare_split_k(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();
   Product product = take_product(description, buffers);
-  GemmArguments arguments = hopper_arguments(description, product, buffers);
+  FusedArguments arguments = hopper_arguments(description, product, buffers);
   const TileOrder& order = arguments.order;
   int tile_n = description.number("tile_n");
   int tiles = description.number("split_tiles"), helpers = description.number("helpers");
@@ -108,8 +105,9 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
   bool along_rows = description.word("ragged") == "along_rows";
   Product product = take_product(description, buffers, along_rows);
   const Side &a = product.a, &b = product.b;
-  require(!buffers.has("b_index"), "a ragged product reads no stack in place");
-  GemmArguments arguments = hopper_arguments(description, product, buffers);
+  require(!buffers.has("b_index") && !description.number("fused"),
+          "a ragged product reads no stack in place, and is not fused");
+  FusedArguments arguments = hopper_arguments(description, product, buffers);
   GroupView& groups = arguments.groups = take_groups(buffers);
   groups.rows = along_rows ? a.rows : description.number("tokens");
   int cluster = kernel.cluster_blocks(), clusters = kernel.resident_clusters();
@@ -139,16 +137,13 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
 Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();
   int tile_m = description.number("tile_m"), tile_n = tile_columns(description);
-  bool quantizes = description.word("a") != description.word("a_storage");
   Product product = take_product(description, buffers);
-  int loaded_rows = rows_to_load(product.a, tile_m);
-  Box tokens = quantizes ? Box{128, loaded_rows, false} : operand_box(product.a, loaded_rows, 1);
+  int loaded_rows = rows_to_load(product.a, tile_m), depth = product.b.values.type.stage_depth();
+  Box tokens = quantizes_tokens(description) ? Box{depth, loaded_rows, false}
+                                             : operand_box(product.a, loaded_rows, 1);
   Box weights = operand_box(product.b, tile_n, 1);
-  GemmArguments of_product =
-      gemm_arguments(description, product, tokens, weights, Access::stream, !quantizes, buffers);
-  of_product.a_bytes = tokens.length * tokens.lines * product.a.values.type.bytes;
   FusedArguments arguments =
-      with_layer(description, product, of_product, weights, Access::stream, buffers);
+      product_arguments(description, product, tokens, weights, Access::stream, buffers);
   require(product.a.k_major && arguments.k_blocks >= kernel.cluster_blocks(),
           "the few-rows kernel needs K-major tokens and a block of K for each split");
   arguments.order = tile_order(product.result, tile_m, tile_n, INT_MAX);
@@ -188,8 +183,8 @@ int persistent_alignment(const Description& description, std::string_view slot) 
     return aligned || clears ? 16 : 1;
   }
   if (slot == "residual" && aligned) {  // read in lines if it lies as the result does, or in words
-    auto bytes = [&](const char* key) { return element_type(description.word(key)).bytes; };
-    return bytes("residual") == bytes("result") ? 16 : 4;
+    auto bits = [&](const char* key) { return element_type(description.word(key)).bits; };
+    return bits("residual") == bits("result") ? 16 : 4;
   }
   return 1;
 }

@@ -9,9 +9,8 @@ from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Epilogue, Inputs, Spec
 from mircuda_jax._cuda.problems import DTYPES, TYPES, NoKernel, problem_for
 from mircuda_jax._options import Options
-from mircuda_jax._planning import ragged_planner
-from mircuda_jax._planning.planner import choose_plan
-from mircuda_jax._planning.plans import Fusion, Plan, PortablePlan, Problem, Side
+from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan
+from mircuda_jax._planning.plans import Axis, Fusion, Plan, PortablePlan, Problem, RaggedPlan, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
 
 _THIN = 16  # with N or K up to this, most of a tile is padding, and XLA is level or faster
@@ -99,10 +98,10 @@ def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     assert groups is not None
     if problem.true_f32 or not device.is_hopper:
         return dataclasses.replace(_of_one_tile(problem, inputs, spec), loops=True)
-    axis: ragged_planner.Axis = "along_depth" if inputs.groups_divide_depth else "along_rows"
+    axis: Axis = "along_depth" if inputs.groups_divide_depth else "along_rows"
     plan = options.plan
-    if not (isinstance(plan, ragged_planner.RaggedPlan) and plan.ragged == axis):
-        plan = ragged_planner.choose_plan(problem, groups.count, axis, device, options.max_sms)
+    if not (isinstance(plan, RaggedPlan) and plan.ragged == axis):
+        plan = choose_ragged_plan(problem, groups.count, axis, device, options.max_sms)
     return Choice(problem, plan)
 
 

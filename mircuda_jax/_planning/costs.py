@@ -19,8 +19,10 @@ from mircuda_jax._planning.plans import (
     Plan,
     PortablePlan,
     Problem,
+    RaggedPlan,
     SplitPlan,
     ceil_div,
+    round_up,
 )
 
 
@@ -96,6 +98,24 @@ def microseconds(problem: Problem, plan: Plan, device: Device, rates: Rates = _H
     return rates.launch + before * rates.kernel_before + kernel(problem, plan, device, rates)
 
 
+def ragged_microseconds(problem: Problem, groups: int, plan: RaggedPlan, device: Device) -> float:
+    """The groups' sizes are unknown, so this supposes that each token picks one at random."""
+    m, n, k, element = problem.m, problem.n, problem.k, problem.b.bytes
+    columns, result = ceil_div(n, plan.tile_n), m * n * BYTES[problem.result]
+    if plan.ragged == "along_rows":
+        busy = groups * (1 - (1 - 1 / groups) ** m)  # how many have a token
+        tiles = max(busy, m / plan.tile_m + (groups > 1) * busy / 2) * columns
+        blocks: float = problem.k_blocks
+        moved = (m + busy * n) * k * element + result / 2
+    else:
+        tiles = groups * round_up(ceil_div(m, plan.tile_m), plan.cluster_m) * columns
+        blocks = k * element / BLOCK_BYTES / groups + 1 / 2
+        moved = (m + n) * k * element + groups * result
+    # A group with one row of tiles has nothing to share.
+    shares = plan.ragged == "along_depth" or m / groups > plan.tile_m
+    return _hopper_tiles(problem, plan, device, round(tiles), blocks, moved, shares)
+
+
 def _bound(*times: float) -> float:
     """A maximum with round corners: resources that are nearly as busy hinder one another."""
     return float(sum(time**6 for time in times) ** (1 / 6))
@@ -116,10 +136,10 @@ def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
 def _hopper(problem: Problem, plan: HopperPlan, device: Device, rates: Rates) -> float:
     tiles = plan.tiles(problem) * plan.cluster_m
     moved = _dram_bytes(problem)
-    return hopper_tiles(problem, plan, device, tiles, problem.k_blocks, moved, rates=rates)
+    return _hopper_tiles(problem, plan, device, tiles, problem.k_blocks, moved, rates=rates)
 
 
-def hopper_tiles(
+def _hopper_tiles(
     problem: Problem,
     plan: HopperPlan,
     device: Device,

@@ -16,6 +16,9 @@ class Device:
     def is_hopper(self) -> bool:
         return self.capability == 90
 
+    def limited_to(self, max_sms: int | None) -> "Device":
+        return Device(self.capability, min(self.multiprocessors, max_sms or self.multiprocessors))
+
 
 H100 = Device(capability=90, multiprocessors=132)
 

@@ -15,11 +15,13 @@ from mircuda_jax._planning.plans import (
     SHORT,
     SIMT,
     WIDE,
+    Axis,
     FewRowsPlan,
     HopperPlan,
     Plan,
     PortablePlan,
     Problem,
+    RaggedPlan,
     SplitPlan,
     ceil_div,
 )
@@ -47,11 +49,20 @@ def choose_plan(
         return SIMT
     if not device.is_hopper:
         return _portable_plan(problem)
-    if max_sms is not None:
-        device = Device(device.capability, min(device.multiprocessors, max_sms))
+    device = device.limited_to(max_sms)
     # The Hopper family alone takes any size of grid, and sums in one order whatever the tile.
     plans = hopper_plans if batch_invariant or max_sms is not None else candidates
     return min(plans(problem, device), key=lambda plan: _costs.microseconds(problem, plan, device))
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_ragged_plan(
+    problem: Problem, groups: int, axis: Axis, device: Device, max_sms: int | None = None
+) -> RaggedPlan:
+    """For a problem whose M or K, by `axis`, counts the tokens of all its groups."""
+    device = device.limited_to(max_sms)
+    plans = ragged_plans(problem, groups, axis, device)
+    return min(plans, key=lambda plan: _costs.ragged_microseconds(problem, groups, plan, device))
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
@@ -91,9 +102,19 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
             # A fourth stage is worth more than a second buffer for the result's stores.
             deep, deeper = (
-                deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
+                _deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
             )
             yield deeper if deep.stages < min(4, deeper.stages) else deep
+
+
+def ragged_plans(problem: Problem, groups: int, axis: Axis, device: Device) -> Iterator[RaggedPlan]:
+    for dense in hopper_plans(problem, device):
+        plan = RaggedPlan(**{**vars(dense), "head_start": 0}, ragged=axis)
+        is_short = axis == "along_depth" and problem.k_blocks <= 8 * groups
+        if is_short and problem.is_fp8 and plan.store_buffers == 1:
+            # So short a sum gains more from room for its stores than from another stage.
+            plan = dataclasses.replace(plan, store_buffers=4)
+        yield _deepest(plan, problem)
 
 
 def _takes_scales_by_tma(problem: Problem, tile_m: int, tile_n: int) -> bool:
@@ -142,6 +163,9 @@ def _widest_with_tail(problem: Problem, tile_m: int) -> int:
     fusion, is_int8 = problem.fusion, problem.a.type == "s8"
     if fusion is None:
         return 256
+    is_tight = problem.scaling == "column_scaled" or (is_int8 and tile_m == 192)
+    if is_tight and fusion.batched and fusion.keeps_products:
+        return 128
     if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
         if not fusion.gated:
             return 160
@@ -173,7 +197,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
             tile_m, tile_n, stages, split, resident, quantizes, _head_start(blocks * tile_n)
         )
         # The warps that quantize take the stages in turn, four at a time.
-        plan = deepest(plan, problem, resident, step=4 if quantizes else 1)
+        plan = _deepest(plan, problem, resident, step=4 if quantizes else 1)
         if plan.stages >= 3:
             yield plan
 
@@ -189,7 +213,7 @@ def _head_start(rows: int) -> int:
     return min(max(round(_BYTES_IN_FLIGHT / 2 / (rows * BLOCK_BYTES)), 1), 4)
 
 
-def deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 1) -> _Pipelined:
+def _deepest(plan: _Pipelined, problem: Problem, resident: int = 1, step: int = 1) -> _Pipelined:
     """The plan with as many of its stages as shared memory holds."""
     while plan.stages > 1 and plan.shared_bytes(problem) > _SHARED_BYTES // resident - 1024:
         plan = dataclasses.replace(plan, stages=plan.stages - step)

@@ -6,7 +6,7 @@ follow the `Storage` structs in ffi/kernels/, and a test checks that the two agr
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 # Element types as the kernels name them. On tensor cores, f32 is multiplied as tf32.
 Type = Literal["bf16", "f16", "f32", "e4m3", "e5m2", "s8", "s32"]
@@ -14,12 +14,14 @@ BYTES: dict[Type, int] = {"bf16": 2, "f16": 2, "f32": 4, "e4m3": 1, "e5m2": 1, "
 
 # See ffi/kernels/mainloop/scaling.cuh.
 Scaling = Literal["unscaled", "block_scaled", "column_scaled", "outer_scaled"]
+Axis = Literal["along_rows", "along_depth"]  # the one that groups divide
 
 Fields = Mapping[str, int | str]
 
 BLOCK_BYTES = 128  # of the contraction, in one pipeline stage
 ALIGNMENT = 16  # TMA and vector loads need rows that are multiples of this many bytes
 BOX_BLOCKS = ALIGNMENT // 4  # how many of a row's scales TMA loads together
+_BARRIER_BYTES = 8
 _FLAG_FLOATS = 32  # see ffi/kernels/arguments.h
 
 
@@ -45,7 +47,7 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """What a fused layer adds to a product; see ffi/kernels/epilogue/fused_epilogue.cuh."""
+    """What a fused layer adds to a product; see ffi/kernels/epilogue/layer.cuh."""
 
     steps: str
     instructions: int  # roughly, for each element
@@ -54,20 +56,6 @@ class Fusion:
     residual: Type | None = None
     keeps_products: bool = False
     batched: bool = False
-
-    def constants(self) -> Fields:
-        return {
-            "fused": True,
-            **_fields(self, "steps gated keeps_products batched"),
-            "bias": self.bias or "none",
-            "residual": self.residual or "none",
-        }
-
-
-_UNFUSED: Fields = {
-    **dict.fromkeys(["fused", "gated", "keeps_products", "batched"], False),
-    **dict.fromkeys(["bias", "residual"], "none"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,16 +116,6 @@ class Problem:
         sides = (self.a, self.m), (self.b, self.n)
         return [(self.k if x.k_major else rows) * x.bytes for x, rows in sides]
 
-    def constants(self) -> Fields:
-        return {
-            "a": self.a.type,
-            "a_k_major": self.a.k_major,
-            "b": self.b.type,
-            "b_k_major": self.b.k_major,
-            "result": self.result,
-            **(self.fusion.constants() if self.fusion else _UNFUSED),
-        }
-
 
 def _fields(plan: object, names: str) -> Fields:
     return {name: getattr(plan, name) for name in names.split()}
@@ -153,6 +131,7 @@ class HopperPlan:
     """
 
     family: ClassVar[str] = "hopper"
+    scheduler_bytes: ClassVar[int] = 0
 
     tile_m: int
     tile_n: int
@@ -170,25 +149,25 @@ class HopperPlan:
         return problem.batch * rows * ceil_div(problem.weight_rows, self.tile_n)
 
     def shared_bytes(self, problem: Problem) -> int:
-        return round_up(self.unrounded_bytes(problem), 1024)
-
-    def unrounded_bytes(self, problem: Problem) -> int:
+        stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 2 * _BARRIER_BYTES
         row_bytes = self.tile_n // problem.weights * BYTES[problem.result]
         stores = self.tile_m * self.store_buffers * (64 if row_bytes % 128 else 128)
-        has_columns = problem.scaling in ("column_scaled", "outer_scaled")
-        staged = has_columns * self.tile_n + self.bulk_scales * self.tile_m
-        box = self.boxed_scales * self.tile_m * BOX_BLOCKS
-        scales = (self.stages * staged or box or self.tile_n) * 4
-        stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 16
-        return self.stages * stage + stores + scales
+        scales = 4 * self.scale_count(problem.scaling in ("column_scaled", "outer_scaled"))
+        return round_up(self.stages * stage + stores + scales + self.scheduler_bytes, 1024)
+
+    def scale_count(self, has_columns: bool) -> int:
+        """How many f32 scales lie in shared memory."""
+        columns = self.tile_n if has_columns else 0
+        rows = self.tile_m if self.bulk_scales else 0
+        if columns or rows:  # each stage has its own
+            return self.stages * (columns + rows)
+        if self.boxed_scales:  # the stages share one box
+            return self.tile_m * BOX_BLOCKS
+        return self.tile_n
 
     def constants(self, problem: Problem) -> Fields:
-        return {
-            **_fields(self, "tile_m tile_n stages cluster_m store_buffers"),
-            **_fields(self, "bulk_scales boxed_scales"),
-            "scaling": problem.scaling,
-            "aligned_result": problem.aligned_result,
-        }
+        own = "tile_m tile_n stages cluster_m store_buffers bulk_scales boxed_scales"
+        return {**_fields(self, own), **_fields(problem, "scaling aligned_result")}
 
     def settings(self) -> Fields:
         return _fields(self, "band head_start")
@@ -215,9 +194,7 @@ class SplitPlan(HopperPlan):
     piece_blocks: int
 
     @classmethod
-    def of(
-        cls, plan: HopperPlan, tiles: int, helpers: int, pieces: int, blocks: int
-    ) -> "SplitPlan":
+    def of(cls, plan: HopperPlan, tiles: int, helpers: int, pieces: int, blocks: int) -> Self:
         return cls(
             **vars(plan), split_tiles=tiles, helpers=helpers, pieces=pieces, piece_blocks=blocks
         )
@@ -241,6 +218,22 @@ class SplitPlan(HopperPlan):
 
 
 @dataclasses.dataclass(frozen=True)
+class RaggedPlan(HopperPlan):
+    """For ffi/kernels/families/ragged.cuh."""
+
+    family: ClassVar[str] = "ragged"
+    scheduler_bytes: ClassVar[int] = 256  # its queue of tiles
+
+    ragged: Axis = "along_rows"
+
+    def constants(self, problem: Problem) -> Fields:
+        return {**super().constants(problem), "ragged": self.ragged}
+
+    def __str__(self) -> str:
+        return f"ragged {self.ragged.replace('_', ' ')}, {super().__str__()}"
+
+
+@dataclasses.dataclass(frozen=True)
 class FewRowsPlan:
     """For ffi/kernels/families/few_rows.cuh. `resident` blocks share a multiprocessor."""
 
@@ -260,14 +253,11 @@ class FewRowsPlan:
         return 0 if senders == 1 else round_up(pieces, senders)
 
     def shared_bytes(self, problem: Problem) -> int:
-        raw = BYTES[problem.raw_tokens] if self.quantizes and problem.raw_tokens else 0
-        tiles = (self.tile_m * (1 + raw) + self.tile_n) * BLOCK_BYTES
-        stage = tiles + self.tile_m * 4 + 24
-        return round_up(self.stages * stage + self.inbox_pieces(problem) * 512 + 24, 1024)
-
-    def _scaling(self, problem: Problem) -> Scaling:
-        """Tokens are this kernel's columns, and each has its own scale."""
-        return "column_scaled" if problem.scaling == "block_scaled" else problem.scaling
+        stage = (self.tile_m + self.tile_n) * BLOCK_BYTES + 4 * self.tile_m + 2 * _BARRIER_BYTES
+        if self.quantizes and problem.raw_tokens:
+            stage += self.tile_m * BLOCK_BYTES * BYTES[problem.raw_tokens] + _BARRIER_BYTES
+        inbox = self.inbox_pieces(problem) * 512 + 16 + _BARRIER_BYTES
+        return round_up(self.stages * stage + inbox, 1024)
 
     def constants(self, problem: Problem) -> Fields:
         return {
@@ -275,7 +265,8 @@ class FewRowsPlan:
             "inbox_pieces": self.inbox_pieces(problem),
             "a": problem.raw_tokens if self.quantizes and problem.raw_tokens else problem.a.type,
             "a_storage": problem.a.type,
-            "scaling": self._scaling(problem),
+            # Tokens are this kernel's columns, and each has its own scale.
+            "scaling": "column_scaled" if problem.scaling == "block_scaled" else problem.scaling,
             "power_of_two": self.quantizes and problem.power_of_two,
         }
 
@@ -304,12 +295,6 @@ class PortablePlan:
     stages: int
     tensor_cores: bool = True
 
-    def shared_bytes(self, problem: Problem) -> int:
-        """An upper bound: CUTLASS owns this layout, and pads rows by up to 8 elements."""
-        element = 2 if self.tensor_cores else 4
-        padding = 0 if self.tensor_cores else 16
-        return self.stages * (self.tile_m + self.tile_n + padding) * self.tile_k * element
-
     def constants(self, problem: Problem) -> Fields:
         tile_k = self.tile_k * 2 // problem.a.bytes if self.tensor_cores else self.tile_k
         return {
@@ -336,7 +321,15 @@ QUANTIZE_SHARED_BYTES = 2 * 16 * 132 * 4 + 2 * 144 * 16 + 32
 
 def product_constants(problem: Problem, plan: Plan) -> Fields:
     """All that is compiled into a product's kernel. No size is, so new shapes compile nothing."""
-    return {**problem.constants(), **plan.constants(problem)}
+    a, b, fusion = problem.a, problem.b, problem.fusion or Fusion("", 0)
+    return {
+        **{"a": a.type, "a_k_major": a.k_major, "b": b.type, "b_k_major": b.k_major},
+        **({"fused": True, "steps": fusion.steps} if problem.fusion else {"fused": False}),
+        **_fields(fusion, "gated keeps_products batched"),
+        **{"bias": fusion.bias or "none", "residual": fusion.residual or "none"},
+        "result": problem.result,
+        **plan.constants(problem),
+    }
 
 
 def describe(family: str, constants: Fields, settings: Fields) -> str:

@@ -22,7 +22,7 @@ from support.ragged import (
 import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._planning.device import Device
-from mircuda_jax._planning.ragged_planner import RaggedPlan
+from mircuda_jax._planning.plans import RaggedPlan
 
 pytestmark = pytest.mark.gpu
 some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])

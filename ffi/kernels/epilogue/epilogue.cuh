@@ -1,129 +1,75 @@
-// How a tile's accumulators reach the result.
+// How the persistent kernel's sums become its results, whether the tile is plain, fused, ragged or
+// split. It stores only what the scheduler says that the tile owns.
 #pragma once
 
-#include "schedule/scheduler.cuh"
+#include "epilogue/bias.cuh"
+#include "epilogue/chunk_writer.cuh"
+#include "epilogue/residual.cuh"
 
 namespace mircuda {
 
-// Each warp stores its own 16 rows, a chunk of columns at a time, through `Buffers` buffers of its
-// own. No warp waits for another, and the last stores drain during the next tile's products.
-// TMA needs rows that are a multiple of 16 bytes; with others (not `Aligned`) the warp copies.
-// It also copies the last rows of a `Ragged` tile, where TMA would run on into the next group.
-template <Type Result, int Columns, int Buffers, bool Aligned, bool Ragged>
-struct StoreEpilogue {
-  static constexpr int kElementBytes = size_of(Result);
-  static constexpr int kChunkBytes = Columns * kElementBytes % 128 == 0 ? 128 : 64;
-  static constexpr int kChunkColumns = kChunkBytes / kElementBytes;
-  static_assert(Columns % kChunkColumns == 0);
+// Each warp finishes its own 16 rows, a chunk of columns at a time. The sums have `kColumns` for
+// each weight.
+template <class Config, class Scheduler>
+struct Epilogue {
+  using Results = Layer<Config>;
+  static constexpr int kColumns = WeightList<Config>::kRows;
+  using Writer = ChunkWriter<Config::result, kColumns, Config::store_buffers,
+                             Config::aligned_result, Scheduler::kRagged>;
+  using WarpStorage = typename Writer::WarpStorage;
+  static constexpr int kChunkColumns = Writer::kChunkColumns;
+  // A residual takes the registers in which the bias would wait.
+  static constexpr bool kLoadsBiasEarly = Config::residual == none;
 
-  struct alignas(1024) WarpStorage {
-    Byte buffers[Buffers][16 * kChunkBytes];
-  };
+  Results layer;
+  Writer writer;
+  ResidualInput<Config, kColumns, Writer> residual;
+  BiasInput<Config, kColumns> bias;
 
-  const GemmArguments& arguments;
-  WarpStorage& storage;
-  int next_buffer = 0;
+  __forceinline__ Epilogue(const ArgumentsFor<Config>& arguments, WarpStorage& storage)
+      : layer{arguments}, writer{arguments, storage}, residual{layer}, bias{layer} {}
 
-  __forceinline__ void start(const Tile&) {}
+  // Comes before the tile's products, which hide the wait for memory.
+  __forceinline__ void start(const Tile& tile) {
+    if constexpr (kLoadsBiasEarly) bias.load(tile);
+    residual.start(tile);
+  }
 
-  __forceinline__ void store(const float (&sum)[Columns / 2], const Tile& tile) {
+  __forceinline__ void store(const float (&sum)[Config::tile_n / 2], const Tile& tile) {
+    if constexpr (!kLoadsBiasEarly) bias.load(tile);
+    residual.resume(tile);
     int row = tile.a_row + warp_index() * 16;
-    if (Ragged && row >= tile.a_end) return;
+    if (!Scheduler::owns_rows(tile, row)) return;
 #pragma unroll
-    for (int column = 0; column < Columns; column += kChunkColumns) {
-      store_chunk(sum + column / 2, {tile.b_row + column, row, tile.batch}, tile,
-                  arguments.result_map, arguments.result);
-    }
-  }
-
-  // Into an array that is shaped like the result.
-  __forceinline__ void store_chunk(const float* values, Corner at, const Tile& tile,
-                                   const TensorMap& map, void* array) {
-    Byte* buffer = free_buffer();
-    next_buffer = next_buffer + 1 == Buffers ? 0 : next_buffer + 1;
-    write_chunk(buffer, values);
-    if constexpr (Aligned) publish_shared_stores();
-    __syncwarp();
-    if constexpr (!Aligned) {
-      copy_chunk(array, at, tile.a_end, buffer);
-    } else if (Ragged && at.outer + 16 > tile.a_end) {
-      copy_aligned_chunk(array, at, tile.a_end, buffer);
-      if (elect_one()) skip_tma_store();  // so that stores and buffers stay in step
-    } else if (elect_one()) {
-      tma_store(map, at, buffer);
-    }
-  }
-
-  // The buffer that the next chunk will take, once nothing reads it any more.
-  __forceinline__ Byte* free_buffer() {
-    if (Aligned && elect_one()) wait_for_tma_stores<Buffers - 1>();
-    __syncwarp();
-    return storage.buffers[next_buffer];
-  }
-
-  // Shared memory must outlive the stores that read it.
-  __forceinline__ void finish() {
-    if (Aligned && elect_one()) wait_for_tma_stores<0>();
-  }
-
-  // Where a lane's i-th piece of a chunk lies: a row of four matrices, or two wide elements.
-  static __forceinline__ int place(int i) {
-    int lane = lane_index();
-    return kElementBytes == 2
-               ? swizzled<kChunkBytes>(lane % 16, i * 32 + lane / 16 * 16)
-               : swizzled<kChunkBytes>(lane / 4 + i % 2 * 8, i / 2 * 32 + lane % 4 * 8);
-  }
-
-  static __forceinline__ void write_chunk(Byte* buffer, const float* sum) {
-    if constexpr (kElementBytes == 2) {
+    for (int chunk = 0; chunk < kColumns / kChunkColumns; ++chunk) {
+      int column = chunk * kChunkColumns;
+      auto put = [&](const float* values, Output output) {
+        if (!Scheduler::owns_columns(tile, tile.b_row + column)) return;
+        writer.store(values, output, {tile.b_row + column, row, Results::matrix(tile)}, tile.a_end);
+      };
+      auto product = [&](int weight) { return sum + (weight * kColumns + column) / 2; };
+      residual.approach(tile, chunk);
+      if constexpr (Results::kKept > 0) {
 #pragma unroll
-      for (int i = 0; i < kChunkColumns / 16; ++i) {
-        Word words[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          words[j] = pack<Result>(sum[i * 8 + j * 2], sum[i * 8 + j * 2 + 1]);
-        store_matrices(buffer + place(i), words);
+        for (int i = 0; i < Results::kKept; ++i) put(product(i), layer.kept(i));
       }
-    } else {
+      residual.arrange(chunk, writer);
+      float values[kChunkColumns / 2];
 #pragma unroll
-      for (int i = 0; i < kChunkColumns / 4; ++i) {
-        *reinterpret_cast<float2*>(buffer + place(i)) = {sum[i * 2], sum[i * 2 + 1]};
-      }
-    }
-  }
-
-  __forceinline__ Bits<Result>* address(void* array, Corner at) const {
-    return static_cast<Bits<Result>*>(array) +
-           (1ll * at.matrix * arguments.a.rows + at.outer) * arguments.b.rows + at.inner;
-  }
-
-  __forceinline__ void copy_aligned_chunk(void* array, Corner at, int end,
-                                          const Byte* buffer) const {
-    constexpr int kAcross = kChunkBytes / 16;
-    int byte = lane_index() % kAcross * 16, column = at.inner + byte / kElementBytes;
-    if (column >= arguments.b.rows) return;
-#pragma unroll 1
-    for (int row = lane_index() / kAcross; at.outer + row < end; row += 32 / kAcross) {
-      *reinterpret_cast<uint4*>(address(array, {column, at.outer + row, at.matrix})) =
-          *reinterpret_cast<const uint4*>(buffer + swizzled<kChunkBytes>(row, byte));
-    }
-  }
-
-  __forceinline__ void copy_chunk(void* array, Corner at, int end, const Byte* buffer) const {
-    using Element = Bits<Result>;
-    int n = arguments.b.rows;
-    Element* target = address(array, at);
-#pragma unroll 4
-    for (int row = 0; row < min(16, end - at.outer); ++row, target += n) {
+      for (int i = 0; i < kChunkColumns / 2; i += 4) {
+        float biases[] = {bias.at(tile, column + i * 2, 0), bias.at(tile, column + i * 2, 1)};
 #pragma unroll
-      for (int first = 0; first < kChunkColumns; first += 32) {
-        int column = first + lane_index();
-        int offset = swizzled<kChunkBytes>(row, column * kElementBytes);
-        if (at.inner + column < n)
-          target[column] = *reinterpret_cast<const Element*>(buffer + offset);
+        for (int j = i; j < i + 4; ++j) {
+          values[j] = Results::finish(product(0)[j], product(Results::kProducts - 1)[j],
+                                      biases[j % 2], residual.at(chunk, j));
+        }
       }
+      residual.pass(tile, chunk);
+      put(values, layer.result());
     }
   }
+
+  __forceinline__ void finish() { writer.finish(); }
 };
 
 }  // namespace mircuda

@@ -6,31 +6,22 @@
 // share b's by multicast.
 #pragma once
 
-#include "epilogue/fused_epilogue.cuh"
-#include "load/gating.cuh"
-#include "load/scale_loading.cuh"
+#include "epilogue/epilogue.cuh"
+#include "load/scale_source.cuh"
+#include "load/sources.cuh"
+#include "mainloop/handover.cuh"
 #include "mainloop/mainloop.cuh"
+#include "mainloop/weight_scaling.cuh"
+#include "schedule/dense.cuh"
 
 namespace mircuda {
 
-template <class Config, bool Ragged, int Columns = WeightPart<Config>::kRows>
-using EpilogueFor = Choose<
-    Config::fused, FusedEpilogue<Config, Columns>,
-    StoreEpilogue<Config::result, Columns, Config::store_buffers, Config::aligned_result, Ragged>>;
-
 template <class Config,
           class Scheduler =
-              DenseScheduler<Config::tile_m, WeightPart<Config>::kRows, Config::cluster_m>,
-          class Epilogue = EpilogueFor<Config, Scheduler::kRagged>>
+              DenseScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m>,
+          class Handover = NoHandover>
 struct Hopper {
-  static constexpr bool kHasGatedRuns = Config::gated && Config::scaling == block_scaled;
-
   using Arguments = ArgumentsFor<Config>;
-  using Scaling =
-      Choose<kHasGatedRuns, GatedBlockScaled<Config::tile_n, kRowScalesOf<Config>, Config::batched>,
-             ScalingFor<Config::scaling, Config::tile_n, kRowScalesOf<Config>>>;
-  using ATile = OperandTile<Config::a, Config::tile_m, Config::a_k_major>;
-  using BTile = OperandTile<Config::b, Config::tile_n, Config::b_k_major>;
 
   static constexpr int kStages = Config::stages;
   static constexpr int kBlocks = Config::cluster_m;
@@ -46,21 +37,23 @@ struct Hopper {
 
   // What the registers allow, for FP8; see Mainloop::promote_blocks.
   static constexpr bool kOverlaps = Config::tile_n <= 128;
-  static constexpr bool kCopiesScales = Scaling::kStaged && !Scaling::kBulk;
-  static_assert(!(Config::fused && Scaling::kStaged && Scaling::kBulk));
 
-  // There is room for one box, which must have been read before the next group's first block loads.
-  static_assert(!Scaling::kBoxed || (kStages <= kGroupBlocks && !Scaling::kStaged));
+  using Scaling = decltype(weight_scaling<Config>(Arguments{}));
+  using Tokens = TokenSource<Config, Scheduler::kWindows>;
+  using Weights = WeightSource<Config, Reuse::likely, kBlocks, Scheduler::kWindows>;
+  using Scales = ScaleSource<Scaling, Config::tile_m, Config::tile_n, kStages>;
+  using Stages = Ring<kStages, kBlocks, Scaling::kStaged || Scaling::kBulk || Scaling::kBoxed>;
+  using Loop =
+      Mainloop<typename Tokens::Operand, typename Weights::Operand, Scaling, Stages, kOverlaps>;
+  using Ending = Epilogue<Config, Scheduler>;
+  static_assert(!(Config::fused && Scaling::kStaged && Scaling::kBulk));
   static_assert(!(Scaling::kBoxed && Scheduler::kEmptySums), "K must be whole boxes");
 
-  using Stages = Ring<kStages, kBlocks, Scaling::kStaged || Scaling::kBulk || Scaling::kBoxed>;
-  using Loop = Mainloop<ATile, BTile, Scaling, Stages, kOverlaps>;
-
   struct Storage {
-    ATile a[kStages];
-    BTile b[kStages];
-    typename Epilogue::WarpStorage stores[kMultiplyingWarps];
-    typename Loop::StageScales scales[Scaling::kStaged || Scaling::kBulk ? kStages : 1];
+    typename Tokens::Tiles tokens;
+    typename Weights::Tiles weights;
+    typename Ending::WarpStorage stores[kMultiplyingWarps];
+    typename Scales::Tiles scales;
     Barriers<kStages> barriers;
     [[no_unique_address]] typename Scheduler::Storage scheduler;
   };
@@ -69,16 +62,16 @@ struct Hopper {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
     int warp = warp_index();
     if (warp == kMultiplyingWarps && elect_one()) {
-      prefetch_map(arguments.a_map);
-      prefetch_map(arguments.b_map);
-      if constexpr (Config::gated) prefetch_map(arguments.up_map);
-      if constexpr (Scaling::kBoxed) prefetch_map(arguments.a_scales_map);
+      Tokens::prefetch_maps(arguments);
+      Weights::prefetch_maps(arguments);
+      Scales::prefetch_maps(arguments);
       if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
     }
     if (warp == kMultiplyingWarps + 1) {
-      storage.barriers.init(kCopiesScales ? 1 + 32 : 1, kMultiplyingWarps * Stages::kArrivals);
+      storage.barriers.init(1 + Tokens::kArrivals + Weights::kArrivals + Scales::kArrivals,
+                            kMultiplyingWarps * Stages::kArrivals);
       if constexpr (Scheduler::kRagged) {
-        storage.scheduler.init((kMultiplyingWarps + kCopiesScales) * 32 + 1);
+        storage.scheduler.init((kMultiplyingWarps + Scales::kHelperWarps) * 32 + 1);
       }
       publish_barriers();
     }
@@ -94,8 +87,8 @@ struct Hopper {
     if (warp >= kMultiplyingWarps) {
       if constexpr (kGroups > 1) give_up_registers<kLoaderRegisters>();
       if (warp == kMultiplyingWarps && elect_one()) load_operands(arguments, storage);
-      if constexpr (kCopiesScales) {
-        if (warp == kMultiplyingWarps + 1) load_scales(arguments, storage);
+      if constexpr (Scales::kHelperWarps > 0) {
+        if (warp == kMultiplyingWarps + 1) copy_scales(arguments, storage);
       }
       if constexpr (Scheduler::kRagged) {
         if (warp == kMultiplyingWarps + 2) scheduler(arguments, storage).plan();
@@ -117,8 +110,7 @@ struct Hopper {
     } else if (arguments.head_start.blocks) {
       prefetch_small_arrays(arguments.head_start);
       if (Tile first; Scheduler{arguments}.next(first)) {
-        prefetch_weights<Config, kMultiplyingWarps * 32>(arguments, first.b_matrix, first.b_row,
-                                                         first);
+        Weights::template take_head_start<kMultiplyingWarps * 32>(arguments, first);
       }
     }
   }
@@ -128,72 +120,23 @@ struct Hopper {
     return {arguments, storage.scheduler, readers};
   }
 
-  template <class OperandTile>
-  static __forceinline__ Corner corner(const Tile& tile, int row, int k, int matrix) {
-    if constexpr (Scheduler::kWindows) return OperandTile::window_corner(row, k, tile.tokens);
-    return OperandTile::corner(row, k, matrix);
-  }
-
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage) {
-    int row = Scheduler::cluster_row(), column_blocks = (1 << kBlocks) - 1;
+    int rank = Scheduler::cluster_row();
     Stages ring{storage.barriers};
     Scheduler tiles = scheduler(arguments, storage, Readers::thread);
-    int up = up_matrix<Config>(arguments, 0);
     for (Tile tile; tiles.next(tile);) {
-      if constexpr (Config::batched) up = up_matrix<Config>(arguments, tile.batch);
-      BulkScales<Config::tile_m> a_scales{arguments.a, tile.a_matrix, tile.a_row};
-      BulkScales<Config::tile_n> b_scales{arguments.b, tile.b_matrix, tile.b_row};
-      int bytes = arguments.a_bytes + sizeof(BTile);
-      if constexpr (Scaling::kBulk) bytes += a_scales.bytes + Scaling::kStaged * b_scales.bytes;
-#pragma unroll 1
-      for (int k = tile.k_begin; k < tile.k_end; ++k, ring.advance()) {
-        ring.wait_until_empty();
-        bool has_box = Scaling::kBoxed && k % kGroupBlocks == 0;
-        ring.full().arrive_expecting(bytes + has_box * sizeof(storage.scales));
-        if (has_box) {
-          tma_load(storage.scales, arguments.a_scales_map, {k, tile.a_row, tile.a_matrix},
-                   ring.full(), Reuse::likely);
-        }
-        if constexpr (Scaling::kBulk) {
-          float* scales = storage.scales[ring.stage];
-          a_scales.load(scales + Loop::kFirstRowScale, k, ring.full());
-          if constexpr (Scaling::kStaged) b_scales.load(scales, k, ring.full());
-        }
-        storage.a[ring.stage].template load_share<1>(
-            arguments.a_map, corner<ATile>(tile, tile.a_row, k, tile.a_matrix), ring.full(),
-            Reuse::likely);
-        WeightPart<Config>& b = weight_part<Config>(storage.b[ring.stage], 0);
-        Corner at = corner<BTile>(tile, tile.b_row, k, tile.b_matrix);
-        if (Config::cluster_m == 1 || tile.shares_b) {
-          b.template load_share<Config::cluster_m>(arguments.b_map, at, ring.full(), Reuse::likely,
-                                                   row, column_blocks);
-        } else {
-          for (int share = 0; share < Config::cluster_m; ++share) {
-            b.template load_share<Config::cluster_m, false>(arguments.b_map, at, ring.full(),
-                                                            Reuse::likely, share);
-          }
-        }
-        if constexpr (Config::gated) {
-          weight_part<Config>(storage.b[ring.stage], 1)
-              .template load_share<Config::cluster_m>(arguments.up_map, {at.inner, at.outer, up},
-                                                      ring.full(), Reuse::likely, row,
-                                                      column_blocks);
-        }
-      }
+      load_stages(tile, ring, Scales{arguments, storage.scales, tile},
+                  Tokens{arguments, storage.tokens, tile},
+                  Weights{arguments, storage.weights, tile, rank});
     }
     if constexpr (kBlocks > 1) ring.drain();
   }
 
-  static __forceinline__ void load_scales(const Arguments& arguments, Storage& storage) {
+  static __forceinline__ void copy_scales(const Arguments& arguments, Storage& storage) {
     Stages ring{storage.barriers};
     Scheduler tiles = scheduler(arguments, storage);
     for (Tile tile; tiles.next(tile);) {
-      if constexpr (Config::gated) {
-        stage_column_scales<Scaling, true>(storage.scales, arguments.b, tile, ring, &arguments.up,
-                                           Config::batched ? tile.batch : 0);
-      } else {
-        stage_column_scales<Scaling>(storage.scales, arguments.b, tile, ring);
-      }
+      Scales::help(storage.scales.stages, WeightList<Config>{arguments}, tile, ring);
     }
     wait_for_copies();
   }
@@ -207,17 +150,14 @@ struct Hopper {
     return !Scheduler::kEmptySums || tile.k_begin < tile.k_end;
   }
 
-  static __forceinline__ Scaling scaling(const Arguments& arguments) {
-    if constexpr (kHasGatedRuns) {
-      return Scaling(arguments);
-    } else {
-      return Scaling{arguments.a, arguments.b};
-    }
-  }
-
   static __forceinline__ void multiply(const Arguments& arguments, Storage& storage) {
-    Loop loop{storage.a, storage.b, storage.scales, scaling(arguments), {storage.barriers}};
-    Epilogue epilogue{arguments, storage.stores[warp_index()]};
+    Loop loop{storage.tokens.stages,
+              storage.weights.stages,
+              storage.scales.stages,
+              weight_scaling<Config>(arguments),
+              {storage.barriers}};
+    Ending epilogue{arguments, storage.stores[warp_index()]};
+    Handover handover{arguments};
     Scheduler tiles = scheduler(arguments, storage);
     Tile tile;
     auto next_tile = [&] {
@@ -233,8 +173,9 @@ struct Hopper {
         // The next tile's first scales travel while this one is stored.
         Tile finished = tile;
         more = next_tile();
-        epilogue.store(sum, finished);
+        if (handover.complete(sum, finished)) epilogue.store(sum, finished);
       } else if constexpr (Scheduler::kRagged) {
+        if (Config::fused && !has_depth(tile)) epilogue.start(tile);
         has_depth(tile) ? loop.skip(tile) : epilogue.store({}, tile);
         more = next_tile();
       }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "families/hopper.cuh"
-#include "schedule/group_scheduler.cuh"
+#include "schedule/grouped.cuh"
 
 namespace mircuda {
 
@@ -13,8 +13,8 @@ template <class Config>
 using Ragged =
     Hopper<Config,
            Choose<Config::ragged == along_rows,
-                  RowGroupScheduler<Config::tile_m, Config::tile_n, Config::cluster_m>,
-                  DepthGroupScheduler<Config::tile_m, Config::tile_n, Config::cluster_m,
-                                      kBlockBytes / size_of(Config::a), Config::a_k_major>>>;
+                  RowGroupScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m>,
+                  DepthGroupScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m,
+                                      kDepthOf<Config>, Config::a_k_major>>>;
 
 }  // namespace mircuda

@@ -5,7 +5,8 @@
 // them.
 #pragma once
 
-#include "schedule/scheduler.cuh"
+#include "load/weights.cuh"
+#include "ptx/instructions.cuh"
 
 namespace mircuda {
 
@@ -18,7 +19,7 @@ __forceinline__ void prefetch_small_arrays(const HeadStart& head_start) {
   }
 }
 
-// The first blocks of K of operand b's tile, by the block's first `Threads` threads.
+// The first blocks of K of a weight's tile, by the block's first `Threads` threads.
 template <class BTile, int Threads>
 __forceinline__ void prefetch_first_blocks(const HeadStart& head_start, int matrix, int row,
                                            int k_begin, int k_end) {

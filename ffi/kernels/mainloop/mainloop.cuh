@@ -2,6 +2,7 @@
 // tiles over K.
 #pragma once
 
+#include "load/operand_tile.cuh"
 #include "mainloop/scaling.cuh"
 
 namespace mircuda {
@@ -13,11 +14,7 @@ struct Mainloop {
   static constexpr int kColumns = BTile::kRows;
   using Sum = float[kColumns / 2];
   using Factors = typename Scaling::Factors;
-  // The columns' scales come first, and then the rows'.
-  static constexpr int kFirstRowScale = Scaling::kStaged ? kColumns : 0;
-  using StageScales = float[Scaling::kBoxed  ? ATile::kRows * kGroupBlocks
-                            : Scaling::kBulk ? kFirstRowScale + ATile::kRows
-                                             : kColumns];
+  using Staged = StagedScales<Scaling, ATile::kRows, kColumns>;
   static constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;  // to add each block
 
   // Past 192 columns the partial sums fit the registers only half at a time.
@@ -30,7 +27,7 @@ struct Mainloop {
 
   const ATile* a_tiles;
   const BTile* b_tiles;
-  const StageScales* staged;
+  const typename Staged::Stage* staged;
   Scaling scaling;
   Ring ring;
   Descriptor a = settled(a_tiles->descriptor(warp_index() / 4 * 64));
@@ -72,10 +69,10 @@ struct Mainloop {
   template <int Width, class Accumulator>
   __forceinline__ void start(Accumulator* sum, int first, bool keep) {
     int a_offset = ring.stage * ATile::kStageOffset;
-    int b_offset = ring.stage * BTile::kStageOffset + first * kBlockBytes / 16;
+    int b_offset = ring.stage * BTile::kStageOffset + first * BTile::kRowBytes / 16;
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < ATile::kSteps; ++step) {
       Wgmma<Width>::template run<Text>(sum, advanced(a, a_offset + step * ATile::kStepOffset),
                                        advanced(b, b_offset + step * BTile::kStepOffset),
                                        keep || step > 0);
@@ -137,7 +134,7 @@ struct Mainloop {
     bool begins = Scaling::kBoxed ? block == 0 : Scaling::kBulk || kHidesBarriers;
     if (part == 0 ? begins : Scaling::kBulk && kReadsStage) keep_order(Word(a));
     if constexpr (kReadsRows) {
-      const float* scales = staged[Scaling::kBulk ? ring.stage : 0] + kFirstRowScale;
+      const float* scales = staged[Scaling::kBulk ? ring.stage : 0] + Staged::kFirstRow;
       if (part == 0) factors.rows = scaling.read_rows(scales, block);
     }
   }

@@ -13,7 +13,8 @@
 // `kBulk`, the stage has the rows' scales too, and the main loop puts those in the factors.
 #pragma once
 
-#include "schedule/scheduler.cuh"
+#include "ptx/wgmma.cuh"
+#include "schedule/tile.cuh"
 
 namespace mircuda {
 
@@ -31,8 +32,14 @@ constexpr RowScales kRowScalesOf = Config::boxed_scales  ? RowScales::boxed
 
 constexpr int kGroupBlocks = 4;
 
-// The first of the two rows whose accumulators this thread holds; the other is 8 further on.
-__forceinline__ int accumulator_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
+// A stage's scales: the columns' come first, and then the rows'. Or else a box.
+template <class Scaling, int Rows, int Columns>
+struct StagedScales {
+  static constexpr int kFirstRow = Scaling::kStaged ? Columns : 0;
+  using Stage = float[Scaling::kBoxed  ? Rows * kGroupBlocks
+                      : Scaling::kBulk ? kFirstRow + Rows
+                                       : Columns];
+};
 
 // Rows past the edge read the last row's scale: their results are never stored.
 __forceinline__ int scale_offset(const OperandView& operand, int matrix, int row) {
@@ -185,7 +192,7 @@ struct RowScaled<RowScales::boxed> : Unscaled {
 };
 
 // In every block, a scale for each row and one for each 128 columns: one FMA per accumulator.
-// The tile's columns come from so many `Weights`; see gating.cuh.
+// The tile's columns come from so many `Weights`; see weight_scaling.cuh.
 template <int Columns, RowScales Route, int Weights = 1>
 struct BlockScaled : RowScaled<Route> {
   using Rows = RowScaled<Route>;

@@ -214,6 +214,37 @@ __forceinline__ float4 load_from_l2(const float4* source) {
   return value;
 }
 
+// The bits of `Count` elements from `index` on, which together fit a word; or zero. The load is
+// volatile so that it stays well ahead of its use. Behind an `if`, each would work out its address
+// afresh.
+template <Type T, int Count = 1>
+__forceinline__ Word load_bits(const void* array, long long index, bool is_inside = true) {
+  const Bits<T>* source = static_cast<const Bits<T>*>(array) + index;
+  Word word = 0;
+  if constexpr (size_of(T) * Count == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+                 : "+r"(word)
+                 : "l"(source), "r"(int(is_inside))
+                 : "memory");
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+                 : "+r"(word)
+                 : "l"(source), "r"(int(is_inside))
+                 : "memory");
+  }
+  return word;
+}
+
+// The same for 16 bytes, which are read only once.
+__forceinline__ void load_vector(const void* source, Word* words, bool is_inside) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words[0] = 0), "+r"(words[1] = 0), "+r"(words[2] = 0), "+r"(words[3] = 0)
+      : "l"(source), "r"(int(is_inside))
+      : "memory");
+}
+
 // Stores 16 bytes in another block of the cluster, and counts them on that block's barrier.
 __forceinline__ void send_to_block(int rank, void* target, const float* values, Barrier& barrier) {
   asm volatile(

@@ -12,6 +12,9 @@ namespace mircuda {
 // Where an operand lies in shared memory, in wgmma's encoding.
 using Descriptor = unsigned long long;
 
+// The first of the two rows whose accumulators this thread holds; the other is 8 further on.
+__forceinline__ int accumulator_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
+
 // Comes before the first wgmma that uses registers which other instructions have touched.
 __forceinline__ void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -55,11 +58,11 @@ template <> struct WgmmaTypes<s8, s8>     { static constexpr char kText[] = "k32
 
 template <Type A, Type B, bool AKMajor, bool BKMajor>
 struct WgmmaText {
-  static_assert(size_of(A) == 2 || (AKMajor && BKMajor), "only 16-bit operands may be transposed");
+  static_assert(bits_of(A) == 16 || (AKMajor && BKMajor), "only 16-bit operands may be transposed");
   using Types = WgmmaTypes<A, B>;
 
   // ",1,1,0,1" at its longest, with blanks for the flags that a type does not take.
-  static constexpr int kLength = A == s8 ? 0 : size_of(A) == 2 ? 8 : 4;
+  static constexpr int kLength = A == s8 ? 0 : bits_of(A) == 16 ? 8 : 4;
   static constexpr char kLongest[] = {',', '1', ',', '1', ',', '1' - AKMajor, ',', '1' - BKMajor};
   static constexpr char at(int i) { return i < kLength ? kLongest[i] : ' '; }
   static constexpr char kFlags[] = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), 0};

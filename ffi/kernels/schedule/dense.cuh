@@ -1,26 +1,9 @@
-// Which tiles of the result a block computes, and in what order.
+// The scheduler of dense products.
 #pragma once
 
-#include "load/pipeline.cuh"
+#include "schedule/tile.cuh"
 
 namespace mircuda {
-
-// A piece of work: the rows of each operand from `a_row` and `b_row` on, over a range of K blocks.
-struct Tile {
-  int batch;
-  int a_matrix;
-  int b_matrix;
-  int a_row;
-  int b_row;
-  int k_begin;
-  int k_end;
-  int a_end;      // where the rows that it stores end
-  bool shares_b;  // with the other blocks of its cluster
-  Span tokens;    // the contraction, if a group is read in place
-};
-
-// Whether a whole warp follows a scheduler, or one thread.
-enum class Readers { warp, thread };
 
 // Each cluster takes every n-th group of ClusterM tiles, one below another. Groups are ordered in
 // bands, so that those in flight form a near-square patch of the result and find their operands in
@@ -31,9 +14,9 @@ enum class Readers { warp, thread };
 // neighbour, and both store the same bits.
 template <int TileM, int TileN, int ClusterM>
 struct DenseScheduler {
-  static constexpr bool kRagged = false;     // a tile's rows may end before the result's
-  static constexpr bool kEmptySums = false;  // a tile may have no K
-  static constexpr bool kWindows = false;    // operands are read through windows of tokens
+  static constexpr bool kRagged = false;
+  static constexpr bool kEmptySums = false;
+  static constexpr bool kWindows = false;
 
   struct Storage {};
 
@@ -45,6 +28,9 @@ struct DenseScheduler {
       : arguments(arguments) {}
 
   static __forceinline__ int cluster_row() { return blockIdx.x % ClusterM; }
+
+  static __forceinline__ bool owns_rows(const Tile&, int) { return true; }
+  static __forceinline__ bool owns_columns(const Tile&, int) { return true; }
 
   __forceinline__ bool next(Tile& tile) {
     if (index >= arguments.order.tiles) return false;

@@ -4,8 +4,9 @@
 // block does it, some tiles ahead, and the other warps read the tiles from a queue.
 #pragma once
 
+#include "load/ring.cuh"
+#include "schedule/dense.cuh"
 #include "schedule/groups.cuh"
-#include "schedule/scheduler.cuh"
 
 namespace mircuda {
 
@@ -29,6 +30,9 @@ struct QueuedScheduler {
   Ring<kSlots> ring{queue.barriers};
 
   static __forceinline__ int cluster_row() { return blockIdx.x % ClusterM; }
+
+  static __forceinline__ bool owns_rows(const Tile& tile, int row) { return row < tile.a_end; }
+  static __forceinline__ bool owns_columns(const Tile&, int) { return true; }
 
   __forceinline__ bool next(Tile& tile) {
     ring.wait_until_full();

@@ -1,15 +1,16 @@
-// How the few-rows kernel stores its sums, after a fused layer's `Config::tail` if there is one.
+// How the few-rows kernel's sums become its results. Their rows are the result's columns.
 #pragma once
 
-#include "epilogue/addends.cuh"
-#include "load/gating.cuh"
+#include "epilogue/layer.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace mircuda {
 
 // A thread has two columns of the result for each of its tokens.
 // It finishes them a piece at a time: two tokens of each eight.
 template <class Config>
-struct FewRowsEpilogue {
+struct TransposedEpilogue {
+  using Results = Layer<Config>;
   static constexpr int kPieces = Config::tile_m / 8;
   // Residuals are fetched so many pieces at a time, before the products if that is all of them.
   static constexpr int kGroup = kPieces < 4 ? kPieces : 4;
@@ -17,6 +18,7 @@ struct FewRowsEpilogue {
 
   const ArgumentsFor<Config>& arguments;
   const Tile& tile;
+  Results layer{arguments};
   Word biases[2];
   Word residuals[kGroup][4];
   // Where this thread's first element lies, and how far the result goes on from it.
@@ -26,10 +28,10 @@ struct FewRowsEpilogue {
 
   // Of element `i` of a piece.
   __forceinline__ int token(int piece, int i) const {
-    return tile.b_row + piece * 8 + lane_index() % 4 * 2 + i % 2;
+    return tile.a_row + piece * 8 + lane_index() % 4 * 2 + i % 2;
   }
 
-  __forceinline__ int column(int i) const { return tile.a_row + accumulator_row() + i / 2 * 8; }
+  __forceinline__ int column(int i) const { return tile.b_row + accumulator_row() + i / 2 * 8; }
 
   // Works while the first weights are on their way, which shortens the kernel's end.
   __forceinline__ void start() {
@@ -41,8 +43,7 @@ struct FewRowsEpilogue {
     if constexpr (Config::bias != none) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        biases[i] = load_bits<Config::bias>(bias_in<Config>(arguments, tile.batch),
-                                            min(column(i * 2), n - 1));
+        biases[i] = load_bits<Config::bias>(layer.bias(tile), min(column(i * 2), n - 1));
       }
     }
     if constexpr (kFetchesEarly) fetch_residuals(0);
@@ -60,22 +61,27 @@ struct FewRowsEpilogue {
       for (int i = 0; i < kGroup * 4; ++i) {
         long long at =
             1ll * min(token(first + i / 4, i % 4), m - 1) * n + min(column(i % 4), n - 1);
-        residuals[i / 4][i % 4] =
-            load_bits<Config::residual>(residual_in<Config>(arguments, tile.batch), at);
+        residuals[i / 4][i % 4] = load_bits<Config::residual>(layer.residual(tile), at);
       }
     }
   }
 
-  __forceinline__ void store(int piece, int i, float product, float up) const {
-    if constexpr (Config::keeps_products) {
-      put(arguments.products[0], piece, i, product);
-      if constexpr (Config::gated) put(arguments.products[1], piece, i, up);
+  // `products` has the piece's four elements for each weight.
+  __forceinline__ void store(int piece, const float4 (&products)[Results::kProducts]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      auto product = [&](int weight) {
+        return reinterpret_cast<const float*>(&products[weight])[i];
+      };
+      if constexpr (Results::kKept > 0) {
+#pragma unroll
+        for (int j = 0; j < Results::kKept; ++j) put(layer.kept(j).array, piece, i, product(j));
+      }
+      float value = Results::finish(product(0), product(Results::kProducts - 1),
+                                    addend<Config::bias>(&biases[i / 2]),
+                                    addend<Config::residual>(&residuals[piece % kGroup][i]));
+      put(layer.result().array, piece, i, value);
     }
-    if constexpr (Config::fused) {
-      product = Config::tail(product, up, addend<Config::bias>(&biases[i / 2]),
-                             addend<Config::residual>(&residuals[piece % kGroup][i]));
-    }
-    put(arguments.result, piece, i, product);
   }
 
   __forceinline__ void put(void* array, int piece, int i, float value) const {
