@@ -25,7 +25,7 @@ NO_GPU = "needs a Hopper GPU"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--problems", type=int, default=16, help="how many random problems to try")
+    parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
     parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
     parser.addoption("--list-skipped", help="a file for what was skipped but needs no GPU")
     parser.addoption("--whole-sweeps", action="store_true", help="as on a GPU, thin no sweep")

@@ -22,6 +22,8 @@ from support.meshes import AUTO, both_kinds, mesh_of_this_machine, place
 
 import mircuda_jax as mx
 
+pytestmark = pytest.mark.sweep
+
 exact_dot = functools.partial(jnp.dot, precision="highest")
 
 
@@ -52,9 +54,6 @@ class Dense:
         for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             assert np.linalg.norm(f64(ours) - f64(theirs)) < tolerance * np.linalg.norm(f64(theirs))
-
-    def __str__(self):
-        return f"{type(self).__name__.lower()}-{self.recipe}"
 
 
 class Ragged(Dense):
@@ -98,10 +97,13 @@ class Gated(Linear):
         return jax.nn.silu(self.dot(x, w[0])) * self.dot(x, w[1])
 
 
-PRODUCTS = [kind(recipe) for kind in (Dense, Ragged, Linear, Gated) for recipe in (None, "fp8")]
-OTHER_RECIPES = [Dense(recipe) for recipe in RECIPES if recipe != "fp8"]
-each_product = pytest.mark.parametrize("product", PRODUCTS, ids=str)
-each_product_and_recipe = pytest.mark.parametrize("product", PRODUCTS + OTHER_RECIPES, ids=str)
+each_form = pytest.mark.parametrize("form", [Dense, Ragged, Linear, Gated])
+any_recipe = pytest.mark.parametrize("recipe", [None, *RECIPES])
+
+
+@pytest.fixture
+def product(form, recipe):
+    return form(recipe)
 
 
 @pytest.fixture
@@ -117,31 +119,31 @@ def with_both_gradients(dot):
     return jax.value_and_grad(squares(dot), (0, 1))
 
 
-@pytest.mark.sweep
-@each_product_and_recipe
+@each_form
+@any_recipe
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_grad(rng, product, wrap):
     product.check(with_both_gradients, *product.operands(rng, 48, 136, 72), wrap=wrap)
 
 
 @pytest.mark.interpreted
-@each_product_and_recipe
+@each_form
+@any_recipe
 def test_jvp(rng, product):
     pair, tangents = (product.operands(rng, 48, 136, 72) for _ in range(2))
     product.check(lambda dot: functools.partial(jax.jvp, dot), pair, tangents)
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@each_product
+@each_form
+@some_recipes
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_jacobians(rng, product, jacobian):
     product.check(lambda dot: jacobian(dot, (0, 1)), *product.operands(rng, 4, 8, 8))
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@any_recipe
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_hessians_of_small_tokens(rng, recipe, outer, inner):
@@ -150,7 +152,8 @@ def test_hessians_of_small_tokens(rng, recipe, outer, inner):
 
 
 @pytest.mark.interpreted
-@each_product
+@each_form
+@some_recipes
 def test_second_derivatives_along_a_direction(rng, product):
     """Forward over reverse, and reverse over reverse."""
 
@@ -195,7 +198,8 @@ def test_linear_transpose(pair, recipe):
 
 
 @pytest.mark.interpreted
-@each_product_and_recipe
+@each_form
+@any_recipe
 def test_vmap_and_grad_in_either_order(rng, product):
     def program(dot):
         return lambda xs, ws: (
@@ -209,8 +213,8 @@ def test_vmap_and_grad_in_either_order(rng, product):
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@each_product
+@each_form
+@some_recipes
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
 def test_scan(rng, product, wrap):
     xs, ws = zip(*(product.operands(rng, 24, 128, 128) for _ in range(3)), strict=True)
@@ -223,8 +227,8 @@ def test_scan(rng, product, wrap):
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@each_product
+@each_form
+@some_recipes
 @pytest.mark.parametrize(
     ("policy", "forward_passes"), [("dots_saveable", 1), ("nothing_saveable", 2)]
 )
@@ -247,7 +251,8 @@ def test_a_dense_product_has_no_batch_for_remat(pair, recipe):
 
 
 @pytest.mark.interpreted
-@each_product
+@each_form
+@some_recipes
 def test_results_can_be_updated_in_place(rng, product):
     def results(x, w):
         y, pull_back = jax.vjp(product.ours, x, w)
@@ -261,8 +266,8 @@ def test_results_can_be_updated_in_place(rng, product):
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@each_product
+@each_form
+@some_recipes
 @pytest.mark.parametrize("split", ["rows", "depth"])
 def test_shard_map(rng, product, split):
     def program(dot):
@@ -278,8 +283,8 @@ def test_shard_map(rng, product, split):
     assert count_products(program(product.ours), *pair) == 1 + product.gradient_products
 
 
-@pytest.mark.sweep
-@each_product
+@each_form
+@some_recipes
 @both_kinds
 def test_sharded_jit_gives_the_right_answer_and_type(rng, product, kind):
     mesh = mesh_of_this_machine(kind)
@@ -304,7 +309,8 @@ def test_sharded_arrays_are_quantized_and_multiplied_eagerly(rng, kind):
         assert_rows_close(q.dequantize(), f64(x), 0.05)
 
 
-@each_product
+@each_form
+@some_recipes
 def test_export_round_trip(rng, product):
     pair, function = product.operands(rng, 136, 256, 72, BF16), jax.jit(product.ours)
     how = {"platforms": ("cpu", "cuda"), "disabled_checks": mx.export_checks()}

@@ -26,6 +26,7 @@ def zero_product(*args, **keywords):
 
 def import_nnx():
     """Skips the caller where NNX asks for a private name that jax 0.12.2 no longer has."""
+    __tracebackhide__ = True  # or xdist would report the skips of two modules as one
     try:
         from flax import nnx
     except ImportError as error:

@@ -1,6 +1,7 @@
 """Chooses among a test's cases, where there is no time for all of them."""
 
 import collections
+import random
 
 
 def by_test(items):
@@ -18,9 +19,11 @@ def evenly_spread(cases, most):
 def covering(cases):
     """A few cases that between them have every row of each `parametrize`, about equally often."""
     rows = {case: _rows(case) for case in cases}
+    # Tests with the same parameters get different pairs of them, and the same in every process.
+    shuffled = random.Random(cases[0].originalname).sample(cases, len(cases))
     uses, chosen = collections.Counter(), set()
     while unused := {row for case in cases for row in rows[case] if not uses[row]}:
-        best = min(cases, key=lambda x: (-len(rows[x] & unused), sum(uses[r] for r in rows[x])))
+        best = min(shuffled, key=lambda x: (-len(rows[x] & unused), sum(uses[r] for r in rows[x])))
         uses.update(rows[best])
         chosen.add(best)
     return [case for case in cases if case in chosen]
