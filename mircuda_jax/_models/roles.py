@@ -19,6 +19,7 @@ VOCABULARY = 32000  # a last layer with so many outputs is taken for a language 
 
 _SCALINGS = {*VIEWS, "mul", "div", "select_n"}
 _MASKING = {*VIEWS, "broadcast_in_dim", "mul", "add", "reduce_sum"}
+_STORED = ("input", "scan", "slice", "dynamic_slice")
 _RANKING = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
 # What is applied to the results of layers, and not in preparing a weight from its factors.
 _ACTIVATING = ("tanh", "logistic", "exp", "expm1", "erf", "erfc", "sin", "conv_general_dilated")
@@ -119,7 +120,10 @@ class Roles:
         roles = [self.of(x) for x in product.inputs]
         if Role.WEIGHT in roles:
             return roles.count(Role.WEIGHT) == 1
-        return Role.UNKNOWN in roles and product not in self._attention
+        unknown = [x for x in product.inputs if self.of(x) is Role.UNKNOWN]
+        if product.product.batch:  # that is usually attention, unless an operand is as it is stored
+            unknown = [x for x in unknown if x.origin()[-1].operation in _STORED]
+        return bool(unknown) and product not in self._attention
 
     def why_no_layer(self, product: Value, n: int, is_whole: bool) -> str | None:
         """Why a dense product, whose weight would have `n` outputs, is no ordinary layer.
@@ -164,7 +168,7 @@ def _may_be_adapter(product: Value) -> bool:
     scaled = downstream([product], lambda x: x.operation in _SCALINGS)
     sums = [x for x in scaled if x.operation == "add" and x.aval.ndim == 2]
     terms = [y.origin()[-1] for x in sums for y in x.inputs if y.aval.ndim == 2]
-    return any(x.operation in ("input", "scan") and len(x.readers) == 1 for x in terms)
+    return any(x.operation in _STORED and len(x.readers) == 1 for x in terms)
 
 
 def _activates(value: Value) -> bool:
