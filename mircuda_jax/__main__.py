@@ -37,10 +37,8 @@ def seconds_per_call(call: Callable[[], jax.Array], calls: int = 20) -> float:
 def check_shape(m: int, n: int, k: int) -> bool:
     """Prints a line for each way to multiply; true if all of them were right."""
     keys = jax.random.split(jax.random.key(0, impl="rbg"))
-    x, w = (
-        jax.random.normal(keys[0], (m, k), jnp.bfloat16),
-        jax.random.normal(keys[1], (k, n), jnp.bfloat16),
-    )
+    x = jax.random.normal(keys[0], (m, k), jnp.bfloat16)
+    w = jax.random.normal(keys[1], (k, n), jnp.bfloat16)
     rows = np.unique(np.linspace(0, m - 1, 16, dtype=int))
     exact = np.asarray(x[rows], np.float64) @ np.asarray(w, np.float64)
     ways: list[tuple[str, Callable[..., jax.Array], Any, float]] = [

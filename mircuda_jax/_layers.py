@@ -1,5 +1,6 @@
 """The fused layers: a product and what follows it, as one kernel."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,6 +82,8 @@ def _call(
 ) -> jax.Array:
     if activation is not None and not callable(activation):
         raise TypeError(f"activation must be a function or None, not {activation!r}")
+    if keywords:
+        inspect.signature(jnp.matmul).bind(x, x, **keywords)  # refuses those that it does not take
     x, bias, residual, *weights = map(unwrapped, (x, bias, residual, *weights))
     for name, value in ("bias", bias), ("residual", residual):
         if not isinstance(value, ArrayLike | jax.core.Tracer | None):
@@ -134,9 +137,8 @@ def _fuse(
         raise Unfusable("the weight is not a matrix")
     if bare.sharding.spec.unreduced:
         raise Unfusable("the product is unreduced")
-    if bias is not None and (
-        jnp.ndim(bias) > bare.ndim or any(n != 1 for n in jnp.shape(bias)[:-1])
-    ):
+    leading = () if bias is None else jnp.shape(bias)[:-1]
+    if len(leading) >= max(bare.ndim, 1) or any(n != 1 for n in leading):
         raise Unfusable("the bias differs from row to row")
 
     biased = bare if bias is None else bare.update(dtype=jnp.result_type(bare.dtype, bias))

@@ -1,6 +1,7 @@
 """The public products: JAX's own functions, with our kernels inside."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,11 +46,7 @@ def dot(
     Example:
         >>> y = mx.dot(x, w, recipe="fp8")
     """
-    keywords.update(
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
+    keywords |= shared_keywords(precision, preferred_element_type, out_sharding)
     return _run(jnp.dot, (a, b), keywords, recipe)
 
 
@@ -64,11 +61,7 @@ def matmul(
     **keywords: Any,
 ) -> jax.Array:
     """`jnp.matmul` on our kernels: `[..., M, K]` by `[..., K, N]`. See `dot` for `recipe`."""
-    keywords.update(
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
+    keywords |= shared_keywords(precision, preferred_element_type, out_sharding)
     return _run(jnp.matmul, (a, b), keywords, recipe)
 
 
@@ -92,12 +85,8 @@ def dot_general(
     Example:
         >>> layer = nnx.Linear(4096, 4096, dot_general=mx.dot_general, rngs=rngs)
     """
-    keywords.update(
-        dimension_numbers=dimension_numbers,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
+    keywords |= shared_keywords(precision, preferred_element_type, out_sharding)
+    keywords["dimension_numbers"] = dimension_numbers
     return _run(lax.dot_general, (lhs, rhs), keywords, recipe)
 
 
@@ -129,6 +118,12 @@ def _einsum_of_lists(*operands: Any, axes: Sequence[Any], **keywords: Any) -> ja
     return jnp.einsum(*interleaved, *axes[len(operands) :], **keywords)
 
 
+def shared_keywords(precision: Any, dtype: Any, sharding: Any) -> dict[str, Any]:
+    """The keywords that all of JAX's products share."""
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    return {"precision": precision, "preferred_element_type": dtype, "out_sharding": sharding}
+
+
 def _run(
     function: Callable[..., jax.Array],
     operands: Sequence[Any],
@@ -152,10 +147,9 @@ def unwrapped(x: Any) -> Any:
 def _run_jitted(
     function: Callable[..., jax.Array], static: Any, recipe: Recipe | None, *operands: Any
 ) -> jax.Array:
-    tree, leaves = static
-    traced = jax.make_jaxpr(functools.partial(function, **tree.unflatten(leaves)))(
-        *map(stand_in, operands)
-    )
+    keywords = jax.tree.unflatten(*static)
+    inspect.signature(function).bind(*operands, **keywords)  # `jnp.dot` would trace a misspelt one
+    traced = jax.make_jaxpr(functools.partial(function, **keywords))(*map(stand_in, operands))
     inputs = [Traced(operand, position) for position, operand in enumerate(operands)]
     # Among more than two operands, nothing says which of a pair holds the tokens.
     dot = any_dot(recipe, _options.current(), has_weight=len(operands) == 2)

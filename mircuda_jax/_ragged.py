@@ -23,7 +23,7 @@ from mircuda_jax._jax.versions import INLINE_EARLY
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.plain_dot import plain_dot
 from mircuda_jax._primitives.product import product
-from mircuda_jax._products import Factor, keep_quantized, stand_in, unwrapped
+from mircuda_jax._products import Factor, keep_quantized, shared_keywords, stand_in, unwrapped
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._quantized_dot import agreed_recipe, as_operand, can_quantize, dequantized
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
@@ -59,11 +59,7 @@ def ragged_dot(
     Example:
         >>> y = mx.ragged_dot(x, experts, sizes, recipe="fp8")
     """
-    keywords.update(
-        precision=tuple(precision) if isinstance(precision, list) else precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
+    keywords |= shared_keywords(precision, preferred_element_type, out_sharding)
     lhs, rhs, sizes = unwrapped(lhs), unwrapped(rhs), _integers(group_sizes, "group_sizes")
     if group_offset is not None:
         group_offset = _checked_offset(group_offset, sizes, np.shape(rhs))

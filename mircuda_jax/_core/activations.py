@@ -1,6 +1,6 @@
 """Translates an activation into steps.
 
-Nothing but the names of `_steps.OPERATIONS` and the bits of numbers comes out, whatever goes in.
+Nothing but the names of `steps.OPERATIONS` and the bits of numbers comes out, whatever goes in.
 """
 
 import functools

@@ -115,10 +115,8 @@ def _of_one_tile(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
         return Operand(jax.ShapeDtypeStruct(shape, DTYPES[side.type]), k_major=k_major)
 
     if inputs.groups_divide_depth:
-        a, b = (
-            matrix(problem.a, problem.m, height, False),
-            matrix(problem.b, problem.n, height, False),
-        )
+        a = matrix(problem.a, problem.m, height, False)
+        b = matrix(problem.b, problem.n, height, False)
         spec = spec.replace(dtype=accumulator_type(spec.dtype))
     else:
         a = matrix(problem.a, height, problem.k, True)

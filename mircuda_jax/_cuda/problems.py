@@ -111,10 +111,10 @@ def _check_limits(inputs: Inputs, a: Operand, b: Operand) -> None:
     if max(batch, a.rows, b.rows, a.depth, *of_groups) > LONGEST_AXIS:
         raise NoKernel(f"an axis is longer than {LONGEST_AXIS}")
     row_tiles = batch * ceil_div(a.rows, 8)
-    if groups:  # each group starts a tile
-        row_tiles = (
-            batch * ceil_div(a.rows, 64) if inputs.batch else a.rows // 64 + groups.count + 1
-        )
+    if inputs.groups_divide_depth:
+        row_tiles = batch * ceil_div(a.rows, 64)
+    elif groups:  # each group starts a tile
+        row_tiles = a.rows // 64 + groups.count + 1
     if row_tiles * ceil_div(b.rows, 32) >= _MOST_TILES:
         raise NoKernel("its result has 2^30 tiles or more")
     for x in a, b:

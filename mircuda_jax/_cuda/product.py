@@ -76,13 +76,8 @@ def call_product(
     # CUTLASS stores whole vectors, so N itself must be aligned.
     n = round_up(problem.n, 8) if _is_cutlass_on_tensor_cores(choice) else problem.n
     result = jax.ShapeDtypeStruct((*inputs.batch, problem.m, n), DTYPES[problem.result])
-    dtypes = dict(
-        zip(
-            ("result", "product", "up_product"),
-            spec.result_dtypes(len(inputs.weights)),
-            strict=False,
-        )
-    )
+    slots = "result", "product", "up_product"
+    dtypes = dict(zip(slots, spec.result_dtypes(len(inputs.weights)), strict=False))
     results = dict.fromkeys(dtypes, result)
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)

@@ -1,6 +1,7 @@
 """One device's quantization of a merged operand, as a custom call where a kernel can do it."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,9 +60,8 @@ def quantize_on_cuda(
         "scales_k_major": request.scales_k_major,
     }
     family = "quantize_groups" if groups else "quantize"
-    written = call_kernel(
-        family, {**_constants(request, x), **extents}, settings, operands, results
-    )
+    constants = {**_constants(request, x), **extents}
+    written = call_kernel(family, constants, settings, operands, results)
     return request.copies_from([written[name] for name in results])
 
 
@@ -89,19 +89,15 @@ def _fits_the_kernel(request: Quantization, options: Options) -> bool:
 
 def _extents(request: Quantization) -> dict[str, str] | None:
     """The kernel's name for each copy's block, or `None` if it cannot make both."""
-    names = {}
+    names: dict[str, Any] = {}
     for name, (x, format), maxima in zip(_COPIES, request.sides, request.maxima, strict=True):
         if format is None:
             names[name] = "no_copy"
-        elif (
-            extent := _grouped_extent(x, format, name)
-            if request.groups
-            else _extent(x, format, maxima)
-        ):
-            names[name] = extent
+        elif request.groups:
+            names[name] = _grouped_extent(x, format, name)
         else:
-            return None
-    return names
+            names[name] = _extent(x, format, maxima)
+    return None if None in names.values() else names
 
 
 def _extent(x: Operand, format: Format, maxima: jax.Array | None) -> str | None:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.export
-import jax.extend.mlir
 
 # JAX exports no stable name for the type of an abstract value.
 Aval = Any

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.export
-import jax.extend.mlir
 import numpy as np
 from jax.interpreters import mlir
 

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.export
-import jax.extend.mlir
 from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import partial_eval
@@ -14,11 +12,6 @@ from mircuda_jax._jax.versions import INLINE_LATE
 
 # The names of JAX's own products. It does not export the ragged one's primitive.
 DENSE, RAGGED = "dot_general", "ragged_dot_general"
-
-
-def inner_jaxpr(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
-    """The body of a `jit`, which `jax.numpy` wraps around most of its functions."""
-    return equation.params["jaxpr"] if equation.primitive is primitives.jit_p else None
 
 
 def is_library_wrapper(equation: core.JaxprEqn) -> bool:

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from mircuda_jax._jax.avals import Aval, types_of
-from mircuda_jax._jax.equations import inner_jaxpr, unknown_dot_parameters
+from mircuda_jax._jax.equations import unknown_dot_parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +53,11 @@ def replay(
         operands = list(map(read, equation.invars))
         position = max((operand.position for operand in operands), default=-1)
         with equation.ctx.manager:
-            if inner := inner_jaxpr(equation):
-                results = replay(inner, operands, dot, other)
+            if equation.primitive is primitives.jit_p:
+                results = replay(equation.params["jaxpr"], operands, dot, other)
             elif equation.primitive is primitives.dot_general_p:
-                lhs, rhs = operands
-                results = [
-                    Traced(dot(lhs, rhs, equation.params, equation.outvars[0].aval), position)
-                ]
+                (lhs, rhs), result = operands, equation.outvars[0].aval
+                results = [Traced(dot(lhs, rhs, equation.params, result), position)]
             else:
                 values = other(equation, [operand.value for operand in operands])
                 results = [Traced(value, position) for value in values]
@@ -120,11 +118,11 @@ def with_dot(function: Callable[..., Any], dot: Dot) -> Callable[..., Any]:
     """`function` with its products replaced. Whatever is not an array passes through untraced."""
 
     def replaced(*args: Any) -> Any:
-        arrays, rebuild_args = _split_arrays(args)
+        arrays, rebuild_args = split_leaves(args)
         rebuilders = []
 
         def flat(*tracers: jax.Array) -> list[jax.Array]:
-            results, rebuild = _split_arrays(function(*rebuild_args(tracers)))
+            results, rebuild = split_leaves(function(*rebuild_args(tracers)))
             rebuilders.append(rebuild)
             return results
 
@@ -134,12 +132,8 @@ def with_dot(function: Callable[..., Any], dot: Dot) -> Callable[..., Any]:
     return replaced
 
 
-def _split_arrays(tree: Any) -> tuple[list[jax.Array], Callable[[Sequence[Any]], Any]]:
-    return split_leaves(tree, lambda x: isinstance(x, jax.Array))
-
-
 def split_leaves(
-    tree: Any, is_wanted: Callable[[Any], bool]
+    tree: Any, is_wanted: Callable[[Any], bool] = lambda x: isinstance(x, jax.Array)
 ) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The wanted parts of a tree, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_wanted)

@@ -35,11 +35,6 @@ def partial_jvp(
     return jax.jvp(of_live, [{i: primals[i] for i in live}], [live])
 
 
-def first_mapped(leaves: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int]:
-    """A leaf that `vmap` maps, and the axis that it maps."""
-    return next((x, axis) for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-
-
 def one_at_a_time(bind: Callable[..., Any], leaves: Sequence[Any], axes: Sequence[Any]) -> Any:
     """Maps a primitive with a loop, in which operands that are not mapped stay as they are."""
 

@@ -40,10 +40,8 @@ def allow(
         return is_unreduced and result_of(*avals, **parameters).is_high
 
     def to_stacked(*operands: jax.Array, **parameters: Any) -> Any:
-        result, given = (
-            result_of(*map(jax.typeof, operands), **parameters),
-            tuple(parameters.items()),
-        )
+        result = result_of(*map(jax.typeof, operands), **parameters)
+        given = tuple(parameters.items())
         y = result.raise_val(_terms_p.bind(*operands, lower=lower, result=result, given=given))
         return [y] if primitive.multiple_results else y
 

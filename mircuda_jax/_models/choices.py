@@ -112,10 +112,8 @@ class Chooser:
     def _why_no_recipe(self, product: Value, side: int) -> str | None:
         if not neighbours.is_fast(product.parameters):
             return "it asks for more precision than tf32, or for an order of summing"
-        if (
-            others := {x.aval.dtype.name for x in (*product.inputs[:2], product)}
-            - neighbours.FLOATS
-        ):
+        types = {x.aval.dtype.name for x in (*product.inputs[:2], product)}
+        if others := types - neighbours.FLOATS:
             return f"it is a product in {min(others)}"
         is_dense, p = product.operation == DENSE, product.product
         if side == 0:

@@ -1,8 +1,8 @@
 """Which kernel runs each product of a function, or why none does."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,21 +17,8 @@ from mircuda_jax._models.programs import Site, hiding_flags, plain_jaxpr
 from mircuda_jax._models.stateful import Call
 
 
-class Explanation(Sequence[Product]):
+class Explanation(tuple[Product, ...]):
     """A function's products, in order. It prints as a table."""
-
-    def __init__(self, products: Sequence[Product]) -> None:
-        self._products = tuple(products)
-
-    def __len__(self) -> int:
-        return len(self._products)
-
-    @overload
-    def __getitem__(self, index: int) -> Product: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Product]: ...
-    def __getitem__(self, index: int | slice) -> Product | Sequence[Product]:
-        return self._products[index]
 
     def __repr__(self) -> str:
         rows: list[Any] = [("batch", "M", "N", "K", "recipe", "kernel", "scope", "source", "notes")]
@@ -66,7 +53,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     def call(*tracers: jax.Array) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(rebuild(tracers)()) if isinstance(x, jax.Array)]
 
-    return Explanation(list(_products(plain_jaxpr(call, arrays))))
+    return Explanation(_products(plain_jaxpr(call, arrays)))
 
 
 def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:

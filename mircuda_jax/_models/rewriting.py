@@ -45,9 +45,8 @@ class Rewriter:
 
         traced = jax.make_jaxpr(flat)()
         plan = planner(Program(traced.jaxpr, site), traced.consts)
-        results = [
-            x.array for x in self._replay(traced.jaxpr, map(Known, traced.consts), site, plan)
-        ]
+        known = self._replay(traced.jaxpr, map(Known, traced.consts), site, plan)
+        results = [x.array for x in known]
         # A result that is known while tracing comes back as a NumPy or Python value.
         return rebuilders[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results])
 
@@ -106,17 +105,15 @@ class Rewriter:
         if is_library_wrapper(equation) and (choice or len(body.eqns) == 1):
             # Inlined, so that a product sees a transpose or slice made just before.
             inputs = [*map(Known, body.consts), *operands]
-            return self._replay(
-                body.jaxpr, inputs, site.inside(equation), plans[0] if plans else ()
-            )
+            plan = plans[0] if plans else ()
+            return self._replay(body.jaxpr, inputs, site.inside(equation), plan)
         if primitive.name == CONVERT and operands[0].in_f32 is not None:
             return [Known(operands[0].in_f32)]
         if choice is None:
             keywords = primitive.get_bind_params(equation.params)
         else:
-            keywords = self._keywords(
-                equation, dataclasses.replace(site.of(equation), caller=None), choice, plans
-            )
+            here = dataclasses.replace(site.of(equation), caller=None)
+            keywords = self._keywords(equation, here, choice, plans)
         results = primitive.bind(*(operand.array for operand in operands), **keywords)
         if primitive.name in ("transpose", CONVERT):
             return [Known(results, operands[0], keywords.get("permutation"))]

@@ -37,7 +37,7 @@ Program = Callable[[Sequence[Placed], Mesh], tuple[list[Spec], Callable[..., lis
 def lower_with_callback(
     context: mlir.LoweringRuleContext, values: Sequence[Any], rule: Rule, program: Program, key: Any
 ) -> Sequence[Any]:
-    """Lowers to a `custom_partitioning` call. `key` is as in `_partitioning.Partitioned`."""
+    """Lowers to a `custom_partitioning` call. `key` is as in `partitioning.Partitioned`."""
     outer, count = partly_manual_mesh(context), len(values)
     devices = device_count(context)
     if outer is not None:

@@ -182,7 +182,7 @@ def by_platform(platforms: Sequence[str], function: Callable[..., Any]) -> Calla
 def _program(
     rule: Rule, per_device: Any, arrays: Sequence[Placed], mesh: Mesh, unreduced: Names = ()
 ) -> tuple[list[Spec], Callable[..., list[jax.Array]]]:
-    """A `_callback.Program`: it reshards what XLA would do badly, around `per_device`."""
+    """A `callback.Program`: it reshards what XLA would do badly, around `per_device`."""
     split, count = choose_split(rule, arrays, mesh, unreduced), len(rule.operands)
     specs, routes = [], []
     for i, (x, spec) in enumerate(zip(arrays, split.specs(rule), strict=True)):

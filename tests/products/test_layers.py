@@ -179,3 +179,11 @@ def test_an_activation_that_reads_its_operands_type_sees_the_real_one():
     x, w = np.full((8, 16), 300, np.float16), np.full((16, 16), 300, np.float16)
     assert reasons(layer, x, w) == {"the activation depends on its operand's type"}
     np.testing.assert_array_equal(jax.jit(layer)(x, w), np.finfo(np.float16).max)
+
+
+def test_an_unknown_keyword_is_named():
+    x = jnp.ones((4, 4))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'bias'"):
+        mx.gated_linear(x, x, x, bias=x[0])
+    with pytest.raises(TypeError, match="unexpected keyword argument 'recipie'"):
+        mx.dot(x, x, recipie="fp8")

@@ -19,7 +19,7 @@ from jax.interpreters import ad
 from mircuda_jax._core.operands import Operand, activation_format
 from mircuda_jax._core.product import Epilogue, Inputs, Spec
 from mircuda_jax._jax.transforms import added, is_live, partial_jvp, zero_tangent
-from mircuda_jax._primitives.product.primitive import product, product_p
+from mircuda_jax._primitives.product.primitive import product
 from mircuda_jax._primitives.product.tangents import (
     Term,
     copies_of,
@@ -51,10 +51,9 @@ def jvp(leaves: Any, tangents: Any, *, tree: Any, spec: Spec) -> Any:
 
 def _has_quantized_gradients(inputs: Inputs, spec: Spec) -> bool:
     """A weight gradient, or a product of a derivative's copies, is now being derived again."""
-    is_derivative = inputs.groups_divide_depth or any(x.source for x in inputs.operands)
-    return (
-        spec.recipe is not None and spec.recipe.gradient_storage is not None and not is_derivative
-    )
+    if inputs.groups_divide_depth or any(x.source for x in inputs.operands):
+        return False
+    return spec.recipe is not None and spec.recipe.gradient_storage is not None
 
 
 def _live_tangent(change: Operand) -> Operand | None:
@@ -140,9 +139,7 @@ def transpose(cotangents: Any, *leaves: Any, tree: Any, spec: Spec) -> Any:
 
     # The product has been applied to a tangent directly, as in a user's `custom_jvp` rule.
     def of_linear(chosen: dict[int, jax.Array]) -> Any:
-        return product_p.bind(
-            *(chosen.get(i, x) for i, x in enumerate(leaves)), tree=tree, spec=spec
-        )
+        return product(tree.unflatten(chosen.get(i, x) for i, x in enumerate(leaves)), spec)
 
     _, pull_back = jax.vjp(of_linear, {i: ad.zeros_like_aval(x) for i, x in linear.items()})
     (gradients,) = pull_back(list(map(ad.instantiate_zeros, cotangents)))

@@ -131,14 +131,12 @@ def _multiply(
     if choice and choice.problem.fusion:
         return [y.reshape(shape) for y in call_product(matrices, spec, choice, stacks)]
     widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
-    products = []
+    products, precision = [], widened_precision if spec.recipe else spec.precision
     for bare, stack in zip(matrices.bare_products(), stacks, strict=False):
         if choice:
             (y,) = call_product(bare, spec.bare, choice, [stack])
         else:
-            y = multiply_in_xla(
-                bare, spec.dtype, widened_precision if spec.recipe else spec.precision
-            )
+            y = multiply_in_xla(bare, spec.dtype, precision)
         products.append(total(y.reshape(shape)))
     return finish(products, matrices, spec.epilogue) if spec.epilogue else products
 

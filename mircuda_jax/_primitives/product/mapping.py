@@ -17,7 +17,7 @@ from jax.interpreters import batching
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._jax.avals import spec_entries, with_auto_axes, with_axis
-from mircuda_jax._jax.transforms import first_mapped, one_at_a_time
+from mircuda_jax._jax.transforms import one_at_a_time
 from mircuda_jax._primitives.product.derivatives import unfused
 from mircuda_jax._primitives.product.primitive import product, product_p
 
@@ -29,14 +29,11 @@ def unfused_scope(reason: object) -> Any:
 
 def batch(leaves: Any, axes: Any, *, tree: Any, spec: Spec) -> Any:
     inputs, mapped = tree.unflatten(leaves), tree.unflatten(axes)
-    leaf, axis = first_mapped(leaves, axes)
+    leaf, axis = next((x, axis) for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     like, size = jax.typeof(leaf), leaf.shape[axis]
     names = spec_entries(like)[axis]
     if inputs.groups is not None:
-
-        def in_front(*leaves: jax.Array) -> jax.Array:
-            return _ragged(leaves, axes, tree, spec.replace(sharding=None), size)
-
+        in_front = functools.partial(_ragged, axes, tree, spec.replace(sharding=None), size)
         typed = spec.sharding and with_axis(spec.sharding, 0, names).spec
         return [(with_auto_axes(in_front, like, typed) if typed else in_front)(*leaves)], [0]
 
@@ -114,7 +111,7 @@ def _as_more_rows(a: Operand) -> Operand | None:
     return _rearranged(a, lambda x: jnp.moveaxis(x, 0, position), a.row_axes + 1)
 
 
-def _ragged(leaves: Any, axes: Any, tree: Any, spec: Spec, size: int) -> jax.Array:
+def _ragged(axes: Any, tree: Any, spec: Spec, size: int, *leaves: jax.Array) -> jax.Array:
     """The result, with the mapped axis first."""
     inputs, mapped = tree.unflatten(leaves), tree.unflatten(axes)
     a, (b,), groups, *_ = inputs

@@ -61,9 +61,8 @@ def copies_of(
     """Quantized copies of an operand and of its transpose, each with its source."""
     if groups and (spec.sharding or spans_devices([jax.typeof(x.values)])):
         # A copy with padded groups cannot be split as its tokens are, so the products make theirs.
-        return straight and x.replace(format=straight), transposed and x.T.replace(
-            format=transposed
-        )
+        pending = straight and x.replace(format=straight)
+        return pending, transposed and x.T.replace(format=transposed)
     first, second = quantize(Quantization(x, straight, transposed, groups), spec.options)
     source = x.replace(format=None)
     return first and first.replace(source=source), second and second.replace(source=source.T)
