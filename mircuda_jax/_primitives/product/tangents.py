@@ -143,7 +143,8 @@ def _transpose(cotangent: Any, *leaves: Any, tree: Any, spec: Spec) -> Any:
     formats = of_a and dataclasses.replace(format, rows=of_a.tangent.format.rows), of_b and format
     a, b = _pairs(terms)[0]
     g = Operand(cotangent, row_axes=a.row_axes, depth_axes=b.row_axes)
-    copies, gradients = copies_of(g, *formats, groups, spec), [None] * len(leaves)
+    copies = copies_of(g, *formats, groups, spec)
+    gradients: list[Any] = [None] * len(leaves)
     places, _ = tree.unflatten(range(len(leaves)))
     for term, copy, place in zip((of_a, of_b), copies, places, strict=True):
         if term:
