@@ -57,6 +57,7 @@ def hooked_linen(dot, einsum):
             linen.DenseGeneral(32, (-2, -1), batch_dims=(0,), dot_general_cls=lambda: dot, **INIT),
             linen.MultiHeadDotProductAttention(
                 2,
+                qkv_features=48,
                 qkv_dot_general=dot,
                 out_dot_general=dot,
                 qk_attn_weights_einsum_cls=lambda: einsum,
@@ -68,7 +69,7 @@ def hooked_linen(dot, einsum):
 
 
 def test_our_products_are_the_hooks_of_linen_layers(rng):
-    x, ours = normal(rng, 2, 8, 32, dtype=F32), hooked_linen(mx.dot_general, mx.einsum)
+    x, ours = normal(rng, 2, 24, 32, dtype=F32), hooked_linen(mx.dot_general, mx.einsum)
     theirs = hooked_linen(jax.lax.dot_general, jnp.einsum)
     variables = jax.jit(theirs.init)(jax.random.key(0), x)
     assert_only_our_kernels(ours.apply, variables, x, count=9)
