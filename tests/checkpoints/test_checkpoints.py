@@ -21,6 +21,7 @@ from support import (
     spread,
     uneven,
 )
+from support.meshes import on, shard_shape
 
 import mircuda_jax as mx
 from mircuda_jax._checkpoints.safetensors import Tensor
@@ -93,16 +94,6 @@ def load(folder, tensors, config=None, **keywords):
 def raises(*parts, error=ValueError):
     """An error whose message has all of the parts."""
     return pytest.raises(error, match="(?s)" + "".join(f"(?=.*{re.escape(x)})" for x in parts))
-
-
-def on(*entries):
-    kinds = (jax.sharding.AxisType.Auto,) * 2
-    mesh = jax.make_mesh((2, 4), ("x", "y"), kinds, devices=jax.devices("cpu"))
-    return jax.NamedSharding(mesh, P(*entries))
-
-
-def shard_shape(x):
-    return x.addressable_shards[0].data.shape
 
 
 @pytest.fixture

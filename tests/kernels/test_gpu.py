@@ -17,6 +17,7 @@ from support import (
     output_of,
     recipe_product,
     signs,
+    some_recipes,
     spec,
     start_python,
     training_step,
@@ -27,7 +28,6 @@ import mircuda_jax as mx
 from mircuda_jax import _ffi
 
 pytestmark = pytest.mark.gpu
-some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
 
 
 @some_recipes

@@ -15,13 +15,13 @@ from support import (
     f64,
     launching,
     normal,
+    some_recipes,
     training_step,
 )
 
 import mircuda_jax as mx
 
 pytestmark = pytest.mark.gpu
-some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
 
 
 @some_recipes

@@ -8,9 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import BF16, GRAPHS, alone, assert_same_bits, f64, launching, normal, spec, uneven
-from support.ragged import (
+from support import (
+    BF16,
+    GRAPHS,
+    alone,
     assert_all_close,
+    assert_same_bits,
+    f64,
+    launching,
+    normal,
+    some_recipes,
+    spec,
+    uneven,
+)
+from support.ragged import (
     expected_step,
     on_dirty_memory,
     random_sizes,
@@ -25,7 +36,6 @@ from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.plans import RaggedPlan
 
 pytestmark = pytest.mark.gpu
-some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
 
 
 @pytest.mark.parametrize("axis", ["along_rows", "along_depth"])

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from every_family import PROGRAMS, first_run, training
-from support import BF16, alone, normal, output_of, start_python, training_step
+from support import BF16, alone, normal, output_of, some_recipes, start_python, training_step
 from support.ragged import random_sizes, step
 
 from mircuda_jax._cuda import runtime as _runtime
 
 pytestmark = pytest.mark.gpu
-some_recipes = pytest.mark.parametrize("recipe", [None, "fp8"])
 
 
 def assert_repeats(program, first):

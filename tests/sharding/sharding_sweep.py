@@ -1,7 +1,7 @@
 """Random shardings of random products, beside JAX's own.
 
-`JAX_NUM_CPU_DEVICES=8 PYTHONPATH=. python tests/sharding_sweep.py 1000` prints how much data they
-move, compared with `jnp.einsum`.
+`JAX_NUM_CPU_DEVICES=8 PYTHONPATH=.:tests python tests/sharding/sharding_sweep.py 1000` prints how
+much data they move, compared with `jnp.einsum`.
 """
 
 import functools

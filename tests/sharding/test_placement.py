@@ -1,23 +1,13 @@
+"""`mx.device_put` places quantized arrays by their logical axes."""
+
 import jax
 import numpy as np
 import pytest
 from jax import P
-from jax.sharding import AxisType
 from support import assert_rows_close, assert_same_bits, dequantized, rounded, uneven
+from support.meshes import both_kinds, cpu_mesh, on, shard_shape
 
 import mircuda_jax as mx
-
-
-def make_mesh(kind=AxisType.Auto):
-    return jax.make_mesh((2, 4), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
-
-
-def on(*entries):
-    return jax.NamedSharding(make_mesh(), P(*entries))
-
-
-def shard_shape(x):
-    return x.addressable_shards[0].data.shape
 
 
 def assert_unchanged(placed, q):
@@ -53,11 +43,11 @@ def test_three_axes_in_any_order(rng):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@both_kinds
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_rowwise", "fp8_tensorwise", "int8"])
 def test_placed_weights_keep_their_meaning(rng, kind, recipe):
     q = mx.quantize_weight(uneven(rng, 256, 576), recipe)
-    placed = mx.device_put(q, jax.NamedSharding(make_mesh(kind), P("x", "y")))
+    placed = mx.device_put(q, jax.NamedSharding(cpu_mesh(kind, x=2, y=4), P("x", "y")))
     assert placed.recipe == q.recipe
     assert_rows_close(placed.dequantize(), dequantized(q))
 
@@ -87,10 +77,10 @@ def test_shardings_taken_from_another_tree(rng):
     assert [x.sharding for x in jax.tree.leaves(placed)] == jax.tree.leaves(shardings)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@both_kinds
 def test_partition_specs(rng, kind):
     q = jax.device_get(mx.quantize_weight(uneven(rng, 256, 576)))
-    with jax.set_mesh(make_mesh(kind)):
+    with jax.set_mesh(cpu_mesh(kind, x=2, y=4)):
         placed = mx.device_put(q, P("x", "y"))
         assert (shard_shape(placed.values), shard_shape(placed.scales)) == ((128, 144), (1, 5))
 

@@ -14,7 +14,6 @@ import mircuda_jax as mx
 from support.arrays import F32, uneven
 from support.checks import assert_all_close
 from support.interpreter import interpreting, is_interpreting
-from support.programs import with_gradients as with_gradients
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
@@ -52,6 +51,15 @@ def mesh_of_this_machine(kind):
 def place(mesh, arrays, specs):
     pairs = zip(arrays, specs, strict=True)
     return [mx.device_put(jax.device_get(x), jax.NamedSharding(mesh, spec)) for x, spec in pairs]
+
+
+def on(*entries):
+    """A sharding over 2 x 4 CPU devices, on the axes "x" and "y"."""
+    return jax.NamedSharding(cpu_mesh(x=2, y=4), P(*entries))
+
+
+def shard_shape(x):
+    return x.addressable_shards[0].data.shape
 
 
 class Collective(NamedTuple):

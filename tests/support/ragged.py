@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import mircuda_jax as mx
-from support.checks import assert_all_close as assert_all_close
 from support.reference import expected_dense_step
 
 
