@@ -41,6 +41,7 @@ class Roles:
         gathers = program.all("gather")
         lookups = [x for x in gathers if x.inputs[1] in varying and x.inputs[0] not in derived]
         tables = [x.inputs[0] for x in lookups if x.inputs[1] not in derived]
+        lookups = [x for x in lookups if x.inputs[1] in derived or not _is_decoded(x, inputs)]
         self._selections = _selections(program)
         self._vocabularies = {size for x in tables for size in x.aval.shape[:1]}
         self._vocabularies |= {x.product.k for x in self._selections}
@@ -151,6 +152,12 @@ class Roles:
 
 def is_wide(size: object) -> bool:
     return isinstance(size, int) and size >= NARROWEST
+
+
+def _is_decoded(lookup: Value, trees: dict[Value, Hashable]) -> bool:
+    """Whether the indices came with the table, as the codes of a model's own quantization do."""
+    table, indices = ({trees[x] for x in upstream([y]) if x in trees} for y in lookup.inputs)
+    return indices <= table
 
 
 def _selections(program: Program) -> set[Value]:

@@ -135,6 +135,12 @@ CASES = {
         X,
         "WW",
     ),
+    "weights from a codebook": (
+        lambda w, x: mlp([book[codes] for book, codes in w], x),
+        [(spec(16), spec(D, D, dtype=jnp.int32))] * 2,
+        spec(8, D),
+        "WW",
+    ),
     "experts with a batch axis": (mlp, [spec(4, D, D)] * 2, spec(4, 64, D), "--"),
 }
 
