@@ -163,9 +163,8 @@ def _widest_with_tail(problem: Problem, tile_m: int) -> int:
     fusion, is_int8 = problem.fusion, problem.a.type == "s8"
     if fusion is None:
         return 256
-    is_tight = problem.scaling == "column_scaled" or (is_int8 and tile_m == 192)
-    if is_tight and fusion.batched and fusion.keeps_products:
-        return 128
+    if is_int8 and fusion.batched and not fusion.gated:
+        return 160 if tile_m < 192 else 0
     if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
         if not fusion.gated:
             return 160

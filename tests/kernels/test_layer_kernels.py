@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from machine_code import fields
 from support import (
     BF16,
     F16,
@@ -30,7 +31,7 @@ from mircuda_jax import _ffi, _options
 from mircuda_jax._cuda.choice import choose
 from mircuda_jax._planning import planner as _planner
 from mircuda_jax._planning.device import H100, Device
-from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan
+from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, SplitPlan
 from mircuda_jax._primitives.plain_dot import as_product
 from mircuda_jax._primitives.product import product_p
 from mircuda_jax._primitives.product.lowering import matrix_types
@@ -44,10 +45,6 @@ RECIPES = {
 }
 
 gelu_layer = functools.partial(mx.linear, activation=jax.nn.gelu)
-
-
-def fields(kernel):
-    return dict(re.findall(r"(\w+)=(\S+)", kernel))
 
 
 @pytest.mark.parametrize("m", [16, 8192])
@@ -293,3 +290,46 @@ def test_each_weight_has_its_own_index(rng, plan, recipe):
     with _options.override(plan=plan), launching(plan.family):
         in_place = jax.jit(lambda x, stack, i: mx.gated_linear(x, stack[i], stack[i + 1]))
         assert_rows_close(in_place(x, stack, 1), mx.gated_linear(x, stack[1], stack[2]), 1e-3)
+
+
+@pytest.mark.gpu
+@both_layers
+@pytest.mark.parametrize("kind", ["nn", "block"])
+def test_a_layer_whose_last_wave_is_split(rng, kind, gated):
+    """The last tiles move back from both edges."""
+    plan = SplitPlan.of(HopperPlan(128, 128, 4, cluster_m=2), 5, 4, 2, 3)
+    case(rng, kind, gated, 600, 424, 1168).check(plan, keeps=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [None, "fp8", "fp8_rowwise"])
+@pytest.mark.parametrize(
+    ("plan", "m", "n"),
+    [
+        (HopperPlan(128, 128, 4, cluster_m=2, head_start=2), 300, 328),
+        (HopperPlan(64, 128, 4), 100, 331),
+        (FewRowsPlan(16, 128, 4, split=2, head_start=2), 13, 328),
+    ],
+    ids=str,
+)
+def test_each_entry_of_a_batch_has_its_own_arrays_or_shares_them(rng, plan, m, n, recipe):
+    x, residual, bias = uneven(rng, 3, m, 512), uneven(rng, 3, m, n), uneven(rng, 3, n)
+    w, up = (uneven(rng, 3, 512, n) / 64 for _ in range(2))
+
+    def linear(x, w, bias, residual):
+        return mx.linear(x, w, bias, activation=jnp.tanh, residual=residual, recipe=recipe)
+
+    gated = functools.partial(mx.gated_linear, recipe=recipe)
+    for layer, arrays, axes in [
+        (linear, (x, w, bias, residual), (0, 0, 0, 0)),
+        (linear, (x[0], w, bias[0], residual), (None, 0, None, 0)),
+        (gated, (x, w, up), (0, 0, 0)),
+        (gated, (x, w, up[0]), (0, 0, None)),
+        (gated, (x[0], w[0], up), (None, None, 0)),
+    ]:
+        with _options.override(plan=plan), launching(plan.family):
+            assert fields(kernels(jax.vmap(layer, axes), *arrays)[-1])["batched"] == "true"
+            together = jax.block_until_ready(jax.jit(jax.vmap(layer, axes))(*arrays))
+            for i in range(3):
+                own = [x if axis is None else x[i] for x, axis in zip(arrays, axes, strict=True)]
+                assert_rows_close(together[i], jax.jit(layer)(*own))

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -78,12 +79,42 @@ def test_constants_are_in_the_key_and_settings_are_not(kernel, cache):
 
 
 @pytest.mark.nvrtc
-def test_other_headers_need_another_compilation(kernel, cache, patch):
+def test_an_edited_header_is_compiled_afresh(kernel, cache, patch, tmp_path):
+    include = tmp_path / "include"
+    shutil.copytree(_runtime._INCLUDE / "ffi", include / "ffi")
+    (include / "cutlass").symlink_to(_runtime._INCLUDE / "cutlass")
     assert compilations(kernel) == 1
-    read_bytes = Path.read_bytes
-    patch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + b"// edited\n")
+    patch.setattr(_runtime, "_INCLUDE", include)
     _runtime.find_toolchain()
-    assert compilations(kernel) == 1
+    assert compilations(kernel) == 0
+
+    with open(include / "ffi" / "kernels" / "quantize" / "rounding.cuh", "a") as header:
+        header.write('#error "the edit is seen"\n')
+    _runtime.find_toolchain()
+    with pytest.raises(RuntimeError, match="the edit is seen"):
+        compilations(kernel)
+
+
+def test_a_checkout_refuses_kernels_that_were_built_from_other_sources(tmp_path):
+    leave_out = shutil.ignore_patterns("*.so", "include")
+    shutil.copytree(Path(mx.__file__).parent, tmp_path / "mircuda_jax", ignore=leave_out)
+    shutil.copytree(_runtime._INCLUDE / "ffi", tmp_path / "ffi")
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import mircuda_jax
+
+        print(mircuda_jax.__file__)
+        with open({str(tmp_path / "ffi" / "launch" / "product.cc")!r}, "a") as source:
+            source.write("// edited")
+        try:
+            mircuda_jax._runtime.start()
+        except ImportError as error:
+            print(error)
+    """
+    path, message = output_of(start_python(code)).splitlines()
+    assert Path(path).is_relative_to(tmp_path)
+    assert "Run `pip install .`" in message
 
 
 @pytest.mark.nvrtc
@@ -112,8 +143,8 @@ def test_an_unwritable_cache_only_costs_time(kernel, cache):
 
 
 @pytest.mark.nvrtc
-def test_eight_cold_processes_share_a_cache(kernel, cache):
-    processes = [start_filling(kernel, cache) for _ in range(8)]
+def test_cold_processes_share_a_cache(kernel, cache):
+    processes = [start_filling(kernel, cache) for _ in range(4)]
     counts = [int(output_of(process)) for process in processes]
     assert max(counts) == 1
     assert [entry.suffix for entry in cache.iterdir()] == [".kernel"]

@@ -21,9 +21,10 @@ struct ResidualInput {
       kType != none && Config::aligned_result && size_of(kType) == Writer::kElementBytes;
   static constexpr int kAcross = Writer::kChunkBytes / 16;
   // How many chunks of it the registers hold, and whether they can while the products run.
+  static constexpr bool kIsCrowded = Config::keeps_products || Config::batched;
   static constexpr int kRoom = !kReadsLines || Config::tile_m > 128 || kType == f32
                                    ? 1
-                                   : 2 + (Config::bias == none) - Config::keeps_products;
+                                   : 2 + (Config::bias == none) - kIsCrowded;
   static constexpr int kAhead = kChunks < kRoom ? kChunks : kRoom;
   static constexpr bool kReadsEarly =
       kReadsLines && Config::scaling == unscaled && !is_fp8(Config::a);

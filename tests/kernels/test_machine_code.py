@@ -1,0 +1,101 @@
+"""The kernels that releases described, and the record of machine code. Needs NVRTC but no GPU."""
+
+from pathlib import Path
+
+import pytest
+from machine_code import COMPILER, checked, constants_of, fields, read_record
+
+from mircuda_jax import _ffi
+from mircuda_jax._cuda.runtime import FAMILIES
+
+V1 = (Path(__file__).parents[1] / "released" / "v1.txt").read_text().splitlines()
+RECORDED_WITH, DIGESTS = read_record()
+
+# What each slot was in format v1, and in which order: operands, and then results.
+ORDER = (
+    "tiles input straight_maxima transposed_maxima a b a_scales b_scales b_index up up_scales"
+    " up_index bias residual sizes skipped straight straight_scales transposed transposed_scales"
+    " result product up_product workspace"
+)
+SLOT_OF_FLAG = {
+    "indexed": "b_index",
+    "up_indexed": "up_index",
+    "skips": "skipped",
+    "skips_idle": "sizes",
+    "gated": "up",
+    "keeps_products": "product",
+}
+
+
+def slots(kernel):
+    return f"{fields(kernel)['operands']},{fields(kernel)['results']}".split(",")
+
+
+def name(kernel):
+    return kernel.split()[1]
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("kernel", DIGESTS, ids=name)
+def test_the_sample_has_its_parts_and_its_recorded_code(kernel):
+    """If the code was meant to change, time it and run machine_code.py."""
+    code = checked(kernel)
+    for released in V1:
+        if constants_of(released) == kernel:
+            assert code.shared_bytes <= int(fields(released)["shared_bytes"])
+    if COMPILER == RECORDED_WITH:  # another compiler makes other code
+        assert code.digest == DIGESTS[kernel]
+
+
+def test_the_sample_has_every_released_kernel():
+    assert {name(kernel) for kernel in V1} == set(FAMILIES)
+    assert {constants_of(kernel) for kernel in V1} <= set(DIGESTS)
+
+
+@pytest.mark.parametrize("released", V1, ids=name)
+def test_a_released_description_keeps_its_meaning(released):
+    upgraded = _ffi.upgraded(released)
+    old, new, named = fields(released), fields(upgraded), slots(upgraded)
+    assert upgraded.split()[:2] == ["v2", name(released)]
+    assert _ffi.upgraded(upgraded) == upgraded
+
+    dropped = {"shared_bytes", "cluster_n", "indexed", "up_indexed", "skips", "skips_idle"}
+    assert {key: new.get(key) for key in old} == {**old, **dict.fromkeys(dropped & set(old))}
+    added = {key: new[key] for key in new.keys() - old.keys() - {"operands", "results"}}
+    assert set(added.values()) <= {"false", "none"}
+
+    assert named == [slot for slot in ORDER.split() if slot in named]
+    for flag, slot in SLOT_OF_FLAG.items():
+        assert flag not in old or (slot in named) == (old[flag] == "true")
+    for side in "a", "b":
+        assert (f"{side}_scales" in named) == (f"{side}_scale_rows" in old)
+    for copy in "straight", "transposed":
+        assert (f"{copy}_scales" in named) == (old.get(copy, "no_copy") != "no_copy")
+        assert (f"{copy}_maxima" in named) == (old.get(copy) == "given")
+    for addend in "bias", "residual":
+        assert (addend in named) == (old.get(addend, "none") != "none")
+
+
+def test_a_cluster_along_n_is_refused():
+    released = next(kernel for kernel in V1 if name(kernel) == "hopper")
+    with pytest.raises(RuntimeError, match="cluster_n"):
+        _ffi.upgraded(released.replace("cluster_n=1", "cluster_n=2"))
+
+
+@pytest.mark.parametrize("released", V1, ids=name)
+def test_only_what_is_moved_in_vectors_must_be_aligned(released):
+    kernel = _ffi.upgraded(released)
+    words, needs = fields(kernel), {slot: _ffi.alignment(kernel, slot) for slot in slots(kernel)}
+    for slot, alignment in needs.items():
+        if slot in ("a", "b", "up"):
+            assert alignment == (1 if words.get("tensor_cores") == "false" else 16)
+        elif slot == "a_scales":
+            by_tma = "true" in (words.get("bulk_scales"), words.get("boxed_scales"))
+            assert alignment == (16 if by_tma else 1)
+        elif slot == "b_scales":
+            by_tma = (words.get("bulk_scales"), words["scaling"]) == ("true", "column_scaled")
+            assert alignment == (16 if by_tma else 1)
+        elif slot.endswith(("_scales", "_index", "_maxima", "bias", "sizes", "skipped")):
+            assert alignment == 1
+        elif "aligned_result" in words:
+            assert alignment == (16 if words["aligned_result"] == "true" else 1)
