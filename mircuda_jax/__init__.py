@@ -20,6 +20,7 @@ from mircuda_jax._cuda import runtime as _runtime
 from mircuda_jax._cuda.runtime import export_checks
 from mircuda_jax._jax.versions import hide_own_frames
 from mircuda_jax._layers import gated_linear, linear
+from mircuda_jax._loss.cross_entropy import linear_cross_entropy
 from mircuda_jax._models.accelerate import accelerate
 from mircuda_jax._models.explain import Explanation, Product, explain
 from mircuda_jax._options import options
@@ -50,6 +51,7 @@ __all__ = [
     "export_checks",
     "gated_linear",
     "linear",
+    "linear_cross_entropy",
     "load_safetensors",
     "matmul",
     "options",

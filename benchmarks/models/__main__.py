@@ -1,7 +1,8 @@
 """Whole models against plain JAX. `python -m benchmarks` runs the races of Llama's blocks.
 
-`no-harm` times unmodified models with and without `accelerate`. `profile` lists where a contender's
-time goes. `first-call` times compilation in new processes, with the kernel cache empty, then full.
+`no-harm` times unmodified models with and without `accelerate`, and `loss` times
+`linear_cross_entropy` against Optax. `profile` lists where a contender's time goes. `first-call`
+times compilation in new processes, with the kernel cache empty, then full.
 """
 
 import argparse
@@ -71,11 +72,20 @@ def main() -> None:
         job = jobs.add_parser(name)
         job.add_argument("suite", choices=SUITES)
         job.add_argument("contenders", nargs="+", help="columns of the suite's table, such as fp8")
-    job = jobs.add_parser("no-harm")
-    job.add_argument("models", nargs="*", help="by default all")
-    job.add_argument("--tiny", action="store_true", help="at sizes that only show that it runs")
-    job.add_argument("--profile", action="store_true", help="also list each side's kernels")
+    of_models, of_loss = jobs.add_parser("no-harm"), jobs.add_parser("loss")
+    of_models.add_argument("models", nargs="*", help="by default all")
+    of_loss.add_argument("--chunks", type=int, nargs="+", default=[], help="other sizes, in tokens")
+    for job in of_models, of_loss:
+        job.add_argument("--tiny", action="store_true", help="at sizes that only show that it runs")
+        job.add_argument("--profile", action="store_true", help="also list each side's kernels")
     arguments = parser.parse_args()
+    if arguments.job == "loss":
+        from benchmarks.models import loss  # which needs Optax
+
+        thunks = loss.run(arguments.chunks, arguments.tiny)
+        for label in thunks if arguments.profile else ():
+            print_profile(label, thunks[label])
+        return
     if arguments.job == "no-harm":
         from benchmarks.models import no_harm  # which needs Flax and Equinox
 

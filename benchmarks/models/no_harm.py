@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import mircuda_jax as mx
+from benchmarks.harness import wall_clock
 from benchmarks.harness.clock import Thunk
 from benchmarks.models.styles import MODELS, Size
 
 TINY = Size(width=256, hidden=256, vocabulary=256, sequences=1, context=32, decoded=2, layers=1)
-BURST_SECONDS, ROUNDS = 0.025, 16
+ROUNDS = 16
 
 
 @functools.cache
@@ -53,28 +54,6 @@ def _compile(lowered: Sequence[Any]) -> list[Any]:
     return [side.compile() for side in lowered]
 
 
-def _seconds(thunk: Thunk, calls: int) -> float:
-    running = thunk()
-    queued = thunk()  # so that the clock starts on a busy GPU
-    jax.block_until_ready(running)
-    start = time.perf_counter()
-    for _ in range(calls - 1):
-        queued = thunk()
-    jax.block_until_ready(queued)
-    return (time.perf_counter() - start) / calls
-
-
-def _race(thunks: Sequence[Thunk], rounds: int) -> list[list[float]]:
-    """Each side's seconds for a call, round by round. They go first in turn."""
-    jax.block_until_ready([thunk() for thunk in thunks])
-    calls = max(2, round(BURST_SECONDS / _seconds(thunks[0], 2)))
-    times: list[list[float]] = [[], []]
-    for number in range(rounds):
-        for side in (0, 1) if number % 2 else (1, 0):
-            times[side].append(_seconds(thunks[side], calls))
-    return times
-
-
 def run(names: Sequence[str], tiny: bool) -> dict[str, Thunk]:
     """Prints the table, and returns every contender."""
     start, jobs, contenders = time.perf_counter(), {}, {}
@@ -88,7 +67,7 @@ def run(names: Sequence[str], tiny: bool) -> dict[str, Thunk]:
     for name, (job, leaves, taken) in jobs.items():
         arrays = [_template(x.shape, x.dtype).copy() for x in leaves]  # L2 must not hold them all
         thunks = [functools.partial(side, *arrays) for side in job.result()]
-        plain, ours = _race(thunks, 2 if tiny else ROUNDS)
+        plain, ours = wall_clock.race(thunks, 2 if tiny else ROUNDS)
         low, middle, high = statistics.quantiles([a / b for a, b in zip(plain, ours, strict=True)])
         times = " | ".join(f"{statistics.median(x) * 1e6:.0f} us" for x in (plain, ours))
         memory = [side.memory_analysis().temp_size_in_bytes >> 20 for side in job.result()]

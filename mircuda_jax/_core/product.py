@@ -83,12 +83,15 @@ class Epilogue:
     """What follows the products: as `steps` to run, and as the user's `activation` to derive.
 
     If it `keeps_products`, each bare product is one more result, after the layer's own.
+    If it `overwrites_residual`, the kernel's result takes that buffer, which XLA copies first if
+    the residual is still needed.
     """
 
     steps: tuple[Step, ...]
     dtype: np.dtype
     keeps_products: bool = False
     activation: core.ClosedJaxpr | None = dataclasses.field(default=None, repr=False)
+    overwrites_residual: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,7 +82,9 @@ def call_product(
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
     operands = {name: x for name, x in operands.items() if x is not None}
-    ys = call_kernel(plan.family, product_constants(problem, plan), settings, operands, results)
+    is_in_place = spec.epilogue and spec.epilogue.overwrites_residual
+    constants, reused = product_constants(problem, plan), "residual" if is_in_place else None
+    ys = call_kernel(plan.family, constants, settings, operands, results, reused)
     return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
 
 

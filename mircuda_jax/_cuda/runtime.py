@@ -32,11 +32,16 @@ def call_kernel(
     settings: Fields,
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
+    reused: str | None = None,
 ) -> dict[str, jax.Array]:
-    """Emits the custom call that runs a kernel; ffi/runtime/description.h names the slots."""
+    """Emits the custom call that runs a kernel; ffi/runtime/description.h names the slots.
+
+    The first result takes the buffer of the operand `reused`.
+    """
     slots = {"operands": ",".join(operands), "results": ",".join(results)}
     kernel = describe(family, constants, {**settings, **slots})
-    run = jax.ffi.ffi_call(target(family), list(results.values()))
+    aliases = {list(operands).index(reused): 0} if reused else None
+    run = jax.ffi.ffi_call(target(family), list(results.values()), input_output_aliases=aliases)
     return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
 
 

@@ -38,6 +38,7 @@ _launches = []
 
 def interpret(description, operands, results):
     """Fills the NumPy arrays `results`, as the described kernel would."""
+    operands = [x.copy() if np.may_share_memory(x, results[0]) else x for x in operands]
     for result in results:
         result.reshape(-1).view(np.uint8).fill(0xFF)  # NaN in every float type
     call = Call(description, operands, results)

@@ -1,0 +1,1 @@
+"""The vocabulary head and its loss, a chunk of tokens at a time."""
