@@ -135,6 +135,18 @@ def equinox_mlp(size: Size) -> Model:
     return _training(loss, arrays, _spec(size.sequences * size.context, width))
 
 
+def gradient_descent(size: Size) -> Model:
+    """Training in bf16 with the update in the step, which XLA can fold into a weight gradient."""
+
+    def loss(layers: Any, x: jax.Array) -> jax.Array:
+        return _energy(functools.reduce(_gated, layers, x))
+
+    def step(wrap: Any, layers: Any, x: jax.Array) -> Any:
+        return jax.tree.map(lambda w, g: w - 1e-3 * g, layers, jax.grad(wrap(loss))(layers, x))
+
+    return step, ([_gated_weights(size)] * 2, size.tokens())
+
+
 def scan_and_remat(size: Size) -> Model:
     """Training stacked bf16 layers."""
 
@@ -216,6 +228,7 @@ MODELS = {
     "train-linen-master": linen_master_weights,
     "train-equinox": equinox_mlp,
     "train-scan-remat": scan_and_remat,
+    "train-descent": gradient_descent,
     "train-lora": lora,
     "train-f32": f32_layer,
     "decode-int8": own_int8_weights,
