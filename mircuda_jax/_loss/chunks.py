@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mircuda_jax._jax.avals import mesh_of
 from mircuda_jax._loss.head import Arrays, Head, Sums
+from mircuda_jax._quantized_array import is_quantized
 
 
 def chunk_tokens(tokens: int, width: int, vocabulary: int) -> int:
@@ -56,11 +58,13 @@ def chunking(
 
 def losses_of(head: Head, arrays: Arrays, labels: jax.Array) -> tuple[jax.Array, Sums]:
     """`arrays.x` and `labels` are stacks of chunks, here and below."""
+    arrays = _with_whole_width(head, arrays)
     return lax.map(lambda c: head.losses(arrays._replace(x=c[0]), c[1]), (arrays.x, labels))
 
 
 def gradients_of(head: Head, wanted: Arrays, arrays: Arrays, *others: Any) -> tuple[Any, Arrays]:
     """`Head.gradients` over all chunks. `others` are its last arguments."""
+    arrays = _with_whole_width(head, arrays)
 
     def step(dw: jax.Array | None, chunk: Any) -> Any:
         losses, found = head.gradients(wanted, dw, arrays._replace(x=chunk[0]), *chunk[1:])
@@ -78,3 +82,12 @@ def gradients_of(head: Head, wanted: Arrays, arrays: Arrays, *others: Any) -> tu
         dw, stacks = lax.scan(step, None, chunks)
     losses, dx, db = stacks
     return losses, Arrays(dx, dw, None if db is None else db.sum(0))
+
+
+def _with_whole_width(head: Head, arrays: Arrays) -> Arrays:
+    """Gathers a weight that is split along K, as FSDP's is, once and not for every chunk."""
+    mesh = mesh_of([jax.typeof(x) for x in jax.tree.leaves(arrays)])
+    if not mesh.auto_axes or len(arrays.x) == 1 or is_quantized(arrays.w):
+        return arrays
+    spec = jax.P(jax.P.UNCONSTRAINED, None) if head.is_table else jax.P(None, jax.P.UNCONSTRAINED)
+    return arrays._replace(w=lax.with_sharding_constraint(arrays.w, jax.NamedSharding(mesh, spec)))

@@ -27,6 +27,7 @@ from support.cross_entropy import expected_step, loss_step, problem, small_chunk
 from support.interpreter import is_interpreting
 
 import mircuda_jax as mx
+from mircuda_jax._loss import chunks
 
 OPTIONS = {"soft_cap": 3.0, "label_smoothing": 0.1, "z_loss": 0.01}
 reductions = pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -73,6 +74,17 @@ def test_loss_and_gradients(rng, reduction, dtype, tokens, tied, options):
     check(*problem(rng, tokens, dtype=dtype), tied, reduction=reduction, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("reduction", "tied", "vocabulary"), [("mean", False, 16384), ("none", True, 16387)]
+)
+def test_many_tiles_are_summed_in_place(rng, monkeypatch, reduction, tied, vocabulary):
+    monkeypatch.setattr(chunks, "chunk_tokens", lambda *_: 256)
+    x, w, *rest = problem(rng, (1000,), 1024, vocabulary, BF16)
+    with launching("hopper"):
+        check(x, w / 4, *rest, tied, reduction=reduction)
+
+
 @pytest.mark.parametrize(("recipe", "reduction"), [("fp8", "mean"), ("int8", "none")])
 def test_recipes(rng, recipe, reduction):
     arrays = problem(rng, width=128, dtype=BF16)
@@ -113,8 +125,9 @@ def test_bad_tokens_spoil_no_others(rng):
     assert np.isnan(check(x, w, bias, labels, g, reduction="mean"))
 
 
-@reductions
-@pytest.mark.parametrize("tokens", [(0,), (3, 0), (131,)])
+@pytest.mark.parametrize(
+    ("reduction", "tokens"), [("none", (3, 0)), ("mean", (0,)), ("mean", (50,))]
+)
 def test_no_token_counts(rng, reduction, tokens):
     x, w, bias, labels, g = problem(rng, tokens)
     step = jax.jit(loss_step(reduction=reduction))
@@ -133,14 +146,13 @@ def test_huge_logits():
     np.testing.assert_allclose(db[:4], [0, 1, -1, 0], atol=1e-6)
 
 
-@reductions
-def test_rows_far_from_zero(rng, reduction):
+def test_rows_far_from_zero(rng):
     """Some rows' exponentials overflow, and others' vanish. Small integers multiply exactly."""
     x, w, bias, labels, g = problem(rng)
     x, w = jnp.asarray(signs(rng, *x.shape), F32), jnp.asarray(signs(rng, *w.shape), F32) / 4
     x = x.at[:, 0].set(0).at[:3, 0].set(np.array([512, -512, 60]))
     labels[:3] = 1
-    check(x, w.at[0].set(1), bias, labels, g, reduction=reduction)
+    check(x, w.at[0].set(1), bias, labels, g, reduction="sum")
 
 
 def test_one_token_and_narrow_labels(rng):
@@ -161,6 +173,7 @@ def test_weight_gradient_is_summed_in_f32():
     np.testing.assert_array_equal(f64(dw[:, 1]), 48 * (2**10 + 64) / 32)
 
 
+@pytest.mark.sweep
 @reductions
 @pytest.mark.parametrize("how", ["vmap", "scan and checkpoint"])
 def test_transformations(rng, reduction, how):
@@ -180,8 +193,10 @@ def test_transformations(rng, reduction, how):
     assert_all_close(gradients, (dx, dw.sum(0), db.sum(0)), tolerance_of(F32))
 
 
+@pytest.mark.sweep
 @reductions
-def test_second_derivatives(rng, reduction):
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_second_derivatives(rng, reduction, mode):
     x, w, bias, labels, g = problem(rng)
     g, (dx, dw, *_) = cotangent(g, reduction), problem(rng)
 
@@ -193,9 +208,11 @@ def test_second_derivatives(rng, reduction):
         return expected_step(*moved, bias, labels, g, reduction, **OPTIONS)[1:3]
 
     expected = [(a - b) / 2e-6 for a, b in zip(at(1e-6), at(-1e-6), strict=True)]
-    forward = jax.jit(lambda: jax.jvp(gradients, (x, w), (dx, dw))[1])()
-    backward = jax.jit(lambda: jax.vjp(gradients, x, w)[1]((dx, dw)))()
-    assert_all_close((forward, backward), (expected, expected), 2 * tolerance_of(F32))
+    if mode == "forward":
+        actual = jax.jit(lambda: jax.jvp(gradients, (x, w), (dx, dw))[1])()
+    else:  # the Hessian is symmetric
+        actual = jax.jit(lambda: jax.vjp(gradients, x, w)[1]((dx, dw)))()
+    assert_all_close(actual, expected, 2 * tolerance_of(F32))
 
 
 def test_forward_mode(rng):

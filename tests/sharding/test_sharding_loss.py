@@ -38,6 +38,15 @@ def test_nothing_is_gathered(rng, kind, reduction, shape, tokens, vocabulary):
     assert {collective.kind for collective in collectives(compiled)} == {"all-reduce"}
 
 
+def test_fsdp_weight_is_gathered_once(rng):
+    x, w, bias, labels, _ = problem(rng, (500,), vocabulary=202)
+    arrays, specs = (x, w, bias, labels, np.float32(1)), (P("data"), P("data"), P(), P("data"), P())
+    step = loss_step(reduction="mean")
+    actual, compiled = run_on(cpu_mesh(AUTO, data=2), step, arrays, specs, (P(), *specs[:3]))
+    assert_close_in_f32(actual, expected_step(*arrays, "mean"))
+    assert [c.size for c in collectives(compiled) if c.kind == "all-gather"] == [w.nbytes]
+
+
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 def test_inside_shard_map(rng, reduction):
     """The weight's gradient is summed over the devices once, after the last chunk."""
