@@ -1,6 +1,6 @@
 """Fast matrix products for JAX on Hopper GPUs: bf16 and block-scaled FP8, as easy as `jnp.dot`."""
 
-import importlib
+import importlib.util
 import pkgutil
 from types import ModuleType
 
@@ -13,6 +13,8 @@ if jax.__version_info__ < (0, 10, 2):
 # In a checkout, this folder hides the installed package, which alone has the compiled module.
 # `_runtime.start` refuses one that was built from other sources.
 __path__ = pkgutil.extend_path(__path__, __name__)
+if not importlib.util.find_spec("._ffi", __name__):
+    raise ImportError("mircuda_jax has not been built. Run `pip install .` in its checkout.")
 
 from mircuda_jax import _serialization
 from mircuda_jax._checkpoints.loading import load_safetensors

@@ -1,6 +1,6 @@
 """Small programs that between them reach every kernel family. Running this file runs each once:
 
-compute-sanitizer --tool racecheck python tests/every_family.py
+PYTHONPATH=tests compute-sanitizer --tool racecheck python tests/kernels/every_family.py
 """
 
 import functools

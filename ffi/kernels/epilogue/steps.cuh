@@ -1,5 +1,5 @@
-// The steps that a fused layer's tail is made of; see mircuda_jax/_steps.py. Generated code can
-// call nothing else. NaN, infinity and the sign of zero come out as they do in JAX.
+// The steps that a fused layer's tail is made of; see mircuda_jax/_core/steps.py. Generated code
+// can call nothing else. NaN, infinity and the sign of zero come out as they do in JAX.
 //
 // Nothing hides a tail behind the tensor cores. So for a 16-bit result the costly steps use the
 // hardware's approximations, each of which errs by no more than rounding its value to f16 does.

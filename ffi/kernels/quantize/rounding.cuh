@@ -1,5 +1,5 @@
 // From values to a scale and 8-bit codes. Every kernel that quantizes goes through here, and
-// mircuda_jax/_reference.py gives the same bytes.
+// mircuda_jax/_xla/ gives the same bytes.
 #pragma once
 
 #include "types.cuh"

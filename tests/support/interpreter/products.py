@@ -209,12 +209,13 @@ def hopper(call):
 def split_k(call):
     product = Product(call)
     _check_hopper(call, product)
-    call.require(not call.number("fused") and call.word("result") != "s32", "this cannot be split")
+    call.require(call.word("result") != "s32", "this cannot be split")
     tiles, helpers, pieces, blocks = map(
         call.number, ("split_tiles", "helpers", "pieces", "piece_blocks")
     )
     height, width = call.number("tile_m") * call.number("cluster_m"), call.number("tile_n")
-    all_tiles = product.batch * ceil_div(product.m, height) * ceil_div(product.n, width)
+    columns = width // 2 if call.number("gated") else width
+    all_tiles = product.batch * ceil_div(product.m, height) * ceil_div(product.n, columns)
     call.require(
         min(tiles, helpers, pieces, blocks) >= 1
         and tiles <= all_tiles
