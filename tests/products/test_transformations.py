@@ -165,7 +165,7 @@ def test_second_derivatives_along_a_direction(rng, product):
 
         return lambda *pairs: (jax.jvp(gradient, *pairs)[1], jax.grad(slope)(*pairs))
 
-    product.check(program, *(product.operands(rng, 24, 16, 8) for _ in range(2)))
+    product.check(program, *(product.operands(rng, 24, 32, 24) for _ in range(2)))
 
 
 @pytest.mark.interpreted
@@ -278,7 +278,7 @@ def test_shard_map(rng, product, split):
         summed = mapped(lambda x, w: lax.psum(dot(x, w), "x"), in_specs=specs, out_specs=P())
         return with_both_gradients(summed)
 
-    pair = product.operands(rng, 64, 512, 72)
+    pair = product.operands(rng, 128, 512, 72)
     product.check(program, *pair)
     assert count_products(program(product.ours), *pair) == 1 + product.gradient_products
 
