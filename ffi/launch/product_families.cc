@@ -32,6 +32,11 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
   int step = !product.b.k_major ? 64 : std::gcd(tile_n, has_runs ? 128 : is_split ? 64 : 32);
   arguments.order.last_row = round_up(std::max(product.a.rows - tile_m, 0), is_split ? 16 : 8);
   arguments.order.last_column = round_up(std::max(product.b.rows - tile_n, 0), step);
+  if (arguments.residual == arguments.result) {
+    // A tile that overlapped its neighbour would take that one's results for its residual.
+    require(!description.number("bulk_scales"), "bulk scales cannot follow a tile past the last row");
+    arguments.order.last_row = arguments.order.last_column = INT_MAX;
+  }
   if (description.number("bulk_scales")) {
     require(arguments.a.scales.in_fours && (has_runs || arguments.b.scales.in_fours),
             "this kernel needs a scale for each row, in aligned runs of four");

@@ -82,10 +82,16 @@ def call_product(
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
     operands = {name: x for name, x in operands.items() if x is not None}
-    is_in_place = spec.epilogue and spec.epilogue.overwrites_residual
-    constants, reused = product_constants(problem, plan), "residual" if is_in_place else None
+    constants, reused = product_constants(problem, plan), _buffer_to_reuse(spec, choice)
     ys = call_kernel(plan.family, constants, settings, operands, results, reused)
     return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
+
+
+def _buffer_to_reuse(spec: Spec, choice: Choice) -> str | None:
+    """Tiles that write in place must overhang the edges, where bulk scales cannot follow them."""
+    has_bulk_scales = isinstance(choice.plan, HopperPlan) and choice.plan.bulk_scales
+    is_wanted = spec.epilogue and spec.epilogue.overwrites_residual
+    return "residual" if is_wanted and not has_bulk_scales else None
 
 
 def _loop(inputs: Inputs, spec: Spec, choice: Choice) -> jax.Array:

@@ -76,11 +76,13 @@ def test_loss_and_gradients(rng, reduction, dtype, tokens, tied, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("reduction", "tied", "vocabulary"), [("mean", False, 16384), ("none", True, 16387)]
+    ("reduction", "tied", "vocabulary"),
+    [("mean", False, 16456), ("sum", False, 16387), ("none", True, 16387)],
 )
 def test_many_tiles_are_summed_in_place(rng, monkeypatch, reduction, tied, vocabulary):
+    """No tile divides the sizes, and a tile that overlapped another would add to its sums."""
     monkeypatch.setattr(chunks, "chunk_tokens", lambda *_: 256)
-    x, w, *rest = problem(rng, (1000,), 1024, vocabulary, BF16)
+    x, w, *rest = problem(rng, (1000,), 1096, vocabulary, BF16)
     with launching("hopper"):
         check(x, w / 4, *rest, tied, reduction=reduction)
 
