@@ -34,7 +34,8 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
   arguments.order.last_column = round_up(std::max(product.b.rows - tile_n, 0), step);
   if (arguments.residual == arguments.result) {
     // A tile that overlapped its neighbour would take that one's results for its residual.
-    require(!description.number("bulk_scales"), "bulk scales cannot follow a tile past the last row");
+    require(!description.number("bulk_scales"),
+            "bulk scales cannot follow a tile past the last row");
     arguments.order.last_row = arguments.order.last_column = INT_MAX;
   }
   if (description.number("bulk_scales")) {
