@@ -67,7 +67,7 @@ def test_explain_sees_derivatives():
         (mx.dot, LARGE, LARGE),
         (mx.dot, spec(16, 4096), LARGE),
         (mx.dot, spec(256, 16384), spec(16384, 256)),
-        (mx.dot, spec(9, 107), spec(107, 105)),
+        (functools.partial(mx.dot, precision="highest"), *[spec(128, 128, dtype=F32)] * 2),
         (fp8_dot, spec(300, 4096), LARGE),
         (lambda x, w: mx.gated_linear(x, w, w), spec(1024, 4096), LARGE),
         (lambda x, w: mx.ragged_dot(x, w, [512] * 8), LARGE, spec(8, 4096, 1024)),

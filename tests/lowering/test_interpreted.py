@@ -73,7 +73,6 @@ def operands(rng, m, n, k, dtype=BF16):
         (264, 392, 520, BF16, None, ["hopper .*a_k_major=false", "hopper .*b_k_major=true"]),
         (264, 392, 520, F32, None, ["hopper a=f32"]),
         (8, 1024, 512, F16, None, ["few_rows a=f16"]),
-        (9, 105, 107, BF16, None, ["portable .*tensor_cores=false"]),
         (1031, 1029, 515, BF16, None, ["hopper .*aligned_result=false"]),
         (256, 256, 16384, BF16, None, ["split_k"]),
         (264, 392, 520, BF16, "fp8", ["block_scaled", "column_scaled", "transposed=square"]),
@@ -111,6 +110,13 @@ def test_a_few_tokens_are_quantized_inside_their_product(rng, power_of_two):
     y = run(product, x, w, launching=["few_rows a=bf16 .*a_storage=e4m3"])
     x, w = (rounded(v, (rows, 128), power_of_two=power_of_two) for v, rows in ((x, 1), (w, 128)))
     assert_rows_close(y, x @ w)
+
+
+def test_true_f32(rng):
+    arrays = operands(rng, 33, 105, 107, F32)
+    with jax.default_matmul_precision("highest"):
+        results = run(training_step(None), *arrays, launching=["portable .*tensor_cores=false"])
+    assert_all_close(results, expected_dense_step(*arrays), 1e-6)
 
 
 def test_integers_are_exact(rng):

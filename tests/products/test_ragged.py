@@ -55,8 +55,12 @@ CUSTOM = {
 
 @pytest.mark.parametrize(
     ("dtype", "recipe"),
-    [(BF16, None), (F16, None), (F32, None), (F32, "fp8")]
-    + [(BF16, name) for name in (*RECIPES, *CUSTOM)],
+    [(BF16, None), (F32, None), (F32, "fp8")]
+    + [(BF16, name) for name in ("fp8_tensorwise", "int8", "squares", "short blocks", "odd blocks")]
+    + [
+        pytest.param(*case, marks=pytest.mark.interpreted)
+        for case in [(F16, None), (BF16, "fp8"), (BF16, "fp8_rowwise"), (BF16, "e5m2")]
+    ],
 )
 def test_every_routing_forward_and_backward(rng, dtype, recipe):
     """One program, with NaN in its memory, in the padding and in the idle experts."""
