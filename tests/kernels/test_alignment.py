@@ -221,7 +221,9 @@ def test_what_is_read_element_by_element_is_not_copied(rng, jit):
 
     with staging(False):
         sizes = np.array([7, *SIZES, 7], np.int32)
-        y, exact, odd = jax.block_until_ready(jit(program)(x, experts, sizes, wide))
+        compiled = jit(program)
+        for _ in range(3):  # XLA may run a program once before it records the graph
+            y, exact, odd = jax.block_until_ready(compiled(x, experts, sizes, wide))
     assert_same_bits(y, mx.ragged_dot(x, experts, SIZES))
     assert_rows_close(exact, cut(f64(wide), 1, spec(64, 64)) @ cut(f64(wide), 3, spec(64, 64)))
     assert_same_bits(odd, mx.quantize(cut(np.asarray(wide), 1, spec(64, 131))).values)

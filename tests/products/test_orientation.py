@@ -153,7 +153,10 @@ def test_orbax_restores_a_square_array_only_into_its_own_order(rng, tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / str(i), {"w": saved})["w"]
         np.testing.assert_array_equal(dequantized(restored), dequantized(saved))
+        # Some releases of Orbax can word this error only for a target that holds no arrays.
         with pytest.raises(ValueError, match="values_axes"):
+            checkpointer.restore(tmp_path / str(i), jax.eval_shape(lambda w: {"w": w}, other))
+        with pytest.raises(ValueError):
             checkpointer.restore(tmp_path / str(i), {"w": other})
 
 
