@@ -42,6 +42,17 @@ def layers(m):
     return both, normal(m, 648), normal(648, 200), -normal(648, 200), normal(200)
 
 
+def ensemble(m):
+    function, x, *rest = layers(m)
+    return jax.vmap(function, (None, 0, 0, 0)), x, *(np.stack([y, -y]) for y in rest)
+
+
+def loss():
+    """Its weight's gradient is summed in place, over three chunks."""
+    mean = functools.partial(mx.linear_cross_entropy, labels=np.arange(520), reduction="mean")
+    return jax.grad(mean, 1), normal(520, 136), normal(136, 16456) / 16
+
+
 WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
 BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
@@ -75,6 +86,9 @@ PROGRAMS = {
     "fp8 experts": (["ragged", "quantize_groups"], None, experts("fp8", [1, 7, 0, 129, 64])),
     "fused layers": (["hopper"], HopperPlan(128, 128, 4), layers(300)),
     "fused decode": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), layers(13)),
+    "ensemble": (["hopper"], HopperPlan(128, 128, 4), ensemble(300)),
+    "ensemble in decoding": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), ensemble(13)),
+    "loss": (["hopper"], None, loss()),
 }
 
 
