@@ -35,7 +35,7 @@ from mircuda_jax._ragged import ragged_dot
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._serialization import restore_format_1
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
