@@ -1,6 +1,5 @@
 """Quantizes the weights of an NNX model's layers, which keep their classes and get two hooks."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,11 +11,10 @@ from flax import nnx
 from jax import lax
 
 from mircuda_jax._jax.avals import typed_sharding
-from mircuda_jax._models.roles import VOCABULARY, is_wide
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
-from mircuda_jax.flax._hooks import KeepQuantized, QuantizedDot, is_foreign, merged_sharding
+from mircuda_jax.flax._hooks import KeepQuantized, QuantizedDot, merged_sharding
 
 Model = TypeVar("Model")
 Path = tuple[Any, ...]
@@ -32,8 +30,8 @@ def quantize_model(
     Args:
         model: an NNX module, real or from `nnx.eval_shape`. It is returned.
         where: takes a layer's path, such as `("blocks", 0, "up")`. By default the layers are those
-            whose K and N are at least 128, except routers, vocabulary heads, and those inside
-            `WeightNorm` and `SpectralNorm`.
+            whose K and N are at least 128 and whose N is under 32000, except inside `WeightNorm`
+            and `SpectralNorm`.
 
     Example:
         >>> quantize_model(model, "fp8", where=lambda path: "head" not in path)
@@ -47,13 +45,13 @@ def quantize_model(
         raise TypeError(f"where must be a function of a layer's path, or None, not {where!r}")
 
     # Every layer is checked before the first is changed.
-    layers, normalized, is_ordinary = [], _normalized(model), _default_rule(model)
+    layers, normalized = [], _normalized(model)
     for path, layer in nnx.iter_graph(model):
         if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
             continue
-        is_fixed = id(layer) not in normalized
-        is_wanted = is_fixed and is_ordinary(path, layer) if where is None else where(path)
-        if is_wanted and not is_fixed:
+        is_normalized = id(layer) in normalized
+        is_wanted = where(path) if where else _suits_by_size(layer) and not is_normalized
+        if is_wanted and is_normalized:
             raise ValueError(
                 f"the layer at {path} cannot be quantized: a WeightNorm or SpectralNorm rewrites"
                 " its kernel at every call. Leave it out with `where`."
@@ -76,33 +74,10 @@ def quantize_model(
     return model
 
 
-def _default_rule(model: nnx.Module) -> Callable[[Path, Any], bool]:
-    """No data flows here, so a router or a head is known by its name and by the layers near it."""
-    vocabularies = set()
-    takers = collections.defaultdict(set)  # the paths of the layers with so many inputs
-    counts = collections.defaultdict(set)  # for a module: how many experts it may have
-    for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Embed):
-            vocabularies.add(node.num_embeddings)
-        elif isinstance(node, nnx.Linear | nnx.LinearGeneral):
-            takers[math.prod(_features(node)[0])].add(path)
-        elif isinstance(node, nnx.List | list | tuple):
-            counts[path[:-1]].add(len(node))
-        elif isinstance(node, nnx.Param):
-            for owner in path[:-1], path[:-2], path[:-3]:
-                counts[owner].update(getattr(node.get_value(), "shape", ())[-3:-2])
-
-    def is_ordinary(path: Path, layer: Any) -> bool:
-        k, n = map(math.prod, _features(layer))
-        if not (is_wide(k) and is_wide(n)) or "router" in path or "lm_head" in path:
-            return False
-        if is_foreign(getattr(layer.dot_general, "func", layer.dot_general)):
-            return False  # replacing the user's own product would change what the layer computes
-        if takers[n] - {path} or (n >= VOCABULARY and takers[n // 2]):  # the half of a gated pair
-            return True
-        return n < VOCABULARY and n not in vocabularies and n not in counts[path[:-1]]
-
-    return is_ordinary
+def _suits_by_size(layer: Any) -> bool:
+    """A checkpoint is restored into a model that this rule has quantized, so it must not change."""
+    k, n = map(math.prod, _features(layer))
+    return k >= 128 and 128 <= n < 32000
 
 
 def _normalized(model: nnx.Module) -> set[int]:

@@ -129,27 +129,6 @@ def test_which_layers_are_quantized():
     assert not is_quantized(quantize_model(head))
 
 
-def test_the_default_keeps_wide_inner_layers_and_skips_routers_and_heads():
-    def build():
-        linear = functools.partial(nnx.Linear, rngs=nnx.Rngs(0))
-        experts = nnx.Param(jnp.zeros((384, 256, 256)))
-        return nnx.Dict(
-            embed=nnx.Embed(1024, 256, rngs=nnx.Rngs(0)),
-            up=linear(256, 53248),
-            gate_and_up=linear(256, 2 * 53248),
-            down=linear(53248, 256),
-            qkv=linear(256, 768),
-            mixture=nnx.Dict(gate=linear(256, 384), experts=experts),
-            hooked=linear(256, 256, dot_general=zero_product),
-            router=linear(256, 256),
-            logits=linear(256, 1024),
-        )
-
-    layers = nnx.iter_graph(quantize_model(nnx.eval_shape(build)))
-    chosen = {path[-1] for path, x in layers if isinstance(x, nnx.Linear) and is_quantized(x)}
-    assert chosen == {"up", "gate_and_up", "down", "qkv"}
-
-
 @pytest.mark.parametrize(
     ("x_shape", "inputs", "outputs", "keywords", "product"),
     [
