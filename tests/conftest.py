@@ -21,8 +21,6 @@ from support.thinning import by_test, covering, evenly_spread
 
 import mircuda_jax as mx
 
-NO_GPU = "needs a Hopper GPU"
-
 
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
@@ -46,13 +44,13 @@ def pytest_collection_modifyitems(config, items):
     interprets_gpu_tests = config.getoption("interpret") and config.getoption("markexpr") == "gpu"
     for item in items:
         if item.get_closest_marker("gpu") and not (ON_HOPPER or interprets_gpu_tests):
-            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
 def pytest_terminal_summary(terminalreporter, config):
     if path := config.getoption("list_skipped"):
         skipped = terminalreporter.stats.get("skipped", [])
-        names = {report.nodeid for report in skipped if NO_GPU not in str(report.longrepr)}
+        names = {report.nodeid for report in skipped if "gpu" not in report.keywords}
         Path(path).write_text("".join(f"{name}\n" for name in sorted(names)))
 
 

@@ -35,15 +35,19 @@ def name(kernel):
     return kernel.split()[1]
 
 
+# Another compiler makes other code, so one kernel of each family shows all that it can.
+SAMPLE = DIGESTS if COMPILER == RECORDED_WITH else {name(x): x for x in DIGESTS}.values()
+
+
 @pytest.mark.nvrtc
-@pytest.mark.parametrize("kernel", DIGESTS, ids=name)
+@pytest.mark.parametrize("kernel", list(SAMPLE), ids=name)
 def test_the_sample_has_its_parts_and_its_recorded_code(kernel):
     """If the code was meant to change, time it and run machine_code.py."""
     code = checked(kernel)
     for released in V1:
         if constants_of(released) == kernel:
             assert code.shared_bytes <= int(fields(released)["shared_bytes"])
-    if COMPILER == RECORDED_WITH:  # another compiler makes other code
+    if COMPILER == RECORDED_WITH:
         assert code.digest == DIGESTS[kernel]
 
 
