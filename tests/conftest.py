@@ -50,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter, config):
     if path := config.getoption("list_skipped"):
         skipped = terminalreporter.stats.get("skipped", [])
-        names = {report.nodeid for report in skipped if "gpu" not in report.keywords}
+        # The report of a skipped module has no keywords.
+        names = {x.nodeid for x in skipped if "gpu" not in getattr(x, "keywords", ())}
         Path(path).write_text("".join(f"{name}\n" for name in sorted(names)))
 
 
