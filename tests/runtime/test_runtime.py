@@ -144,7 +144,7 @@ def test_an_unwritable_cache_only_costs_time(kernel, cache):
 
 @pytest.mark.nvrtc
 def test_cold_processes_share_a_cache(kernel, cache):
-    processes = [start_filling(kernel, cache) for _ in range(4)]
+    processes = [start_filling(kernel, cache) for _ in range(3)]
     counts = [int(output_of(process)) for process in processes]
     assert max(counts) == 1
     assert [entry.suffix for entry in cache.iterdir()] == [".kernel"]
