@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -12,6 +13,9 @@ os.environ["CUDA_CACHE_DISABLE"] = "1"
 if not os.path.exists("/dev/nvidiactl"):
     quickly = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     os.environ["XLA_FLAGS"] = f"{quickly} {os.environ.get('XLA_FLAGS', '')}"
+    # A sixth would go to NumPy's idle threads, which spin, and to looking for garbage.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000, 50)
 
 import numpy as np
 import pytest
