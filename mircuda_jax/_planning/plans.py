@@ -316,8 +316,6 @@ SIMT = PortablePlan("simt", 64, 64, 8, warp_m=32, warp_n=32, stages=2, tensor_co
 
 Plan = HopperPlan | FewRowsPlan | PortablePlan
 
-QUANTIZE_SHARED_BYTES = 2 * 16 * 132 * 4 + 2 * 144 * 16 + 32
-
 
 def product_constants(problem: Problem, plan: Plan) -> Fields:
     """All that is compiled into a product's kernel. No size is, so new shapes compile nothing."""
