@@ -21,79 +21,30 @@ from support import (
     spread,
     uneven,
 )
+from support.checkpoints import (
+    CODES,
+    S,
+    W,
+    blocks_of,
+    entry,
+    file_bytes,
+    groups_of,
+    load,
+    raises,
+    save,
+    save_json,
+    scales,
+    values,
+)
 from support.meshes import on, shard_shape
 
 import mircuda_jax as mx
 from mircuda_jax._checkpoints.safetensors import Tensor
 
-CODES = {
-    "bool": "BOOL",
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-}
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 KV, UP = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight", "model.layers.0.mlp.up_proj.weight"
 NORM = "model.norm.weight"
-
-
-def file_bytes(header, data=b""):
-    text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data
-
-
-def entry(start, stop, shape=(1,), dtype="F32"):
-    return {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
-
-
-def save(file, tensors):
-    """Without padding, so that most tensors are not aligned."""
-    header, data = {"__metadata__": {"format": "pt"}}, b""
-    for name, x in tensors.items():
-        header[name] = entry(len(data), len(data) + x.nbytes, x.shape, CODES[x.dtype.name])
-        data += x.tobytes()
-    file.write_bytes(file_bytes(header, data))
-    return file
-
-
-def save_json(file, content):
-    file.write_text(json.dumps(content))
-
-
-def values(rng, *shape, dtype=E4M3):
-    return rng.uniform(-100, 100, shape).astype(dtype)
-
-
-def scales(rng, *shape, dtype=np.float32):
-    return np.asarray(rng.uniform(0.01, 0.1, shape)).astype(dtype)
-
-
-def blocks_of(*block):
-    return {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
-
-
-def groups_of(*schemes):
-    groups = {f"group_{i}": {"weights": weights} for i, weights in enumerate(schemes)}
-    return {"quantization_config": {"config_groups": groups}}
-
-
-def load(folder, tensors, config=None, **keywords):
-    if config is not None:
-        save_json(folder / "config.json", config)
-    return mx.load_safetensors(save(folder / "model.safetensors", tensors), **keywords)
-
-
-def raises(*parts, error=ValueError):
-    """An error whose message has all of the parts."""
-    return pytest.raises(error, match="(?s)" + "".join(f"(?=.*{re.escape(x)})" for x in parts))
 
 
 @pytest.fixture
@@ -263,9 +214,6 @@ def test_what_is_joined(tmp_path, rng):
     expected = f64(tensors["experts.up_proj"][1]) / 4
     np.testing.assert_array_equal(dequantized(loaded["experts.up_proj"][1]), expected)
     jax.tree.map(assert_same_bits, load(tmp_path, tensors, join_scales=False), tensors)
-
-
-W, S = np.ones((200, 300), E4M3), np.ones((2, 3), np.float32)
 
 
 @pytest.mark.parametrize(
@@ -448,87 +396,3 @@ def test_only_one_of_a_folders_checkpoints_is_read(tmp_path, files, read):
     else:
         with raises("several checkpoints", *(f"{name}.safetensors" for name in files)):
             mx.load_safetensors(tmp_path)
-
-
-def method(name, **settings):
-    return {"quantization_config": {"quant_method": name, **settings}}
-
-
-def compressed(**settings):
-    return method("compressed-tensors", **settings)
-
-
-@pytest.mark.parametrize(
-    ("file", "config", "named"),
-    [
-        *(("config.json", method(name), name) for name in ("gptq", "awq", "mxfp4", "hqq", "new")),
-        ("config.json", {"text_config": method("bitsandbytes")}, "bitsandbytes"),
-        ("config.json", {"compression_config": {"format": "marlin-24"}}, "marlin-24"),
-        ("config.json", {"quantization_config": {"bits": 4}}, "bits 4"),
-        ("config.json", method("modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),
-        ("config.json", compressed(format="pack-quantized"), "pack-quantized"),
-        ("config.json", compressed(config_groups={"a": {"format": "mxfp8-quantized"}}), "mxfp8"),
-        ("config.json", groups_of({"num_bits": 3}), "num_bits 3"),
-        ("config.json", compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
-        ("config.json", compressed(transform_config={"config_groups": {"R1": {}}}), "transform"),
-        ("quantize_config.json", {"bits": 4, "group_size": -1}, "gptq"),
-        ("quant_config.json", {"w_bit": 4}, "awq"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
-    ],
-)
-def test_an_unknown_method_is_refused_by_name(tmp_path, file, config, named):
-    save_json(tmp_path / file, config)
-    tensors = {"a.weight": W, "a.weight_scale": S}
-    with raises(file, named, "'a.weight'", "join_scales=False"):
-        load(tmp_path, tensors)
-    jax.tree.map(assert_same_bits, load(tmp_path, tensors, join_scales=False), tensors)
-
-
-@pytest.mark.parametrize(
-    ("file", "config"),
-    [
-        ("config.json", method("fbgemm_fp8")),
-        ("config.json", compressed(format="naive-quantized", sparsity_config={})),
-        ("config.json", compressed(sparsity_config={"format": "dense"}, transform_config={})),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
-    ],
-)
-def test_methods_of_values_times_scales(tmp_path, rng, file, config):
-    save_json(tmp_path / file, config)
-    w, s = values(rng, 8, 16), scales(rng, 8, 1)
-    q = load(tmp_path, {"a.weight": w, "a.weight_scale": s})["a.weight"]
-    np.testing.assert_array_equal(dequantized(q), f64(w) * f64(s))
-
-
-BYTES, WORDS = np.ones((4, 8), np.uint8), np.ones((4, 8), np.int32)
-
-
-@pytest.mark.parametrize("prefix", ["a.", ""])
-@pytest.mark.parametrize("config", [None, blocks_of(128, 128)])
-@pytest.mark.parametrize(
-    "tensors",
-    [
-        {"qweight": WORDS, "qzeros": WORDS, "scales": S},
-        {"weight_packed": WORDS, "weight_scale": S},
-        {"up_proj_blocks": BYTES, "up_proj_scales": BYTES},
-        {"weight": BYTES, "weight.absmax": S, "weight.quant_state.bitsandbytes__nf4": BYTES[0]},
-        {"weight": BYTES.astype(INT8), "SCB": S[0]},
-        {"weight": BYTES.astype(INT8), "scale": S},
-        {"weight": BYTES, "weight_scaler": S},
-        {"weight": BYTES, "weight_scale": S},
-        {"weight": WORDS.astype(np.uint32), "scales": S, "biases": S},
-        {"weight._data": BYTES.astype(INT8), "weight._scale": S},
-        {"weight": W, "weight_scale": S, "pre_quant_scale": S[0]},
-        {"compressed": W, "bitmask": BYTES},
-    ],
-    ids=" ".join,
-)
-def test_codes_that_no_configuration_explains(tmp_path, tensors, config, prefix):
-    tensors = {prefix + name: x for name, x in tensors.items()}
-    with raises(repr(next(iter(tensors))), "join_scales=False"):
-        load(tmp_path, tensors, config)
-
-
-def test_integers_that_are_not_weights(tmp_path):
-    tensors = {"a.index": WORDS, "a.logit_scale": S, "b.mask": BYTES, "image": BYTES, "scale": S}
-    jax.tree.map(assert_same_bits, load(tmp_path, tensors), tensors)
