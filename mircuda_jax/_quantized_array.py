@@ -12,15 +12,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax._core.operands import block_count
 from mircuda_jax._jax.avals import with_auto_axes
-from mircuda_jax._jax.mapped_axes import axes_added, axes_taken
+from mircuda_jax._jax.mapped_axes import axes_of_caller, axes_taken
 from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage
 from mircuda_jax._xla.blocks import dequantize_blocks
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 _WRONG_AXIS = (
-    "this QuantizedArray is stored transposed, and vmap, scan or shard_map has split or joined one"
-    " of its transposed axes, which they see in stored order. Pass its .mT instead, with axes or"
-    " specs to match, and take .mT again on the other side; or use mircuda_jax.shard_map."
+    "this QuantizedArray is stored transposed, and vmap, pmap, scan or shard_map has split or"
+    " joined one of its transposed axes, which they see in stored order. Pass its .mT instead, with"
+    " axes or specs to match, and take .mT again on the other side; or use mircuda_jax.shard_map."
 )
 
 
@@ -108,9 +108,9 @@ class QuantizedArray:
         array = object.__new__(cls)
         values, scales = array._values, array._scales = leaves
         are_arrays = isinstance(values, _ARRAYS) and isinstance(scales, _ARRAYS)
+        if are_arrays and static.order and static.shapes:
+            _check_mapped_axis(static, values, scales)
         if are_arrays and static.shapes != (values.shape, scales.shape):
-            if static.order and static.shapes:
-                _check_mapped_axis(static, values, scales)
             static = static._replace(shapes=(values.shape, scales.shape))
         array._static = static
         return array
@@ -317,18 +317,20 @@ def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
 
 
 def _check_mapped_axis(static: Static, values: Any, scales: Any) -> None:
-    """Refuses a `vmap` along a transposed axis, which equal sizes would hide from `stored_axes`."""
-    before, after = static.shapes, tuple(leaf.shape for leaf in (values, scales))
-    if len(after[0]) < len(before[0]):
-        whole, entry, axes = before, after, axes_taken(values)
-    else:
-        whole, entry, axes = after, before, axes_added()
-    rank = len(whole[0])
-    # Some of `out_axes` may be meant for other results, but then the shapes rarely agree.
-    for axis in range(max(0, rank - len(static.order)), rank):
-        without = tuple(shape[:axis] + shape[axis + 1 :] for shape in whole)
-        if without == entry and (axis in axes or axis - rank in axes):
-            raise ValueError(_WRONG_AXIS)
+    """Refuses a map along a transposed axis, which equal sizes would hide from `stored_axes`."""
+    before, after = static.shapes, (values.shape, scales.shape)
+    old, new = len(before[0]), len(after[0])
+    rank, taken = max(old, new), axes_taken(values) if new < old else []
+    for axis in set(taken or axes_of_caller(same_rank=old == new)):
+        if not -rank <= axis < rank or axis % rank < rank - len(static.order):
+            continue
+        # The axis may be meant for another array, but then the shapes rarely agree.
+        axis %= rank
+        for whole, other in (before, after), (after, before):
+            without = tuple(shape[:axis] + shape[axis + 1 :] for shape in whole)
+            in_front = tuple(x[axis : axis + 1] + x[:axis] + x[axis + 1 :] for x in whole)
+            if other == without or (axis and other == in_front):
+                raise ValueError(_WRONG_AXIS)
 
 
 def _name_of_values(static: Static) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import equinox as eqx
+import flax.core.axes_scan
 import jax
 import numpy as np
 import orbax.checkpoint
@@ -87,6 +88,8 @@ def test_other_arguments_and_results_may_take_any_axis(rng):
     q, x = stored(rng, (3, 4, 4), (1, None)).mT, np.ones((2, 3))
     same, _ = jax.vmap(lambda q, x: (q, x), (0, 1), (0, 1))(q, x)
     np.testing.assert_array_equal(dequantized(same), dequantized(q))
+    square = stored(rng, (4, 4, 4), (1, None)).mT
+    jax.eval_shape(jax.vmap(lambda q, x: q.dequantize() * x[0], (None, 1), 1), square, x)
 
 
 def test_axes_for_each_leaf_still_fit(rng):
@@ -108,6 +111,37 @@ def test_vmap_over_a_module(rng):
         nnx.vmap(read, in_axes=1)(Holder(q))
     with pytest.raises(ValueError, match=TRANSPOSED):
         nnx.vmap(Holder, out_axes=1)(q)
+
+
+def linen_scan(function, in_axis, out_axis):
+    scan = flax.core.axes_scan.scan(lambda _, c, q: ((), c, function(q)), (in_axis,), out_axis)
+    return lambda q: scan((), (), q)[2]
+
+
+def nnx_scan(function, in_axis, out_axis):
+    nnx = import_nnx()
+    axes = {"in_axes": in_axis, "out_axes": out_axis}
+    scan = nnx.scan(lambda p: nnx.Param(function(p.get_value())), **axes)
+    return lambda q: scan(nnx.Param(q)).get_value()
+
+
+MAPS = {
+    "pmap": lambda f, i, o: jax.pmap(f, in_axes=i, out_axes=o, devices=jax.devices("cpu")[:2]),
+    "filter_vmap": lambda f, i, o: eqx.filter_vmap(f, in_axes=i, out_axes=o),
+    "linen scan": linen_scan,
+    "nnx scan": nnx_scan,
+}
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_other_maps_over_a_stack_as_long_as_its_weights_are_wide(rng, name):
+    q = stored(rng, (2, 2, 6), (1, None)).mT
+    copy = lambda q: jax.tree.map(lambda x: x.copy(), q)  # noqa: E731
+    np.testing.assert_array_equal(dequantized(MAPS[name](copy, 0, 0)(q)), dequantized(q))
+    for axes in (1, 0), (0, 1):
+        with pytest.raises(ValueError, match=TRANSPOSED):
+            MAPS[name](copy, *axes)(q)
+    np.testing.assert_array_equal(dequantized(MAPS[name](copy, 1, 1)(q.mT)), dequantized(q.mT))
 
 
 @pytest.fixture
