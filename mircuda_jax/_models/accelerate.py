@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -32,7 +33,7 @@ def _shared_rewriter(recipe: Recipe | None, options: Options) -> Rewriter:
 def accelerate(
     fn: Callable[Parameters, Result],
     *,
-    recipe: RecipeLike = None,
+    recipe: RecipeLike | EllipsisType = ...,
     where: Callable[[Product], bool] | None = None,
     weights: int | Sequence[int] | None = None,
 ) -> Callable[Parameters, Result]:
@@ -43,8 +44,8 @@ def accelerate(
     objects that are its arguments, or that it is bound to.
 
     Args:
-        recipe: how to quantize; see `dot`. By default it goes to each product of activations and
-            a weight at least 128 wide and deep, but not to a router or a vocabulary head.
+        recipe: how to quantize, if at all; see `dot`. By default it goes to each product of
+            activations and a weight at least 128 wide and deep, but not to a router or a head.
         where: says which products get the recipe instead. It is not asked about those with
             `HIGHEST` precision, nor about those with a batch axis and no weight.
         weights: the position of the argument that holds the weights, or a tuple of them. By
@@ -57,7 +58,9 @@ def accelerate(
         raise TypeError(f"accelerate needs a function, not {fn!r}")
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of a product, or None, not {where!r}")
-    chosen, positions = as_recipe(recipe), positions_of(weights)
+    if where is not None and recipe is ...:  # `recipe=None` may be one setting among several
+        raise ValueError('where picks the products that get a recipe: add one, as in recipe="fp8"')
+    chosen, positions = as_recipe(None if recipe is ... else recipe), positions_of(weights)
     own_rewriter = functools.cache(lambda options: Rewriter(Settings(chosen, where, options)))
 
     def run(call: Call, count: int) -> Any:

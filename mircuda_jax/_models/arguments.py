@@ -14,6 +14,7 @@ from mircuda_jax._models.roles import Role, Roles
 from mircuda_jax._models.stateful import Call, is_node
 
 _LINEN_KEYS = {"params", "kernel"}
+_ATTENTION_NAMES = ("q", "k", "v"), ("query", "key", "value"), ("queries", "keys", "values")
 
 
 def positions_of(weights: Any) -> tuple[int, ...]:
@@ -51,8 +52,8 @@ class Arguments:
         trees = inspect.unwrap(self.call.function), *self.call.args, *self.call.kwargs.values()
         if not self._named:
             known = {
-                id(x): Role.WEIGHT if is_parameter else number
-                for number, tree in enumerate(trees)
+                id(x): Role.WEIGHT if is_parameter else key
+                for key, tree in zip(self._keys(), trees, strict=True)
                 for x, is_parameter in _arrays(tree)
             }
             return [known.get(id(x), Role.UNKNOWN) for x in arrays]
@@ -66,6 +67,15 @@ class Arguments:
             return Role.ACTIVATION if is_copy or not self._data else Role.WEIGHT
 
         return [known.get(id(x)) or of_constant(x) for x in arrays]
+
+    def _keys(self) -> list[Hashable]:
+        """For the function and each argument: its name, or else its number, or a role."""
+        code = getattr(inspect.unwrap(self.call.function), "__code__", None)
+        names, count = code.co_varnames[: code.co_argcount] if code else (), len(self.call.args)
+        keys = [-1, *names[:count], *range(len(names), count), *self.call.kwargs]
+        # Without a softmax or a mask, nothing else tells `q @ k.T @ v` from two layers.
+        data = next(filter(set(keys).issuperset, _ATTENTION_NAMES), ())
+        return [Role.ACTIVATION if key in data else key for key in keys]
 
     def check_weights(self, program: Program, arrays: Sequence[Any], roles: Roles) -> None:
         if not self._named:

@@ -124,7 +124,7 @@ class Chooser:
             return None if self._settings.where(p) else "`where` left it out"
         if self._inherited and self._inherited.why_no_recipe:
             return self._inherited.why_no_recipe
-        if p.batch:
+        if p.batch and not self.roles.is_of_ensemble(product):
             return "it has a batch axis, so only `where` picks it"
         if is_dense and (reason := self.roles.why_no_layer(product, p.n, not self._inherited)):
             return reason

@@ -8,21 +8,16 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-from jax.extend import core
-
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._models.flow import VIEWS, Found, Program, Value, downstream, upstream
+from mircuda_jax._models.patterns import SCALINGS, SPREADING, Patterns, activates
 
 NARROWEST = 128  # of the weights that a recipe pays for
 VOCABULARY = 32000  # a last layer with so many outputs is taken for a language model's head
 
-_SCALINGS = {*VIEWS, "mul", "div", "select_n"}
-_MASKING = {*VIEWS, "broadcast_in_dim", "mul", "add", "reduce_sum"}
 _STORED = ("input", "scan", "slice", "dynamic_slice")
-_RANKING = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
-# What is applied to the results of layers, and not in preparing a weight from its factors.
-_ACTIVATING = ("tanh", "logistic", "exp", "expm1", "erf", "erfc", "sin", "conv_general_dilated")
+# Names of arguments, which settle only what the flow of data leaves open.
+_WEIGHT_NAMES = {"w", "weight", "weights", "kernel", "params", "parameters"}
 
 
 class Role(enum.Enum):
@@ -30,10 +25,10 @@ class Role(enum.Enum):
 
 
 class Roles:
-    """`given` has a role for each input of the program, or else a key for the tree it is in."""
+    """`given` has a role for each input of the program, or else the name or number of its tree."""
 
     def __init__(self, program: Program, given: Sequence[Hashable]) -> None:
-        self._find_scores(program)
+        self._patterns = patterns = Patterns(program)
         inputs = dict(zip(program.inputs, given, strict=True))
         varying = downstream(x for x in inputs if inputs[x] is not Role.WEIGHT)
         layers = [x for x in program.equations if x in varying]
@@ -42,18 +37,26 @@ class Roles:
         lookups = [x for x in gathers if x.inputs[1] in varying and x.inputs[0] not in derived]
         tables = [x.inputs[0] for x in lookups if x.inputs[1] not in derived]
         lookups = [x for x in lookups if x.inputs[1] in derived or not _is_decoded(x, inputs)]
-        self._selections = _selections(program)
-        self._vocabularies = {size for x in tables for size in x.aval.shape[:1]}
-        self._vocabularies |= {x.product.k for x in self._selections}
+        self._embeddings = {x.aval.shape for x in tables if x.aval.ndim > 1}
+        self._embeddings |= {(x.product.k, x.product.n) for x in patterns.selections}
 
         data = [x for x in inputs if inputs[x] is Role.ACTIVATION]
-        activated = downstream([*data, *filter(_activates, derived)])
-        sure = activated | downstream([*lookups, *(x for x in self._selections if x in varying)])
+        activated = downstream([*data, *filter(activates, derived)])
+        sure = activated | downstream([*lookups, *(x for x in patterns.selections if x in varying)])
         self._activations = sure | downstream(x for x in layers if not _may_be_adapter(x))
 
         doubted, unknown = self._without_weights(program, inputs, activated, sure)
         holds_data = lookups or any(x.aval.ndim for x in doubted)  # or else a tree holds both kinds
         self._varying = downstream(doubted if holds_data else unknown) | sure
+        self._named_weights = downstream(
+            (x for x in inputs if str(inputs[x]).lower() in _WEIGHT_NAMES), _is_no_product
+        )
+        # A cache or a table of candidates may pass for a weight, but feeds no first layer.
+        first = [
+            x for p in layers if self._activations.keys().isdisjoint(p.inputs) for x in p.inputs
+        ]
+        models = {Role.WEIGHT, *(inputs[x] for x in upstream([*first, *tables]) if x in inputs)}
+        self._outside_models = downstream(x for x in inputs if inputs[x] not in models)
         self._unmixed = upstream(program.outputs, lambda x: not self._is_residual_sum(x))
 
     def _without_weights(
@@ -65,9 +68,8 @@ class Roles:
         left, since `x @ codebook[codes]` is a layer too.
         """
         products = [p for p in program.all(DENSE, RAGGED) if "transpose(" not in p.site.names]
-        pairs = [
-            p.inputs[:2] for p in products if not (p in self._attention or p in self._selections)
-        ]
+        others = self._patterns.attention | self._patterns.selections
+        pairs = [p.inputs[:2] for p in products if p not in others]
         left = [x for x, y in pairs if y in activated and x not in self._activations]
         right = [y for x, y in pairs if x in sure and y not in self._activations]
         # Tokens meet activations too, as in `h @ x.T`, but they also enter a first layer.
@@ -77,19 +79,6 @@ class Roles:
         unknown = [x for x in inputs if inputs[x] is not Role.WEIGHT and x not in weights]
         trees = {inputs[x] for x in inputs if x in weights and not isinstance(inputs[x], Role)}
         return [x for x in unknown if inputs[x] not in trees or x in tokens], unknown
-
-    def _find_scores(self, program: Program) -> None:
-        """Finds the products whose results are ranked, go into a softmax, or are looked up in."""
-        summed = upstream(program.all("reduce_sum"), lambda x: x.operation in {*VIEWS, "select_n"})
-        softmaxes = [x for x in program.all("exp") if x in summed]
-        probabilities = downstream(softmaxes, lambda x: x.operation in _SCALINGS)
-        labels = [x for x in program.all("gather") if set(x.parameters["slice_sizes"]) == {1}]
-        self._ranked, self._scores, self._labelled = (
-            upstream(ends, lambda x: not x.multiplies and x.operation != "reduce_sum")
-            for ends in (program.all(*_RANKING), softmaxes, labels)
-        )
-        self._attention = {x for x in probabilities if x.multiplies} | self._scores.keys()
-        self._not_last = upstream(x for p in program.values if p.multiplies for x in p.inputs)
 
     def _is_residual_sum(self, value: Value) -> bool:
         return value.operation == "add" and all(x in self._activations for x in value.inputs)
@@ -107,14 +96,23 @@ class Roles:
         p, (left, right) = product.product, (len(axes.free) for axes in product.axes)
         if not (left and right):  # a lone vector is a token
             return int(right > 0)
-        for x in downstream([product], lambda x: not x.multiplies):
+        for x in downstream([product], _is_no_product):
             is_layer = x.operation == DENSE and Role.WEIGHT in map(self.of, x.inputs)
             if is_layer and [p.m, p.n].count(x.product.k) == 1:  # it sums over features
                 return int(p.n == x.product.k)
             if x.operation == "transpose" and x.inputs[0].aval.shape == product.aval.shape:
                 # Programs keep their tokens in front.
                 return int(x.parameters["permutation"][len(p.batch)] < len(p.batch) + left)
-        return 1
+        left, right = (x in self._named_weights for x in product.inputs)
+        if left != right:
+            return int(right)
+        return 0 if _has_bias_along_rows(product) else 1
+
+    def is_of_ensemble(self, product: Value) -> bool:
+        """Whether a batched product is a layer that `vmap` maps over the weights of models."""
+        weight = product.inputs[self.weight_side(product)]
+        is_layer = self.of(weight) is Role.WEIGHT and product not in self._patterns.attention
+        return is_layer and "vmap(" in product.site.names and weight not in self._outside_models
 
     def may_have_weight(self, product: Value) -> bool:
         """Whether one operand is a weight, or could be for all that the flow of data says."""
@@ -124,7 +122,7 @@ class Roles:
         unknown = [x for x in product.inputs if self.of(x) is Role.UNKNOWN]
         if product.product.batch:  # that is usually attention, unless an operand is as it is stored
             unknown = [x for x in unknown if x.origin()[-1].operation in _STORED]
-        return bool(unknown) and product not in self._attention
+        return bool(unknown) and product not in self._patterns.attention
 
     def why_no_layer(self, product: Value, n: int, is_whole: bool) -> str | None:
         """Why a dense product, whose weight would have `n` outputs, is no ordinary layer.
@@ -133,25 +131,44 @@ class Roles:
         """
         if all(self.of(x) is Role.WEIGHT for x in product.inputs):
             return "both operands are weights"
-        if product in self._selections:
+        if product in self._patterns.selections:
             return "an operand is a mask, which picks rows as an embedding or a dispatch does"
         if not self.may_have_weight(product):
             return "neither operand is a weight, as in attention"
-        if product in self._ranked:
+        if product in self._patterns.ranked:
             return "its result is ranked, as a router's or a vocabulary head's is"
-        if product in self._scores:
+        if product in self._patterns.scores:
             return "its result goes into a softmax, as a router's or a vocabulary head's does"
-        if is_whole and is_wide(n) and product not in self._not_last:
-            side = self.weight_side(product)
-            whole = _whole_size(n, product.inputs[side], product.inputs[1 - side])
-            has_its_size = product in self._unmixed and {n, whole} & self._vocabularies
-            if product in self._labelled or has_its_size or whole >= VOCABULARY:
-                return "it is a vocabulary head"
+        if is_whole and is_wide(n) and self._is_head(product, n):
+            return "it is a vocabulary head"
         return None
+
+    def _is_head(self, product: Value, n: int) -> bool:
+        if product in self._patterns.not_last:
+            return False
+        side, k = self.weight_side(product), product.product.k
+        whole = _whole_size(n, product.inputs[side], product.inputs[1 - side])
+        if product in self._patterns.labelled or whole >= VOCABULARY:
+            return True
+        # It has an embedding's rows or, however it is padded, it leaves the embedding's width.
+        return product in self._unmixed and any(
+            rows in (n, whole) or width == k != whole for rows, *_, width in self._embeddings
+        )
 
 
 def is_wide(size: object) -> bool:
     return isinstance(size, int) and size >= NARROWEST
+
+
+def _is_no_product(value: Value) -> bool:
+    return not value.multiplies
+
+
+def _has_bias_along_rows(product: Value) -> bool:
+    """Whether a vector is added that has an entry for each row, as in `w @ x + b[:, None]`."""
+    terms = (x for y in product.readers if y.operation == "add" for x in y.inputs)
+    column = (product.product.m, 1)
+    return any(getattr(y.aval, "shape", None) == column for x in terms for y in x.origin(SPREADING))
 
 
 def _is_decoded(lookup: Value, trees: dict[Value, Hashable]) -> bool:
@@ -160,28 +177,14 @@ def _is_decoded(lookup: Value, trees: dict[Value, Hashable]) -> bool:
     return indices <= table
 
 
-def _selections(program: Program) -> set[Value]:
-    """The products with an operand that is made of truth values alone, as `one_hot`'s is."""
-    numbers = {x for x in program.values if getattr(x.aval, "dtype", None) != np.bool_}
-    made = downstream((x for x in numbers if x.operation not in _MASKING), numbers.__contains__)
-    numbers.intersection_update(made)
-    return {p for p in program.all(DENSE) if not numbers.issuperset(p.inputs)}
-
-
 def _may_be_adapter(product: Value) -> bool:
     """Whether this may be LoRA's `a @ b`: it is narrow, or updates a matrix with no other use."""
     if product.operation != DENSE or not is_wide(product.product.k):
         return product.operation == DENSE
-    scaled = downstream([product], lambda x: x.operation in _SCALINGS)
+    scaled = downstream([product], lambda x: x.operation in SCALINGS)
     sums = [x for x in scaled if x.operation == "add" and x.aval.ndim == 2]
     terms = [y.origin()[-1] for x in sums for y in x.inputs if y.aval.ndim == 2]
     return any(x.operation in _STORED and len(x.readers) == 1 for x in terms)
-
-
-def _activates(value: Value) -> bool:
-    if value.operation == "max":  # ReLU, but not the floor under a norm
-        return any(isinstance(x, core.Literal) and not np.any(x.val) for x in value.equation.invars)
-    return value.operation.startswith("dot_product") or value.operation in _ACTIVATING
 
 
 def _whole_size(n: int, weight: Value, tokens: Value) -> int:

@@ -51,6 +51,18 @@ def routed(w, x):
     return mlp(w, x) * (weights * chosen).sum(-1, keepdims=True).astype(x.dtype)
 
 
+def routed_by(choose, w, x):
+    return mlp(w, x) * choose(jax.nn.sigmoid(x @ w[2])).sum(-1, keepdims=True).astype(x.dtype)
+
+
+def best(scores):
+    return scores * (scores == scores.max(-1, keepdims=True))
+
+
+def best_groups(scores):
+    return lax.top_k(scores.reshape(len(scores), 8, -1).sum(-1), 2)[0]
+
+
 def language_model(w, ids, head=None):
     x = w["table"][ids]
     x += mlp(w["mlp"], x)
@@ -80,6 +92,8 @@ CASES = {
     "attention": (attention, PROJECTIONS, X, "WW-W-W"),
     "linear attention": (linear_attention, PROJECTIONS, X, "WWW--W"),
     "router": (routed, [W, W, spec(D, 384)], X, "-WW"),
+    "router by maximum": (functools.partial(routed_by, best), [W] * 3, X, "WW-"),
+    "router by groups": (functools.partial(routed_by, best_groups), [W] * 3, X, "WW-"),
     "wide inner layer": (mlp, [spec(4096, 53248), spec(53248, 4096)], spec(8, 4096), "WW"),
     "tied head": (language_model, LANGUAGE, IDS, "WW-"),
     "one-hot embedding": (one_hot_model, LANGUAGE, IDS, "-WW-"),
@@ -87,6 +101,12 @@ CASES = {
     "small head": (
         functools.partial(language_model, head=lambda w, x: x @ w["head"]),
         LANGUAGE,
+        IDS,
+        "WW-",
+    ),
+    "padded head": (
+        functools.partial(language_model, head=lambda w, x: (x @ w["head"])[:, :1000]),
+        LANGUAGE | {"table": spec(1000, D)},
         IDS,
         "WW-",
     ),
@@ -141,6 +161,8 @@ CASES = {
         spec(8, D),
         "WW",
     ),
+    "ensemble": (jax.vmap(mlp, (0, None)), [spec(4, D, D)] * 2, X, "WW"),
+    "ensemble with its own data": (jax.vmap(mlp), [spec(4, D, D)] * 2, spec(4, 64, D), "WW"),
     "experts with a batch axis": (mlp, [spec(4, D, D)] * 2, spec(4, 64, D), "--"),
 }
 
@@ -163,8 +185,38 @@ def test_reasons():
     assert reasons("router")[0] in str(listed(*CASES["router"][:3]))
 
 
-def test_attention_on_arguments_is_skipped():
-    assert treatment(lambda q, k, v: jax.nn.softmax(q @ k.T) @ v, X, X, X) == "--"
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda a, b, c: jax.nn.softmax(a @ b.T) @ c,
+        lambda a, b, c: (jax.nn.elu(a) + 1) @ (jax.nn.elu(b) + 1).T @ c,
+        lambda a, b, c: a @ (b.T @ c / 512),
+        lambda a, b, c: jnp.tril(a @ b.T / 16) @ c,
+        lambda a, b, c: (a @ b.T * jnp.tri(512, dtype=a.dtype)) @ c,
+        lambda a, b, c: a @ a.T @ c,
+        lambda q, k, v: q @ k.T @ v,
+    ],
+    ids=["softmax", "features", "sum over tokens", "tril", "mask", "with itself", "names"],
+)
+def test_attention_on_arguments_is_skipped(model):
+    assert treatment(model, X, X, X) == "--"
+
+
+def test_layers_of_attentions_shape_are_not_skipped():
+    assert "-" not in treatment(lambda x, up, down: x @ up.T @ down, X, X, X)
+
+
+def test_each_examples_own_candidates_are_no_ensemble():
+    model = jax.vmap(lambda w, x, candidates: mlp(w, x) @ candidates.T, (None, 0, 0))
+    assert treatment(model, [W, W], spec(4, 64, D), spec(4, 512, D)) == "WW-"
+
+
+def test_where_needs_a_recipe():
+    with pytest.raises(ValueError, match="get a recipe"):
+        mx.accelerate(mlp, where=bool)
+    assert not any(
+        p.recipe for p in mx.explain(mx.accelerate(mlp, recipe=None, where=bool), [W, W], X)
+    )
 
 
 def test_a_loop_carries_an_activation_into_what_began_as_a_weight():
@@ -205,8 +257,10 @@ def test_the_number_of_tokens_changes_nothing(tokens, outputs):
         listed(lambda layer, x: layer(x), layer, x, around=mapped),
         listed(mapped(lambda w, x: jnp.tanh(w @ x + 1)), w, x),
         listed(lambda w, x: jnp.einsum("nk,tk->nt", w, x), w, x, weights=0),
+        listed(lambda w, x: w @ x.T, w, x),
+        listed(lambda a, b, c: a @ b.T + c[:, None], w, x, layer.bias),
     ]
-    assert [p.recipe for (p,) in ways] == ["fp8" if outputs == 4096 else None] * 5
+    assert [p.recipe for (p,) in ways] == ["fp8" if outputs == 4096 else None] * len(ways)
 
 
 @pytest.mark.parametrize("tokens", [64, 32768])
