@@ -2,13 +2,12 @@
 #pragma once
 
 #include "arguments.h"
+#include "tail.h"
 
 namespace mircuda {
 
 using Byte = unsigned char;
 using Word = unsigned;
-
-enum Type { bf16, f16, f32, e4m3, e5m2, s8, s32, none };
 
 constexpr int bits_of(Type type) {
   return type == f32 || type == s32 ? 32 : type == bf16 || type == f16 ? 16 : 8;

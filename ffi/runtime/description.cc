@@ -11,9 +11,9 @@ namespace {
 
 constexpr std::string_view kVersion = "v2";
 
-// The steps are checked when they are translated.
+// A tail's lists are checked when they are read.
 bool is_well_formed(std::string_view key, std::string_view value) {
-  if (key == "steps") return true;
+  if (is_of_tail(key)) return true;
   if (key == "operands" || key == "results")
     return std::ranges::all_of(split(value, ','), is_plain);
   return is_plain(key) && is_plain(value);
@@ -33,6 +33,10 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 bool is_plain(std::string_view word) {
   return !word.empty() &&
          word.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == word.npos;
+}
+
+bool is_of_tail(std::string_view key) {
+  return key == "inputs" || key == "steps" || key == "outputs";
 }
 
 Description::Description(std::string_view text) {

@@ -21,9 +21,17 @@
 // also has `releases_early`, which promises that only our kernels read its results, and so lets
 // the next kernel start early in turn.
 //
-// A `fused` layer's constants include its `steps`, as in `steps=add.0.2,constant.0,max.4.5`. Each
-// is a function of steps.cuh and the values that it takes: 0 to 3 are the product, the second
-// product, the bias and the residual, and each step makes the next. A constant takes its bits.
+// A kernel with a tail has the constant `rough` and three lists, each of which may be `none`:
+//
+//   inputs=column.bf16,absent,tile.f32       a kind and a type
+//   steps=add.0.2,constant.0,max.5.6         a function of steps.cuh and the values that it takes.
+//                                            0 and 1 are the products, then come the inputs, and
+//                                            each step makes the next. A constant takes its bits
+//   outputs=store.7.bf16,row_sums.7.f32,quantized.7.bf16.e4m3.line.no_copy.0
+//                                            a kind, a value, and the rest of a `TailOutput`
+//
+// Their slots are input0, input1, ... and output0, output1, ... A quantized output has a
+// quantizer's four slots, each after its own name, as in output2_straight_scales.
 #pragma once
 
 #include <map>
@@ -55,5 +63,8 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 
 // Whether a word may reach the generated source.
 bool is_plain(std::string_view word);
+
+// Whether a constant is one of the lists that tail.h reads.
+bool is_of_tail(std::string_view key);
 
 }  // namespace mircuda

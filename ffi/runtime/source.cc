@@ -7,6 +7,7 @@
 #include <span>
 
 #include "launch/families.h"
+#include "runtime/tail.h"
 
 namespace mircuda {
 namespace {
@@ -23,7 +24,7 @@ std::string tail_source(std::string_view steps) {
     std::vector<std::string_view> parts = split(step, '.');
     require(parts.size() > 1 && is_plain(parts[0]), "malformed step '", step, "'");
     bool is_constant = parts[0] == "constant";
-    out << "    float v" << values << " = Steps<result>::" << parts[0] << "(";
+    out << "    float v" << values << " = Steps<size_of(result) == 2>::" << parts[0] << "(";
     for (size_t i = 1; i < parts.size(); ++i) {
       unsigned number;
       const char* last = parts[i].data() + parts[i].size();
@@ -39,13 +40,18 @@ std::string tail_source(std::string_view steps) {
   return out.str();
 }
 
-std::string config_source(const Description::Fields& constants) {
+std::string config_source(const Description& description) {
+  const Description::Fields& constants = description.constants;
   std::ostringstream out;
   out << "struct Config {\n";
   for (const auto& [key, value] : constants) {
-    if (key != "steps") out << "  static constexpr auto " << key << " = " << value << ";\n";
+    if (!is_of_tail(key)) out << "  static constexpr auto " << key << " = " << value << ";\n";
   }
-  if (constants.contains("steps")) out << tail_source(constants.at("steps"));
+  if (constants.contains("outputs")) {
+    out << mircuda::tail_source(description);
+  } else if (constants.contains("steps")) {
+    out << tail_source(constants.at("steps"));
+  }
   out << "};\n";
   return out.str();
 }
@@ -60,8 +66,7 @@ std::string kernel_source(const Description& description, Variant variant) {
   if (description.constants.contains("steps")) out << "#include \"epilogue/steps.cuh\"\n";
   if (copies) out << "#include \"load/copying.cuh\"\n";
   out << "using namespace mircuda;\n"
-      << config_source(description.constants) << "using Kernel = " << family.kernel_template
-      << "<Config>;\n"
+      << config_source(description) << "using Kernel = " << family.kernel_template << "<Config>;\n"
       << "extern \"C\" { __device__ int " << kSharedBytes << " = sizeof(Kernel::Storage); }\n"
       << "extern \"C\" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)\n"
       << entry_point(description) << "(const __grid_constant__ Kernel::Arguments arguments"

@@ -32,9 +32,9 @@ __forceinline__ float half_turns(float x) {
   return 2 * (turns - rint(turns));
 }
 
-template <Type Result>
+template <bool Rough>
 struct Steps {
-  static constexpr bool kRough = size_of(Result) == 2;
+  static constexpr bool kRough = Rough;
   static constexpr float kLog2E = 1.44269504f;
   static constexpr float kLn2 = 0.693147181f;
 

@@ -8,14 +8,6 @@
 
 namespace mircuda {
 
-// What one scale of a copy covers.
-enum Extent {
-  no_copy,
-  line,    // 128 values that are consecutive in the copy
-  square,  // the 128 x 128 tile
-  given,   // a whole line or matrix, whose largest magnitude comes as an operand
-};
-
 // Where a block's tile is.
 struct Place {
   int matrix;

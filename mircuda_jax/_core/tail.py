@@ -1,0 +1,113 @@
+"""A tail: the elementwise work that a kernel does on a matrix before it leaves the chip.
+
+It is a product's epilogue, or by itself a pointwise kernel. Its matrix has the shape
+`(*batch, *rows, *columns)`. Values are f32 and numbered: first come two products, of which a tail
+may have one or none, then its inputs, and then one for each step.
+"""
+
+import dataclasses
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from mircuda_jax._core.operands import Format, Operand
+from mircuda_jax._core.quantization import Quantization
+from mircuda_jax._core.steps import Step
+
+FIRST_INPUT = 2
+
+Kind = Literal["tile", "row", "column", "scalar"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """An array of bf16, f16 or f32 that the steps read.
+
+    A `tile` has the matrix's shape, a `row` has a value for each row, `(*batch, *rows)`, and a
+    `column` one for each column, after the batch's axes or without them. With a `first_column`, a
+    tile is wider than the matrix along its one axis of columns, and is read from there on.
+    """
+
+    kind: Kind
+    first_column: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """One array of the matrix's shape. It takes the buffer of the input that it `overwrites`."""
+
+    value: int
+    dtype: np.dtype
+    overwrites: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """One f32 array with a sum for each row or each column. Its bits are the same on every run."""
+
+    value: int
+    per: Literal["row", "column"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """The values and scales of each copy that the quantizer would make of a value, as a `dtype`."""
+
+    value: int
+    dtype: np.dtype
+    straight: Format | None
+    transposed: Format | None
+    scales_k_major: bool = False
+
+    def request(self, x: Operand) -> Quantization:
+        return Quantization(x, self.straight, self.transposed, scales_k_major=self.scales_k_major)
+
+
+Output = Store | Sums | Quantized
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """The shape of a tail's matrix."""
+
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.batch, *self.rows, *self.columns)
+
+    def operand(self, values: object) -> Operand:
+        return Operand(values, row_axes=len(self.rows), depth_axes=len(self.columns))
+
+    def types_of(self, output: Output) -> list[jax.ShapeDtypeStruct]:
+        """The arrays of one output."""
+        if isinstance(output, Sums):
+            kept = self.rows if output.per == "row" else self.columns
+            return [jax.ShapeDtypeStruct((*self.batch, *kept), np.float32)]
+        whole = jax.ShapeDtypeStruct(self.shape, output.dtype)
+        if isinstance(output, Store):
+            return [whole]
+        return jax.tree.leaves(output.request(self.operand(whole)).copy_types())
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """An input that is `None` keeps its number, but has no array and is not read.
+
+    If it is `rough`, costly steps may err by as much as rounding to f16 does.
+    """
+
+    inputs: tuple[Input | None, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    rough: bool = False
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def result_types(self, domain: Domain) -> list[jax.ShapeDtypeStruct]:
+        """The arrays of each output in turn."""
+        return [x for output in self.outputs for x in domain.types_of(output)]
