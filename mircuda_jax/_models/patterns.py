@@ -1,5 +1,6 @@
 """For `roles`: what the operations around a product show, before any operand's role is known."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -32,14 +33,23 @@ class Patterns:
         self.not_last = upstream(x for p in program.values if p.multiplies for x in p.inputs)
 
         linear = [*_linear_scores(program), *_causally_masked(program, comparisons)]
-        weighing = downstream([*softmaxes, *linear], lambda x: x.operation in SCALINGS)
-        self.attention = {x for x in weighing if x.multiplies} | self.scores.keys()
+        self.attention = set(self.scores).union(*map(_weighed_by, [*softmaxes, *linear]))
 
 
 def activates(value: Value) -> bool:
     if value.operation == "max":  # ReLU, but not the floor under a norm
         return any(isinstance(x, core.Literal) and not np.any(x.val) for x in value.equation.invars)
     return value.operation.startswith("dot_product") or value.operation in _ACTIVATING
+
+
+def _weighed_by(scores: Value) -> list[Value]:
+    """The products that take these scores, but not the larger arrays that they are gates of."""
+    size = math.prod(scores.aval.shape)
+
+    def only_scales(value: Value) -> bool:
+        return value.operation in SCALINGS and math.prod(getattr(value.aval, "shape", ())) == size
+
+    return [x for x in downstream([scores], only_scales) if x.multiplies]
 
 
 def _leading_to(ends: Iterable[Value]) -> Found:

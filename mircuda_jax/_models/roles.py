@@ -6,6 +6,7 @@ That is: which operand is a weight, and whether the product is attention, a rout
 import enum
 import itertools
 import math
+import re
 from collections.abc import Hashable, Sequence
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
@@ -112,7 +113,8 @@ class Roles:
         """Whether a batched product is a layer that `vmap` maps over the weights of models."""
         weight = product.inputs[self.weight_side(product)]
         is_layer = self.of(weight) is Role.WEIGHT and product not in self._patterns.attention
-        return is_layer and "vmap(" in product.site.names and weight not in self._outside_models
+        is_mapped = "vmap(" in product.site.names and not _spells_batch_axis(product.site.scope)
+        return is_layer and is_mapped and weight not in self._outside_models
 
     def may_have_weight(self, product: Value) -> bool:
         """Whether one operand is a weight, or could be for all that the flow of data says."""
@@ -133,6 +135,8 @@ class Roles:
             return "both operands are weights"
         if product in self._patterns.selections:
             return "an operand is a mask, which picks rows as an embedding or a dispatch does"
+        if product in self._patterns.scores and Role.UNKNOWN in map(self.of, product.inputs):
+            return "its result goes into a softmax, as attention's scores or a router's do"
         if not self.may_have_weight(product):
             return "neither operand is a weight, as in attention"
         if product in self._patterns.ranked:
@@ -158,6 +162,12 @@ class Roles:
 
 def is_wide(size: object) -> bool:
     return isinstance(size, int) and size >= NARROWEST
+
+
+def _spells_batch_axis(scope: str) -> bool:
+    """Whether a scope ends in the subscripts of an `einsum` that has a batch axis of its own."""
+    subscripts = re.search(r"([\w.]*),([\w.]*)->([\w.]*)\)*$", scope.replace(" ", ""))
+    return bool(subscripts and set.intersection(*map(set, subscripts.groups())) - {"."})
 
 
 def _is_no_product(value: Value) -> bool:

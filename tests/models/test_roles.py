@@ -163,6 +163,22 @@ CASES = {
     ),
     "ensemble": (jax.vmap(mlp, (0, None)), [spec(4, D, D)] * 2, X, "WW"),
     "ensemble with its own data": (jax.vmap(mlp), [spec(4, D, D)] * 2, spec(4, 64, D), "WW"),
+    "experts under vmap": (
+        jax.vmap(lambda w, x: jnp.einsum("ecd,edf->ecf", gelu(x @ w[0]), w[1]), (None, 0)),
+        [W, spec(4, D, D)],
+        spec(2, 4, 64, D),
+        "W-",
+    ),
+    "experts that are all weighed": (
+        lambda w, x: jnp.einsum(
+            "tef,efd->td",
+            gelu(jnp.einsum("td,def->tef", x, w[1])) * jax.nn.softmax(x @ w[0])[..., None],
+            w[2],
+        ),
+        [spec(D, 4), spec(D, 4, D), spec(4, D, D)],
+        X,
+        "W-W",
+    ),
     "experts with a batch axis": (mlp, [spec(4, D, D)] * 2, spec(4, 64, D), "--"),
 }
 
