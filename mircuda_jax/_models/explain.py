@@ -10,6 +10,7 @@ from jax.extend import core
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._jax.tracing import split_leaves
+from mircuda_jax._jax.updates import updating_gradients
 from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.kernels import our_products
 from mircuda_jax._models.listing import Product
@@ -57,15 +58,23 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
+    updates = _updates(jaxpr)
     for value in Program(jaxpr, Site()).equations:
         site, products = value.site, our_products(value, value.site)
         if value.operation in (DENSE, RAGGED, "scaled_dot"):
             products = [dataclasses.replace(value.product, reason=_why_not_ours(value))]
+        if not updates.isdisjoint(value.equation.outvars):
+            reason = "XLA does the update after this gradient inside its own kernel"
+            products = [dataclasses.replace(products[0], kernel=None, reason=reason, copies=())]
         # A product's derivatives inherit its marks, but do not repeat its copy.
         copy = None if "transpose(" in site.names else site.marked("copy")
         for product in products:
             copies = (copy, *product.copies) if copy else product.copies
             yield dataclasses.replace(product, why_no_recipe=site.marked("plain"), copies=copies)
+
+
+def _updates(jaxpr: core.Jaxpr) -> set[core.Var]:
+    return updating_gradients(jaxpr).union(*map(_updates, core.subjaxprs(jaxpr)))
 
 
 def _why_not_ours(value: Value) -> str:

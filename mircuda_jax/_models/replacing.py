@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from mircuda_jax._jax import updates
 from mircuda_jax._jax.avals import types_of
 from mircuda_jax._jax.equations import RAGGED
 from mircuda_jax._jax.tracing import Traced
@@ -43,6 +44,8 @@ def replace_product(
             return Known(equation.primitive.bind(*arrays, **equation.params))
         if equation.primitive.name == RAGGED:
             return Known(replace_ragged_dot(equation, arrays, choice.recipe, options))
+        if not (choice.recipe or options.batch_invariant):
+            scopes.enter_context(jax.named_scope(updates.MARK))
         return _dense(equation, operands, choice, options)
 
 

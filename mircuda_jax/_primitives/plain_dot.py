@@ -20,6 +20,7 @@ from mircuda_jax._jax.equations import through_jit, unknown_dot_parameters
 from mircuda_jax._jax.lowering import lower_first
 from mircuda_jax._jax.remat import treat_as_dot
 from mircuda_jax._jax.tracing import Dot, Traced, with_dot
+from mircuda_jax._jax.updates import is_lowering_an_update
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.product.lowering import choose_or_report, lower_product, matrix_types
 
@@ -70,7 +71,7 @@ def obstacle_of(primitive: core.Primitive, parameters: dict[str, Any]) -> str | 
 def _lower(context: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
     shapes, spec = _as_product(context.avals_in, context.avals_out[0], parameters)
     matrices, obstacle = matrix_types(shapes), obstacle_of(plain_dot_p, parameters)
-    if choose_or_report(context, matrices, spec, obstacle) is None:
+    if is_lowering_an_update() or choose_or_report(context, matrices, spec, obstacle) is None:
         del parameters["options"]
         return mlir.lower_fun(dot_general_p.bind, False)(context, *values, **parameters)
     arranging = functools.partial(inputs_of, parameters["dimension_numbers"])

@@ -186,6 +186,27 @@ def test_gradients_of_a_product_that_stays_have_its_reason():
     assert not any("mircuda" in p.scope for p in listed)
 
 
+def test_a_gradient_that_only_updates_its_weight_stays_with_xla():
+    def step(update, x, w, **options):
+        loss = mx.accelerate(lambda w: jnp.square(jax.nn.gelu(x @ w).astype(F32)).sum())
+        with mx.options(**options):
+            return update(w, jax.grad(loss)(w))
+
+    def descent(w, gradient):
+        return w - 0.1 * gradient
+
+    for function, count in (
+        (functools.partial(step, descent), 1),
+        (jax.jit(functools.partial(step, jnp.add)), 1),
+        (functools.partial(step, lambda w, g: (descent(w, g), g)), 2),
+        (functools.partial(step, descent, batch_invariant=True), 2),
+    ):
+        with _options.override(device=H100):
+            listed = mx.explain(function, X, W)
+        assert len(families(function, X, W)) == sum(bool(p.kernel) for p in listed) == count
+        assert all(p.kernel or "update" in p.reason for p in listed)
+
+
 def test_batch_invariance_takes_every_product():
     with mx.options(batch_invariant=True):
         assert all(p.kernel for p in products(CASES["ReLU"][0], X, W))
