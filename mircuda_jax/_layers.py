@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from mircuda_jax._core import activations, steps
 from mircuda_jax._core.activations import Activation
-from mircuda_jax._core.product import Epilogue, Inputs, Spec
+from mircuda_jax._core.layer import layer_tail
+from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.steps import Unfusable
 from mircuda_jax._jax.avals import Aval
 from mircuda_jax._jax.versions import INLINE_EARLY
@@ -161,9 +162,9 @@ def _fuse(
         bias = jnp.broadcast_to(_as_float(bias, bare.dtype).ravel(), bare.shape[-1:])
     if residual is not None:
         residual = jnp.broadcast_to(_as_float(residual, result.dtype), bare.shape)
-    inputs = Inputs(pairs[0].tokens, tuple(pair.weight for pair in pairs), None, bias, residual)
-    epilogue = Epilogue(program, result.dtype, activation=traced)
-    return product(inputs, kinds[0][1].replace(epilogue=epilogue))[0]
+    inputs = Inputs(pairs[0].tokens, tuple(pair.weight for pair in pairs), None, (bias, residual))
+    tail = layer_tail(program, result.dtype, bias is not None, residual is not None)
+    return product(inputs, kinds[0][1].replace(epilogue=tail, activation=traced))[0]
 
 
 def _product_at_the_end(traced: core.ClosedJaxpr) -> tuple[Inputs, Spec]:

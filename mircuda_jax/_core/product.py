@@ -1,6 +1,6 @@
 """The one description of a product, which its primitive, its rules and its lowering all read.
 
-    y = epilogue(tokens @ weight.T for each weight, bias, residual)
+    results = epilogue(tokens @ weight.T for each weight, *extras)
 
 A plain, a quantized, a ragged and a fused product differ only in which parts they have.
 """
@@ -15,7 +15,7 @@ from jax.extend import core
 
 from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.operands import Operand
-from mircuda_jax._core.steps import Step
+from mircuda_jax._core.tail import Domain, Tail
 from mircuda_jax._options import Options
 from mircuda_jax._recipes import Recipe
 
@@ -24,15 +24,14 @@ class Inputs(NamedTuple):
     """A product's arrays. A gated layer has two weights, which are alike in all but their values.
 
     `groups` divide the rows if the weight is a stack `[groups, N, K]`. If it is not, they divide
-    the contraction, as in a weight gradient, and the result is `[groups, M, N]`. `bias` is `[N]`,
-    after any batch axes, and `residual` has the result's shape.
+    the contraction, as in a weight gradient, and the result is `[groups, M, N]`. `extras` has an
+    array, or `None`, for each of the epilogue's inputs. They keep their axes when operands merge.
     """
 
     tokens: Operand
     weights: tuple[Operand, ...]
     groups: Groups | None = None
-    bias: Any = None
-    residual: Any = None
+    extras: tuple[Any, ...] = ()
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -54,8 +53,12 @@ class Inputs(NamedTuple):
         return (self.groups.count,) if self.groups_divide_depth else ()
 
     @property
+    def domain(self) -> Domain:
+        return Domain(self.batch, self.tokens.row_shape, self.weight.row_shape)
+
+    @property
     def result_shape(self) -> tuple[int, ...]:
-        return (*self.batch, *self.tokens.row_shape, *self.weight.row_shape)
+        return self.domain.shape
 
     @property
     def is_empty(self) -> bool:
@@ -79,29 +82,14 @@ class Inputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Epilogue:
-    """What follows the products: as `steps` to run, and as the user's `activation` to derive.
-
-    If it `keeps_products`, each bare product is one more result, after the layer's own.
-    If it `overwrites_residual`, the kernel's result takes that buffer, which XLA copies first if
-    the residual is still needed.
-    """
-
-    steps: tuple[Step, ...]
-    dtype: np.dtype
-    keeps_products: bool = False
-    activation: core.ClosedJaxpr | None = dataclasses.field(default=None, repr=False)
-    overwrites_residual: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
 class Spec:
     """All of a product that is no array.
 
     Attributes:
         dtype: of the bare products.
         recipe: if there is one, every operand is quantized or pending; if not, none is.
-        sharding: the result's, on a mesh with Explicit axes.
+        sharding: the bare products', on a mesh with Explicit axes.
+        activation: a layer's, as the user wrote it. The epilogue's steps run it; this derives it.
     """
 
     dtype: np.dtype
@@ -109,22 +97,12 @@ class Spec:
     recipe: Recipe | None = None
     precision: Any = None
     sharding: jax.NamedSharding | None = None
-    epilogue: Epilogue | None = None
+    epilogue: Tail | None = None
+    activation: core.ClosedJaxpr | None = dataclasses.field(default=None, repr=False)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     @property
     def bare(self) -> Self:
-        return self.replace(epilogue=None)
-
-    def with_epilogue(self, **changes: Any) -> Self:
-        """With these fields of its epilogue changed, if it has one."""
-        epilogue = self.epilogue and dataclasses.replace(self.epilogue, **changes)
-        return self.replace(epilogue=epilogue)
-
-    def result_dtypes(self, weights: int) -> list[np.dtype]:
-        if self.epilogue is None:
-            return [self.dtype]
-        kept = [self.dtype] * weights if self.epilogue.keeps_products else []
-        return [self.epilogue.dtype, *kept]
+        return self.replace(epilogue=None, activation=None)

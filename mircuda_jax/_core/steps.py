@@ -1,7 +1,7 @@
-"""Steps: the small language in which a fused layer tells its kernel what follows the product.
+"""Steps: the small language in which a tail tells its kernel what to compute.
 
 A program is a list of steps over f32 values, with 0 and 1 for false and true. The inputs are the
-first values, each step makes the next one, and the last is the result.
+first values, and each step makes the next one.
 ffi/kernels/epilogue/steps.cuh has a device function for each name here.
 """
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-PRODUCT, UP, BIAS, RESIDUAL = INPUTS = range(4)
+PRODUCT, UP, BIAS, RESIDUAL = INPUTS = range(4)  # of a layer
 
 # A kernel repeats the steps for each of a thread's 128 accumulators, which takes time to compile.
 MOST_STEPS = 96
@@ -70,14 +70,18 @@ class Step:
 
 
 class Program:
-    """Collects steps. Each method returns the number of a value."""
+    """Collects the steps that follow so many `inputs`, among which a tail's two products count.
 
-    def __init__(self) -> None:
+    `apply` and `constant` return the number of a value.
+    """
+
+    def __init__(self, inputs: int = len(INPUTS)) -> None:
+        self._inputs = inputs
         self._values: dict[Step, int] = {}
         self.masks: set[int] = set()  # truth values that are used as numbers
 
     def apply(self, name: str, *operands: int) -> int:
-        return self._values.setdefault(Step(name, operands), len(INPUTS) + len(self._values))
+        return self._values.setdefault(Step(name, operands), self._inputs + len(self._values))
 
     def constant(self, value: Any) -> int:
         with np.errstate(over="ignore"):
@@ -85,8 +89,12 @@ class Program:
                 "constant", np.asarray(value).astype(np.float32).view(np.uint32).item()
             )
 
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(self._values)
+
     def ending_in(self, result: int) -> tuple[Step, ...]:
-        steps = tuple(self._values)
+        steps = self.steps
         is_last = steps and self._values[steps[-1]] == result
         return steps if is_last else (*steps, Step("copy", (result,)))
 
@@ -98,22 +106,3 @@ def instructions(steps: Sequence[Step]) -> int:
 def as_text(steps: Sequence[Step]) -> str:
     """As a kernel's description has them; see ffi/runtime/description.h."""
     return ",".join(map(str, steps))
-
-
-def evaluate(steps: Sequence[Step], *inputs: jax.Array | None) -> jax.Array:
-    """Runs the steps in XLA, on inputs that broadcast to the first. Unused ones may be `None`."""
-    first = jnp.asarray(inputs[PRODUCT], np.float32)
-    zeros = jnp.zeros_like(first)
-
-    def spread(x: Any) -> jax.Array:
-        """Unlike a sum with zeros, a selection keeps the sign of a zero."""
-        return jnp.where(True, jnp.asarray(x, np.float32), zeros)
-
-    values = [first, *(zeros if x is None else spread(x) for x in inputs[1:])]
-    for step in steps:
-        if step.name == "constant":
-            values.append(spread(np.uint32(step.operands[0]).view(np.float32)))
-        else:
-            operands = [values[operand] for operand in step.operands]
-            values.append(OPERATIONS[step.name].function(*operands).astype(np.float32))
-    return values[-1]

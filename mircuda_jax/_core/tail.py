@@ -6,6 +6,8 @@ may have one or none, then its inputs, and then one for each step.
 """
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -79,6 +81,12 @@ class Domain:
     def shape(self) -> tuple[int, ...]:
         return (*self.batch, *self.rows, *self.columns)
 
+    def with_shape(self, shape: Sequence[int]) -> "Domain":
+        """With as many axes of each kind, but other sizes."""
+        first_row, first_column = len(self.batch), len(self.batch) + len(self.rows)
+        parts = shape[:first_row], shape[first_row:first_column], shape[first_column:]
+        return Domain(*map(tuple, parts))
+
     def operand(self, values: object) -> Operand:
         return Operand(values, row_axes=len(self.rows), depth_axes=len(self.columns))
 
@@ -111,3 +119,35 @@ class Tail:
     def result_types(self, domain: Domain) -> list[jax.ShapeDtypeStruct]:
         """The arrays of each output in turn."""
         return [x for output in self.outputs for x in domain.types_of(output)]
+
+    def pruned(self, used_outputs: Sequence[bool]) -> tuple[Self, list[int]]:
+        """With only these outputs and what they need; and the indices of the inputs that remain.
+
+        An output no longer overwrites an input that nothing reads.
+        """
+        outputs = list(itertools.compress(self.outputs, used_outputs))
+        steps = dict(enumerate(self.steps, FIRST_INPUT + len(self.inputs)))
+        live = {*range(FIRST_INPUT), *(output.value for output in outputs)}
+        for value, step in reversed(steps.items()):
+            if value in live and step.name != "constant":
+                live.update(step.operands)
+        numbers = {old: new for new, old in enumerate(sorted(live))}
+        kept = [i for i in range(len(self.inputs)) if FIRST_INPUT + i in live]
+
+        def moved_step(step: Step) -> Step:
+            if step.name == "constant":
+                return step
+            return Step(step.name, tuple(numbers[x] for x in step.operands))
+
+        def moved_output(output: Output) -> Output:
+            if isinstance(output, Store):
+                place = kept.index(output.overwrites) if output.overwrites in kept else None
+                return Store(numbers[output.value], output.dtype, place)
+            return dataclasses.replace(output, value=numbers[output.value])
+
+        tail = self.replace(
+            inputs=tuple(self.inputs[i] for i in kept),
+            steps=tuple(moved_step(step) for value, step in steps.items() if value in live),
+            outputs=tuple(map(moved_output, outputs)),
+        )
+        return tail, kept

@@ -5,8 +5,10 @@ import dataclasses
 import jax
 
 from mircuda_jax._core import steps
+from mircuda_jax._core.layer import is_layer
 from mircuda_jax._core.operands import Operand
-from mircuda_jax._core.product import Epilogue, Inputs, Spec
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.tail import Tail
 from mircuda_jax._cuda.problems import DTYPES, TYPES, NoKernel, problem_for
 from mircuda_jax._options import Options
 from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan
@@ -54,7 +56,9 @@ def choose(inputs: Inputs, spec: Spec) -> Choice:
     if spec.epilogue is None:
         return _planned(problem, spec.options)
     unfused = "the kernel's sums are integers"
-    if problem.result != "s32":
+    if not is_layer(spec.epilogue, len(inputs.weights), spec.dtype):
+        unfused = "the tail is not a layer's"
+    elif problem.result != "s32":
         fused = _planned(_fused(problem, inputs, spec.epilogue), spec.options)
         if not isinstance(fused.plan, PortablePlan):
             return fused
@@ -79,18 +83,19 @@ def _planned(problem: Problem, options: Options) -> Choice:
     return Choice(problem, options.plan or choose_plan(problem, *how))
 
 
-def _fused(problem: Problem, inputs: Inputs, epilogue: Epilogue) -> Problem:
-    bias, residual = (None if x is None else TYPES[x.dtype] for x in (inputs.bias, inputs.residual))
+def _fused(problem: Problem, inputs: Inputs, epilogue: Tail) -> Problem:
+    bias, residual = (None if x is None else TYPES[x.dtype] for x in inputs.extras)
     fusion = Fusion(
         steps.as_text(epilogue.steps),
         steps.instructions(epilogue.steps),
         gated=len(inputs.weights) == 2,
         bias=bias,
         residual=residual,
-        keeps_products=epilogue.keeps_products,
+        keeps_products=len(epilogue.outputs) > 1,
         batched=bool(inputs.batch),
     )
-    return dataclasses.replace(problem, result=TYPES[epilogue.dtype], fusion=fusion)
+    dtype = epilogue.result_types(inputs.domain)[0].dtype
+    return dataclasses.replace(problem, result=TYPES[dtype], fusion=fusion)
 
 
 def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:

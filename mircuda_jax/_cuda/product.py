@@ -68,16 +68,18 @@ def call_product(
     if groups := inputs.groups:
         operands |= {"sizes": groups.sizes, "skipped": groups.skipped}
         settings["tokens"] = groups.rows if inputs.groups_divide_depth else 0
-    if inputs.bias is not None:
-        operands["bias"] = inputs.bias.reshape(-1, 1, problem.n)
-    if inputs.residual is not None:
-        operands["residual"] = inputs.residual.reshape(inputs.result_shape)
+    bias, residual = inputs.extras or (None, None)
+    if bias is not None:
+        operands["bias"] = bias.reshape(-1, 1, problem.n)
+    if residual is not None:
+        operands["residual"] = residual.reshape(inputs.result_shape)
 
     # CUTLASS stores whole vectors, so N itself must be aligned.
     n = round_up(problem.n, 8) if _is_cutlass_on_tensor_cores(choice) else problem.n
     result = jax.ShapeDtypeStruct((*inputs.batch, problem.m, n), DTYPES[problem.result])
     slots = "result", "product", "up_product"
-    dtypes = dict(zip(slots, spec.result_dtypes(len(inputs.weights)), strict=False))
+    types: Any = spec.epilogue.result_types(inputs.domain) if spec.epilogue else [spec]
+    dtypes = {slot: x.dtype for slot, x in zip(slots, types, strict=False)}
     results = dict.fromkeys(dtypes, result)
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
@@ -90,7 +92,7 @@ def call_product(
 def _buffer_to_reuse(spec: Spec, choice: Choice) -> str | None:
     """Tiles that write in place must overhang the edges, where bulk scales cannot follow them."""
     has_bulk_scales = isinstance(choice.plan, HopperPlan) and choice.plan.bulk_scales
-    is_wanted = spec.epilogue and spec.epilogue.overwrites_residual
+    is_wanted = spec.epilogue and getattr(spec.epilogue.outputs[0], "overwrites", None)
     return "residual" if is_wanted and not has_bulk_scales else None
 
 

@@ -56,6 +56,8 @@ def on_dead_results(
 
     def rule(used: list[bool], *rest: Any) -> Any:
         equation = rest[-1]  # jax 0.12 passes one more argument before it
-        return [any(used)] * len(equation.invars), prune(used, equation) if any(used) else None
+        pruned = prune(used, equation) if any(used) else None
+        read = set(map(id, pruned.invars)) if pruned else set()
+        return [id(x) in read for x in equation.invars], pruned
 
     partial_eval.dce_rules[primitive] = rule

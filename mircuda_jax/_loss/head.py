@@ -17,8 +17,9 @@ from jax import lax
 
 from mircuda_jax import _options
 from mircuda_jax._core import steps
+from mircuda_jax._core.layer import layer_tail
 from mircuda_jax._core.operands import Operand, activation_format
-from mircuda_jax._core.product import Epilogue, Inputs, Spec
+from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._primitives.one_hot import one_hot
 from mircuda_jax._primitives.product import product
 from mircuda_jax._products import dot_general
@@ -150,9 +151,9 @@ class Head:
         if dw is not None:
             program = steps.Program()
             added = program.ending_in(program.apply("add", steps.PRODUCT, steps.RESIDUAL))
-            spec = spec.replace(epilogue=Epilogue(added, _F32, overwrites_residual=True))
+            spec = spec.replace(epilogue=layer_tail(added, _F32, False, True, in_place=True))
         rows, columns = (b, a) if self.is_table else (a, b)
-        return product(Inputs(rows, (columns,), residual=dw), spec)[0]
+        return product(Inputs(rows, (columns,), extras=() if dw is None else (None, dw)), spec)[0]
 
 
 def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -2,8 +2,9 @@
 
 from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.quantization import Quantization
+from mircuda_jax._core.tail import Tail
 from mircuda_jax._options import Options
-from mircuda_jax._sharding import ragged_shards
+from mircuda_jax._sharding import ragged_shards, tails
 from mircuda_jax._sharding.cut_blocks import Factors, with_whole_blocks
 from mircuda_jax._sharding.shard import Shard
 from mircuda_jax._sharding.splits import Rule, plain_axes, unsplit_axes
@@ -13,19 +14,18 @@ def _factors(inputs: Inputs) -> list[Factors]:
     return [Factors.of(inputs.tokens, "m"), *(Factors.of(x, "n") for x in inputs.weights)]
 
 
-def product_rule(inputs: Inputs, results: int) -> Rule:
+def product_rule(inputs: Inputs, tail: Tail | None) -> Rule:
     if inputs.groups is not None:
         return ragged_shards.rule(inputs)
     factors = of_a, of_b, *_ = _factors(inputs)
     pairs = zip(factors, inputs.operands, strict=True)
     operands = [axes for names, x in pairs for axes in names.axes(x)]
     result, count = plain_axes(*(of_a.batch or of_b.batch), *of_a.rows, *of_b.rows), len(operands)
-    if inputs.bias is not None:
-        operands.append((*result[: inputs.bias.ndim - 1], result[-1]))
-    if inputs.residual is not None:
-        operands.append(result)
+    names = tails.factors_of(inputs.domain)
+    operands += tails.input_axes(tail, names, inputs.extras) if tail else ()
+    results = tails.result_axes(tail, inputs.domain, names) if tail else (result,)
     late = tuple(range(count, len(operands)))
-    return Rule(tuple(operands), (result,) * results, of_a.depth, late, work=len(inputs.weights))
+    return Rule(tuple(operands), results, of_a.depth, late, work=len(inputs.weights))
 
 
 def on_device(shard: Shard, matrices: Inputs, whole: Inputs, options: Options) -> Inputs:

@@ -1,11 +1,11 @@
-"""Bare products of merged operands, and their epilogue.
+"""Bare products of merged operands.
 
 A ragged product loops over tiles of rows, so that nothing has the size of groups by rows and one
 group's NaN cannot reach another.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import dtypes, lax
 
-from mircuda_jax._core import steps
 from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.operands import Operand
-from mircuda_jax._core.product import Epilogue, Inputs
+from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.quantization import quantized
 from mircuda_jax._xla.quantizer import quantize_in_xla, widened
 
@@ -31,17 +30,6 @@ def multiply_in_xla(inputs: Inputs, dtype: np.dtype, precision: Any) -> jax.Arra
         return _dot(*_unquantized(inputs, np.float32), dtype, precision)
     dense = functools.partial(_widened_dot, precision=precision)
     return loop_over_groups(inputs, dtype, dense, np.float32)
-
-
-def finish(products: Sequence[jax.Array], inputs: Inputs, epilogue: Epilogue) -> list[jax.Array]:
-    """A layer's results from its bare products. Derivatives would miss the activation's rules."""
-    first, up = products[0], products[1] if len(products) == 2 else None
-    y = steps.evaluate(epilogue.steps, first, up, for_each_row(inputs.bias, first), inputs.residual)
-    return [y.astype(epilogue.dtype), *(products if epilogue.keeps_products else ())]
-
-
-def for_each_row(bias: jax.Array | None, product: jax.Array) -> Any:
-    return None if bias is None else jnp.expand_dims(bias, range(bias.ndim - 1, product.ndim - 1))
 
 
 def _unquantized(inputs: Inputs, wide: Any) -> tuple[Operand, Operand]:

@@ -28,6 +28,7 @@ from support import (
 
 import mircuda_jax as mx
 from mircuda_jax import _ffi, _options
+from mircuda_jax._core.layer import keeping_products
 from mircuda_jax._cuda.choice import choose
 from mircuda_jax._planning import planner as _planner
 from mircuda_jax._planning.device import H100, Device
@@ -166,8 +167,10 @@ class Case:
         @jax.jit
         def run(*leaves):
             operands = jax.core.eval_jaxpr(prelude, [], *leaves)
-            wanted = equation.params["spec"].with_epilogue(keeps_products=keeps)
-            return product_p.bind(*operands, tree=equation.params["tree"], spec=wanted)
+            tree, spec = equation.params["tree"], equation.params["spec"]
+            kept = len(tree.unflatten(operands).weights) if keeps else 0
+            tail = keeping_products(spec.epilogue, kept, spec.dtype)
+            return product_p.bind(*operands, tree=tree, spec=spec.replace(epilogue=tail))
 
         leaves = jax.tree.leaves(self.arguments)
         spoiled = [x if x.dtype == INT8 else np.full(x.shape, np.nan, x.dtype) for x in leaves]

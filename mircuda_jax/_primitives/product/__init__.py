@@ -13,7 +13,7 @@ __all__ = ["product", "product_p"]
 
 product_p.def_abstract_eval(primitive.result_types)
 product_p.def_impl(primitive.run_eagerly)
-on_dead_results(product_p, primitive.drop_unused_products)
+on_dead_results(product_p, primitive.drop_unused)
 treat_as_dot(product_p, primitive.as_dot_general, derivatives.unfused)
 ad.primitive_jvps[product_p] = derivatives.jvp
 ad.primitive_transposes[product_p] = derivatives.transpose

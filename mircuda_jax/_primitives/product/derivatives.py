@@ -12,12 +12,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters import ad
 
+from mircuda_jax._core.layer import keeping_products
 from mircuda_jax._core.operands import Operand, activation_format
-from mircuda_jax._core.product import Epilogue, Inputs, Spec
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.tail import Store
 from mircuda_jax._jax.transforms import added, is_live, partial_jvp, zero_tangent
 from mircuda_jax._primitives.product.primitive import product
 from mircuda_jax._primitives.product.tangents import (
@@ -27,25 +30,24 @@ from mircuda_jax._primitives.product.tangents import (
     tangent_product,
     unquantized_product,
 )
-from mircuda_jax._xla.product import for_each_row
 
 
 def jvp(leaves: Any, tangents: Any, *, tree: Any, spec: Spec) -> Any:
     inputs, changes = tree.unflatten(leaves), tree.unflatten(tangents)
     differentiate = _quantized if _has_quantized_gradients(inputs, spec) else _unquantized
     inputs, terms = differentiate(inputs, list(map(_live_tangent, changes.operands)), spec.bare)
-    results = product(inputs, spec.with_epilogue(keeps_products=True))
+    keeping = spec.epilogue and keeping_products(spec.epilogue, len(inputs.weights), spec.dtype)
+    results = product(inputs, spec.replace(epilogue=keeping))
     products = results[-len(inputs.weights) :]
     of_products = [added(x) if x else zero_tangent(y) for x, y in zip(terms, products, strict=True)]
-    if (epilogue := spec.epilogue) is None:
+    if spec.epilogue is None:
         return results, of_products
 
     def layer(bias: Any, residual: Any, *products: jax.Array) -> jax.Array:
-        return as_written(products, bias, residual, epilogue)
+        return as_written(products, bias, residual, spec)
 
-    primals = inputs.bias, inputs.residual, *products
-    _, of_layer = partial_jvp(layer, primals, [changes.bias, changes.residual, *of_products])
-    count = len(spec.result_dtypes(len(products)))
+    _, of_layer = partial_jvp(layer, [*inputs.extras, *products], [*changes.extras, *of_products])
+    count = len(spec.epilogue.outputs)
     return results[:count], [of_layer, *of_products][:count]
 
 
@@ -97,23 +99,25 @@ def _quantized(inputs: Inputs, tangents: Sequence[Operand | None], spec: Spec) -
     return forward, map(terms, (transposed for _, transposed in weights), dbs)
 
 
-def as_written(products: Sequence[Any], bias: Any, residual: Any, epilogue: Epilogue) -> jax.Array:
+def as_written(products: Sequence[Any], bias: Any, residual: Any, spec: Spec) -> jax.Array:
     """A layer's result in XLA, with the user's own activation and so with its derivative rules."""
+    assert spec.epilogue is not None and isinstance(spec.epilogue.outputs[0], Store)
+    dtype = spec.epilogue.outputs[0].dtype
 
     def activated(products: Sequence[jax.Array], bias: Any) -> jax.Array:
         y, *up = (x.astype(np.float32) for x in products)
         if bias is not None:
-            y += for_each_row(bias.astype(np.float32), y)
-        if epilogue.activation is not None:
-            function = core.jaxpr_as_fun(epilogue.activation)
-            for _ in range(y.ndim - len(epilogue.activation.in_avals[0].shape)):
+            y += jnp.expand_dims(bias.astype(np.float32), range(bias.ndim - 1, y.ndim - 1))
+        if spec.activation is not None:
+            function = core.jaxpr_as_fun(spec.activation)
+            for _ in range(y.ndim - len(spec.activation.in_avals[0].shape)):
                 function = jax.vmap(function)  # over the axes that `vmap` has since put in front
             y = function(y)[0].astype(np.float32)
-        return (y * up[0] if up else y).astype(epilogue.dtype)
+        return (y * up[0] if up else y).astype(dtype)
 
     # The backward pass starts again from the products, and so keeps no f32 array of their size.
     y = jax.checkpoint(activated, prevent_cse=False)(products, bias)
-    return y if residual is None else y + residual.astype(epilogue.dtype)
+    return y if residual is None else y + residual.astype(dtype)
 
 
 def unfused(*leaves: Any, tree: Any, spec: Spec) -> list[jax.Array] | None:
@@ -122,8 +126,8 @@ def unfused(*leaves: Any, tree: Any, spec: Spec) -> list[jax.Array] | None:
         return None
     inputs = tree.unflatten(leaves)
     products = [product(bare, spec.bare)[0] for bare in inputs.bare_products()]
-    y = as_written(products, inputs.bias, inputs.residual, spec.epilogue)
-    return [y, *products] if spec.epilogue.keeps_products else [y]
+    y = as_written(products, inputs.extras[0], inputs.extras[1], spec)
+    return [y, *products][: len(spec.epilogue.outputs)]
 
 
 def transpose(cotangents: Any, *leaves: Any, tree: Any, spec: Spec) -> Any:

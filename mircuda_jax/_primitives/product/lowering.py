@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import quantized
+from mircuda_jax._core.tail import Domain
 from mircuda_jax._cuda.choice import Choice, FasterInXla, choose, choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import Stack, call_product, reads_in_place
@@ -25,7 +26,8 @@ from mircuda_jax._primitives.quantizer import quantize
 from mircuda_jax._sharding.partitioning import Partitioned, lower_partitioned, obstacle_in
 from mircuda_jax._sharding.rules import on_device, product_rule
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._xla.product import finish, multiply_in_xla
+from mircuda_jax._xla.product import multiply_in_xla
+from mircuda_jax._xla.tail import tail_in_xla
 
 
 class FallbackError(ValueError):
@@ -40,7 +42,7 @@ def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, sp
     read, tree = jax.tree.flatten(tree.unflatten(range(len(values))).without_sources())
     avals = [context.avals_in[i] for i in read]
     context, values = context.replace(avals_in=avals), tuple(values[i] for i in read)
-    inputs, spec = tree.unflatten(values), spec.with_epilogue(activation=None)
+    inputs, spec = tree.unflatten(values), spec.replace(activation=None)
     flips = _transposed_in_memory(inputs)
     matrices = matrix_types(tree.unflatten(shapes_of(avals)), flips)
     choice = choose_or_report(context, matrices, spec)
@@ -115,7 +117,7 @@ def _on_one_device(
 ) -> list[jax.Array]:
     inputs, stacks = tree.unflatten(arrays)
     choice = choice if on_cuda else None
-    return _multiply(inputs.matrices(flips), spec, choice, on_cuda, inputs.result_shape, stacks)
+    return _multiply(inputs.matrices(flips), spec, choice, on_cuda, inputs.domain, stacks)
 
 
 def _multiply(
@@ -123,13 +125,17 @@ def _multiply(
     spec: Spec,
     choice: Choice | None,
     on_cuda: bool,
-    shape: Sequence[int],
+    domain: Domain,
     stacks: Sequence[Stack | None] = (None, None),
     total: Callable[[jax.Array], jax.Array] = lambda y: y,
 ) -> list[jax.Array]:
     """One device's results. `total` adds up the devices' terms of each bare product."""
-    if choice and choice.problem.fusion:
-        return [y.reshape(shape) for y in call_product(matrices, spec, choice, stacks)]
+    if spec.epilogue and choice and choice.problem.fusion:
+        results, types = (
+            call_product(matrices, spec, choice, stacks),
+            spec.epilogue.result_types(domain),
+        )
+        return [y.reshape(x.shape) for y, x in zip(results, types, strict=True)]
     widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
     products, precision = [], widened_precision if spec.recipe else spec.precision
     for bare, stack in zip(matrices.bare_products(), stacks, strict=False):
@@ -137,8 +143,11 @@ def _multiply(
             (y,) = call_product(bare, spec.bare, choice, [stack])
         else:
             y = multiply_in_xla(bare, spec.dtype, precision)
-        products.append(total(y.reshape(shape)))
-    return finish(products, matrices, spec.epilogue) if spec.epilogue else products
+        products.append(total(y.reshape(domain.shape)))
+    if spec.epilogue is None:
+        return products
+    summed = domain.with_shape(products[0].shape)
+    return tail_in_xla(spec.epilogue, summed, products, matrices.extras)
 
 
 def _quantized_early(inputs: Inputs, spec: Spec, devices: int) -> Inputs:
@@ -169,9 +178,9 @@ def _lower_partitioned(
         own = on_device(shard, structure.unflatten(arrays).matrices(flips), whole, spec.options)
         # A device that has only part of K runs bare products: the epilogue comes after their sum.
         choice = choose(own, spec.bare if shard.is_partial else spec) if shard.on_cuda else None
-        shape = own.result_shape if own.groups else shard.result_shape()
-        return _multiply(own, spec, choice, shard.on_cuda, shape, total=shard.sum)
+        domain = own.domain if own.groups else whole.domain.with_shape(shard.result_shape())
+        return _multiply(own, spec, choice, shard.on_cuda, domain, total=shard.sum)
 
     key = structure, spec.replace(sharding=None), spec.options.target()
-    rule = product_rule(whole, len(context.avals_out))
+    rule = product_rule(whole, spec.epilogue)
     return lower_partitioned(context, values, Partitioned(rule, per_device, key))

@@ -69,7 +69,10 @@ def _dense(inputs: Inputs, mapped: Inputs, size: int) -> tuple[Inputs, int]:
     batch = (tokens.batch[1:] if tokens_mapped else tokens.batch) or (
         weights[0].batch[1:] if weights_mapped else weights[0].batch
     )
-    residual = _in_front(inputs.residual, mapped.residual, size)
+    (bias, residual), (bias_axis, residual_axis) = (
+        x.extras or (None, None) for x in (inputs, mapped)
+    )
+    residual = _in_front(residual, residual_axis, size)
 
     def with_every_batch_axis(part: Any, rank: int, is_mapped: bool) -> Any:
         """A part with none serves the whole batch. `rank` is how many it has."""
@@ -82,15 +85,15 @@ def _dense(inputs: Inputs, mapped: Inputs, size: int) -> tuple[Inputs, int]:
         return jax.tree.map(lambda x: lax.broadcast(x, (size,)), part)
 
     tokens = with_every_batch_axis(tokens, len(tokens.batch), tokens_mapped)
-    bias, bias_mapped = inputs.bias, _is_mapped(mapped.bias)
+    bias_mapped = _is_mapped(bias_axis)
     if not (weights_mapped or bias_mapped) and (taller := _as_more_rows(tokens)):
         residual = None if residual is None else jnp.moveaxis(residual, 0, len(batch))
-        return inputs._replace(tokens=taller, residual=residual), len(batch)
+        return inputs._replace(tokens=taller, extras=inputs.extras and (bias, residual)), len(batch)
     weights = with_every_batch_axis(weights, len(weights[0].batch), weights_mapped)
     if bias is not None:
-        bias = _in_front(bias, mapped.bias, size) if bias_mapped else bias
+        bias = _in_front(bias, bias_axis, size) if bias_mapped else bias
         bias = with_every_batch_axis(bias, bias.ndim - 1, bias_mapped)
-    return Inputs(tokens, weights, None, bias, residual), 0
+    return Inputs(tokens, weights, None, inputs.extras and (bias, residual)), 0
 
 
 def _rearranged(x: Operand, function: Callable[[jax.Array], jax.Array], row_axes: int) -> Operand:
