@@ -16,10 +16,11 @@ import jax
 import mircuda_jax as mx
 from benchmarks.harness import peers
 from benchmarks.harness.clock import race
-from benchmarks.models import races
+from benchmarks.models import races, steps
 from benchmarks.products import dense, fused, ragged
 
-SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES, **races.SUITES}
+SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES}
+STEPS = list(dict.fromkeys(map(races.suite_of, races.CONFIGS)))
 
 
 def print_row(cells: Iterable[str]) -> None:
@@ -52,16 +53,24 @@ def run_suite(name: str) -> dict[str, Any]:
     return {"microseconds": microseconds, "speedups": means}
 
 
+def run_steps(suite: str) -> dict[str, Any]:
+    """As `run_suite`, for a suite of whole steps."""
+    print(f"\n### {suite}\n")
+    results = steps.run([name for name in races.CONFIGS if races.suite_of(name) == suite])
+    return {"microseconds": results.microseconds, "speedups": results.speedups[suite]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    known = [*SUITES, *STEPS]
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(known)}; by default all")
     parser.add_argument("--chart", type=Path, help="an SVG file for the headline speed-ups")
     parser.add_argument("--save", type=Path, help="a JSON file for every time and mean speed-up")
     parser.add_argument("--no-peers", action="store_true", help="race only against JAX")
     arguments = parser.parse_args()
-    names = arguments.suites or list(SUITES)
-    if unknown := [name for name in names if name not in SUITES]:
-        parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(SUITES)}")
+    names = arguments.suites or known
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"unknown suite {unknown[0]}: choose from {', '.join(known)}")
     if jax.default_backend() != "gpu":
         parser.exit(1, "The benchmarks need a CUDA GPU, and JAX sees none.\n")
     if arguments.chart:
@@ -72,7 +81,7 @@ def main() -> None:
     print(f"{device}, jax {jax.__version__}, mircuda_jax {mx.__version__}")
     for name in names:
         with mx.options(fallback="error"):
-            suites[name] = run_suite(name)
+            suites[name] = run_steps(name) if name in STEPS else run_suite(name)
         if arguments.save:  # each time, so that a run that is cut short leaves what it has
             saved = {"device": device, "jax": jax.__version__, "suites": suites}
             arguments.save.write_text(json.dumps(saved, indent=1) + "\n")

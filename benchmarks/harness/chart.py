@@ -16,8 +16,9 @@ HEADLINES = {
     ("fused-gelu", "mx"): ("Bias and GELU", "XLA"),
     ("fused-swiglu", "mx"): ("SwiGLU", "XLA"),
     ("train", "fp8"): ("Training a layer in FP8", "XLA in bf16"),
-    ("model-train", "fp8"): ("Training Llama blocks in FP8", "XLA in bf16"),
-    ("model-decode", "fp8 loop"): ("Decoding Llama blocks in FP8", "XLA in bf16"),
+    ("decoder", "fp8"): ("Training a decoder in FP8", "XLA in bf16"),
+    ("encoder", "fp8"): ("Training an encoder in FP8", "XLA in bf16"),
+    ("decoding", "fp8"): ("A decoding step in FP8", "XLA in bf16"),
 }
 
 

@@ -1,7 +1,8 @@
 """A race by the wall clock: the contenders take turns, in bursts that keep the GPU busy."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -30,6 +31,17 @@ def _seconds_from_rest(thunk: Thunk, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _take_turns(
+    seconds: Callable[[Thunk, int], float], thunks: Sequence[Thunk], calls: list[int], rounds: int
+) -> list[list[float]]:
+    times: list[list[float]] = [[] for _ in thunks]
+    sides = range(len(thunks))
+    for number in range(rounds):
+        for side in sides if number % 2 else reversed(sides):
+            times[side].append(seconds(thunks[side], calls[side]))
+    return times
+
+
 def race(thunks: Sequence[Thunk], rounds: int, from_rest: bool = False) -> list[list[float]]:
     """Each contender's seconds for a call, round by round. Every other round is in reverse.
 
@@ -39,9 +51,11 @@ def race(thunks: Sequence[Thunk], rounds: int, from_rest: bool = False) -> list[
     seconds = _seconds_from_rest if from_rest else _seconds
     jax.block_until_ready([thunk() for thunk in thunks])
     calls = max(2, round(BURST_SECONDS / seconds(thunks[0], 2)))
-    times: list[list[float]] = [[] for _ in thunks]
-    sides = range(len(thunks))
-    for number in range(rounds):
-        for side in sides if number % 2 else reversed(sides):
-            times[side].append(seconds(thunks[side], calls))
-    return times
+    return _take_turns(seconds, thunks, [calls] * len(thunks), rounds)
+
+
+def sustained_race(thunks: Sequence[Thunk], rounds: int, burst: float) -> list[list[float]]:
+    """As `race`, but every contender's bursts last `burst` seconds, and the card is warm first."""
+    calls = [max(2, math.ceil(burst / _seconds_from_rest(thunk, 2))) for thunk in thunks]
+    _seconds(thunks[0], calls[0])
+    return _take_turns(_seconds_from_rest, thunks, calls, rounds)

@@ -1,5 +1,9 @@
-"""Llama-3-8B's blocks against plain JAX, as suites of `python -m benchmarks`."""
+"""The whole steps that are raced: models of public sizes, and the contenders for each.
 
+`contenders(name)` gives functions that are not yet jitted, and `types_of` their arguments' types.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,52 +12,108 @@ import jax
 import jax.numpy as jnp
 
 import mircuda_jax as mx
-from benchmarks.harness.clock import Thunk
-from benchmarks.harness.contenders import Race, jitted, normal
-from benchmarks.models import llama
-from benchmarks.products import shapes
+from benchmarks.models import transformers
+from benchmarks.models.transformers import Config
 
+PLAIN = "plain JAX"
 
-def training(blocks: int, sequences: int, tokens: int, attention: str = "cudnn") -> Race:
-    """The loss and every gradient, the input's too. There is no optimizer."""
-    arrays = llama.random_blocks(llama.TRAINING, blocks), normal(sequences, tokens, llama.WIDTH)
+_LLAMA_1B = {"width": 2048, "hidden": 8192, "heads": 32, "kv_heads": 8}  # Llama 3.2
+_LLAMA_8B = {"width": 4096, "hidden": 14336, "heads": 32, "kv_heads": 8}  # Llama 3
+_BERT_BASE = {"width": 768, "hidden": 3072, "heads": 12, "kv_heads": 12}
+_DINO_GIANT = {"width": 1536, "hidden": 6144, "heads": 24, "kv_heads": 24}  # DINOv2's width
 
-    def step(loss: Callable[..., jax.Array]) -> Thunk:
-        return jitted(
-            jax.value_and_grad(functools.partial(loss, attention=attention), (0, 1)), *arrays
-        )
-
-    ours = {name or "bf16": step(mx.accelerate(llama.loss, recipe=name)) for name in (None, "fp8")}
-    return Race(ours, {"plain JAX": step(llama.loss)})
-
-
-def decoding(blocks: int, tokens: int) -> Race:
-    x, plain = normal(tokens, llama.WIDTH), llama.random_blocks(llama.SERVING, blocks)
-    quantize = jax.jit(
-        functools.partial(jax.tree.map, lambda w: mx.quantize_weight(w) if w.ndim == 2 else w)
-    )
-    stack = jax.jit(lambda layers: jax.tree.map(lambda *ws: jnp.stack(ws), *layers))
-
-    def contenders(name: str, dot: Callable[..., jax.Array], layers: Any) -> dict[str, Thunk]:
-        block = functools.partial(llama.decode, dot)
-
-        def loop(x: jax.Array, layers: Any) -> jax.Array:
-            return functools.reduce(block, layers, x)
-
-        def scan(x: jax.Array, layers: Any) -> jax.Array:
-            return jax.lax.scan(lambda h, w: (block(h, w), None), x, layers)[0]
-
-        return {
-            f"{name} loop": jitted(loop, x, layers),
-            f"{name} scan": jitted(scan, x, stack(layers)),
-        }
-
-    ours = contenders("fp8", mx.dot, list(map(quantize, plain)))
-    return Race(ours, contenders("plain JAX", jnp.dot, plain))
-
-
-SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {
-    "model-train": (training, [(2, 2, 4096)]),
-    "model-train-xla-attention": (functools.partial(training, attention="xla"), [(1, 4, 2048)]),
-    "model-decode": (decoding, [(8, 16)]),
+# A name begins with its suite.
+CONFIGS = {
+    "decoder-2048": Config(**_LLAMA_1B, layers=3, sequences=4, context=2048),
+    "decoder-4096": Config(**_LLAMA_8B, layers=2, sequences=2, context=4096),
+    "scanned-2048": Config(**_LLAMA_1B, layers=4, sequences=4, context=2048),
+    "scanned-4096": Config(**_LLAMA_8B, layers=2, sequences=2, context=4096),
+    "encoder-768": Config(**_BERT_BASE, layers=3, sequences=32, context=512, post_norm=True),
+    "encoder-1536": Config(**_DINO_GIANT, layers=3, sequences=16, context=1024),
+    "decoding-1": Config(**_LLAMA_8B, layers=12, sequences=1, context=1024),
+    "decoding-16": Config(**_LLAMA_8B, layers=12, sequences=16, context=1024),
 }
+TINY = {"width": 256, "hidden": 512, "heads": 2, "kv_heads": 2, "layers": 1, "context": 128}
+
+_TRAINED = {
+    "decoder": (transformers.decoder_loss, transformers.decoder_arguments),
+    "scanned": (transformers.scanned_loss, transformers.scanned_arguments),
+    "encoder": (transformers.encoder_loss, transformers.encoder_arguments),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    step: Callable[..., Any]
+    prepare: Callable[..., tuple[Any, ...]] = lambda *arguments: arguments  # from plain JAX's
+    carried: int | None = None  # an argument that is donated, and comes back as the last result
+
+    def jitted(self) -> Any:
+        return jax.jit(self.step, donate_argnums=() if self.carried is None else self.carried)
+
+
+def suite_of(name: str) -> str:
+    return name.split("-")[0]
+
+
+def config_of(name: str, tiny: bool = False) -> Config:
+    config = CONFIGS[name]
+    if tiny:
+        config = dataclasses.replace(config, **TINY, sequences=min(config.sequences, 2))
+    if tiny or jax.default_backend() == "cpu":
+        config = dataclasses.replace(config, attention="xla")
+    return config
+
+
+def arguments_of(name: str, config: Config) -> tuple[Any, ...]:
+    """Plain JAX's, at random."""
+    if suite_of(name) == "decoding":
+        return transformers.decode_arguments(config)
+    return _TRAINED[suite_of(name)][1](config)
+
+
+def types_of(name: str, config: Config, contender: Contender) -> tuple[Any, ...]:
+    return jax.eval_shape(lambda: contender.prepare(*arguments_of(name, config)))
+
+
+def _training(loss: Callable[..., jax.Array]) -> dict[str, Contender]:
+    """The loss and every gradient, the input's too. There is no optimizer."""
+    steps = {PLAIN: jax.value_and_grad(loss, (0, 1))}
+    for label, recipe in ("bf16", None), ("fp8", "fp8"):
+        unfused = jax.value_and_grad(mx.accelerate(loss, recipe=recipe), (0, 1))
+        steps[f"{label} unfused"] = unfused
+        steps[label] = lambda *arguments, step=unfused: mx.fuse(step)(*arguments)
+    return {label: Contender(step) for label, step in steps.items()}
+
+
+def _with_fp8_weights(layers: Any, *others: Any) -> tuple[Any, ...]:
+    return jax.tree.map(lambda w: mx.quantize_weight(w) if w.ndim == 2 else w, layers), *others
+
+
+def _decoding(config: Config) -> dict[str, Contender]:
+    plain, ours = (functools.partial(transformers.decode, config, f) for f in (jnp.matmul, mx.dot))
+    return {
+        PLAIN: Contender(plain, carried=1),
+        "fp8 unfused": Contender(ours, _with_fp8_weights, carried=1),
+        "fp8": Contender(mx.accelerate(ours), _with_fp8_weights, carried=1),
+    }
+
+
+def contenders(name: str, config: Config) -> dict[str, Contender]:
+    if suite_of(name) == "decoding":
+        return _decoding(config)
+    return _training(functools.partial(_TRAINED[suite_of(name)][0], config))
+
+
+def thunk_of(contender: Contender, compiled: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    """Calls `compiled` on plain JAX's `arguments`, prepared. What it carries it does not return."""
+    own, carried = list(contender.prepare(*arguments)), contender.carried
+    if carried is None:
+        return functools.partial(compiled, *own)
+    own[carried] = jax.tree.map(jnp.copy, own[carried])
+
+    def call() -> Any:
+        *results, own[carried] = compiled(*own)
+        return results
+
+    return call
