@@ -1,6 +1,8 @@
 // What the handlers pass to the kernels. The host compiler and NVRTC both read this file, so it
-// includes nothing.
+// includes no library.
 #pragma once
+
+#include "tail.h"
 
 namespace mircuda {
 
@@ -94,6 +96,39 @@ struct Split {
 // A warp's sums for one piece are followed by a line of this many floats, which holds their flag.
 constexpr int kFlagFloats = 32;
 
+// One quantized copy of a matrix.
+struct QuantizedView {
+  unsigned char* values;
+  float* scales;
+  const float* maxima;  // shaped like `scales`, where a block is larger than the kernel's tile
+  int scale_rows;       // how many there are along each of the matrix's axes
+  int scale_columns;
+  bool scales_transposed;
+};
+
+// In elements, a tile's value is data[batch * batch_stride + row * pitch + column]. The other kinds
+// lie at data[batch * batch_stride + (row, column or nothing)].
+struct TailInputView {
+  const void* data;        // at the first column that is read
+  long long batch_stride;  // zero if the whole batch reads the same
+  int pitch;
+};
+
+// A store is [batch, M, N]. Partial sums are f32: [batch, row_parts, M] for the rows, and
+// [batch, column_parts, N] for the columns. A kernel must write every one of them.
+struct TailOutputView {
+  void* data;  // unless it is quantized
+  QuantizedView straight;
+  QuantizedView transposed;
+};
+
+struct TailArguments {
+  TailInputView inputs[kMostTailInputs];
+  TailOutputView outputs[kMostTailOutputs];
+  int row_parts;  // how many partial sums each row has
+  int column_parts;
+};
+
 // result[batch, a.rows, b.rows] = a * b^T
 struct GemmArguments {
   TensorMap a_map;
@@ -136,16 +171,6 @@ struct PortableArguments {
   int k;
 };
 
-// One quantized copy of the input.
-struct QuantizedView {
-  unsigned char* values;
-  float* scales;
-  const float* maxima;  // shaped like `scales`, where a block is larger than the kernel's tile
-  int scale_rows;       // how many there are along each of the input's axes
-  int scale_columns;
-  bool scales_transposed;
-};
-
 struct QuantizeArguments {
   const void* input;
   QuantizedView straight;
@@ -156,6 +181,13 @@ struct QuantizeArguments {
   const Span* tiles;      // the rows of each tile, if they follow groups
   const int* sizes;       // if set, a matrix whose size is not positive is left out
   bool releases_early;    // see `release_next_kernel`
+};
+
+struct PointwiseArguments {
+  TailArguments tail;
+  int rows;
+  int columns;
+  bool releases_early;
 };
 
 // What a kernel copies before it starts; see copying.cuh.

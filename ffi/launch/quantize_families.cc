@@ -1,41 +1,22 @@
 // The arguments of the quantize families.
 #include "launch/families.h"
+#include "launch/tail.h"
 
 namespace mircuda {
 namespace {
 
-// `tiles` is how many follow the groups, or zero if there are no groups.
 QuantizedView take_copy(const Description& description, bool transposed, const Matrices& input,
                         int tiles, Buffers& buffers) {
   std::string name = transposed ? "transposed" : "straight";
   const std::string& extent = description.word(name);
   if (extent == "no_copy") return {};
-  Matrices values = buffers.result(name, description.word("storage"));
-  Matrices scales = buffers.result(name + "_scales", "f32");
-
-  // The copy's lines and their length, and how many scales it has in each of those directions.
-  bool k_major = description.number("scales_k_major");
-  int lines = transposed ? input.length : input.lines;
   long long length = !transposed ? input.length : tiles ? tiles * 128ll : input.lines;
-  int down = k_major ? scales.lines : scales.length, along = k_major ? scales.length : scales.lines;
-  bool is_given = extent == "given";
-  bool down_fits = tiles && !transposed ? down == lines
-                   : is_given ? down == 1 || down == lines
-                              : down == (extent == "square" ? ceil_div(lines, 128) : lines);
-  bool along_fits = along == (is_given && !(tiles && transposed) ? 1 : ceil_div(length, 128));
-  require(down_fits && along_fits && values.lines == lines && values.length == length &&
-              values.count == input.count && scales.count == input.count &&
-              (length % (transposed ? 16 : 8) == 0 ||
-               !description.number(transposed ? "aligned_rows" : "aligned_columns")),
+  require(length % (transposed ? 16 : 8) == 0 ||
+              !description.number(transposed ? "aligned_rows" : "aligned_columns"),
           "a quantized copy does not fit its input's shape");
-
-  const void* maxima = is_given ? buffers.operand(name + "_maxima", "f32").data : nullptr;
-  return {static_cast<unsigned char*>(values.data),
-          static_cast<float*>(scales.data),
-          static_cast<const float*>(maxima),
-          transposed ? along : down,
-          transposed ? down : along,
-          transposed == k_major};
+  return take_quantized({name, transposed, extent, description.word("storage"),
+                         bool(description.number("scales_k_major")), tiles},
+                        {input.count, input.lines, input.length}, buffers);
 }
 
 QuantizeArguments quantize_arguments(const Description& description, const Matrices& input,

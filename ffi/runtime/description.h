@@ -31,7 +31,9 @@
 //                                            a kind, a value, and the rest of a `TailOutput`
 //
 // Their slots are input0, input1, ... and output0, output1, ... A quantized output has a
-// quantizer's four slots, each after its own name, as in output2_straight_scales.
+// quantizer's four slots and its setting `scales_k_major`, each after its own name, as in
+// output2_straight_scales. A tile that is wider than the matrix has a setting such as
+// input1_first_column.
 #pragma once
 
 #include <map>

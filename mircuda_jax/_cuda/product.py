@@ -85,7 +85,9 @@ def call_product(
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
     operands = {name: x for name, x in operands.items() if x is not None}
     constants, reused = product_constants(problem, plan), _buffer_to_reuse(spec, choice)
-    ys = call_kernel(plan.family, constants, settings, operands, results, reused)
+    ys = call_kernel(
+        plan.family, constants, settings, operands, results, {reused: "result"} if reused else {}
+    )
     return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
 
 

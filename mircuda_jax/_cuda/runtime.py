@@ -32,15 +32,15 @@ def call_kernel(
     settings: Fields,
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
-    reused: str | None = None,
+    reused: Mapping[str, str] | None = None,
 ) -> dict[str, jax.Array]:
     """Emits the custom call that runs a kernel; ffi/runtime/description.h names the slots.
 
-    The first result takes the buffer of the operand `reused`.
+    Each operand in `reused` gives its buffer to the result that it maps to.
     """
     slots = {"operands": ",".join(operands), "results": ",".join(results)}
     kernel = describe(family, constants, {**settings, **slots})
-    aliases = {list(operands).index(reused): 0} if reused else None
+    aliases = {list(operands).index(x): list(results).index(y) for x, y in (reused or {}).items()}
     run = jax.ffi.ffi_call(target(family), list(results.values()), input_output_aliases=aliases)
     return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
 

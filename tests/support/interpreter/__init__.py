@@ -17,7 +17,7 @@ import pytest
 
 from mircuda_jax._cuda import runtime
 from mircuda_jax._jax.lowering import is_exported, lowering_platforms
-from support.interpreter import products, quantizers
+from support.interpreter import products, quantizers, tails
 from support.interpreter.calls import Call
 from support.interpreter.handler import as_ffi_handler
 
@@ -29,6 +29,7 @@ FAMILIES = {
     "portable": products.portable,
     "quantize": quantizers.quantize,
     "quantize_groups": quantizers.quantize_groups,
+    "pointwise": tails.pointwise,
 }
 
 # As a part of jit's key, this keeps the two lowerings of a function apart.
@@ -38,7 +39,9 @@ _launches = []
 
 def interpret(description, operands, results):
     """Fills the NumPy arrays `results`, as the described kernel would."""
-    operands = [x.copy() if np.may_share_memory(x, results[0]) else x for x in operands]
+    operands = [
+        x.copy() if any(np.may_share_memory(x, y) for y in results) else x for x in operands
+    ]
     for result in results:
         result.reshape(-1).view(np.uint8).fill(0xFF)  # NaN in every float type
     call = Call(description, operands, results)

@@ -44,38 +44,40 @@ class Copy(NamedTuple):
     """Views of a copy's buffers. The scales and maxima are [count, down, along]."""
 
     extent: str
+    storage: str
+    power_of_two: bool
     values: np.ndarray
     scales: np.ndarray
     maxima: np.ndarray | None
 
     def part(self, values, scales):
         maxima = None if self.maxima is None else self.maxima[scales]
-        return Copy(self.extent, self.values[values], self.scales[scales], maxima)
+        return self._replace(values=self.values[values], scales=self.scales[scales], maxima=maxima)
 
 
-def _write(call, copy, x):
-    storage, lines = call.word("storage"), 128 if copy.extent == "square" else 1
+def write_copy(copy, x):
+    storage, lines = copy.storage, 128 if copy.extent == "square" else 1
     maxima = copy.maxima if copy.extent == "given" else largest_magnitudes(x, lines)
-    scales = scales_for(maxima, storage, call.number("power_of_two"))
+    scales = scales_for(maxima, storage, copy.power_of_two)
     copy.scales[...] = scales
     copy.values[...] = codes_for(x, spread(scales, lines, x.shape), storage)
 
 
-def _take_copy(call, name, input, tiles=0):
-    extent, is_transposed = call.word(name), name == "transposed"
+def take_copy(call, name, shape, extent, storage, power_of_two, k_major, tiles=0):
+    is_transposed = name.endswith("transposed")
     if extent == "no_copy":
         return None
     call.require(extent in ("line", "square", "given"), f"there is no extent '{extent}'")
-    values, scales = call.take(name, call.word("storage")), call.take(f"{name}_scales", "f32")
+    values, scales = call.take(name, storage), call.take(f"{name}_scales", "f32")
     maxima = None
     if extent == "given":
         maxima = call.take(f"{name}_maxima", "f32")
         call.require(maxima.size == scales.size, "there must be a maximum for each scale")
         maxima = maxima.reshape(scales.shape)
-    if not call.number("scales_k_major"):
+    if not k_major:
         scales, maxima = scales.mT, None if maxima is None else maxima.mT
 
-    count, lines, length = input.shape
+    count, lines, length = shape
     if is_transposed:
         lines, length = length, tiles * 128 if tiles else lines
     if tiles and not is_transposed:
@@ -85,9 +87,15 @@ def _take_copy(call, name, input, tiles=0):
     along = 1 if extent == "given" and not (tiles and is_transposed) else ceil_div(length, 128)
     call.require(values.shape == (count, lines, length), f"'{name}' does not fit the input")
     call.require(scales.shape in [(count, x, along) for x in downs], f"'{name}_scales' do not fit")
-    if is_transposed and call.number("aligned_rows"):
-        call.require_aligned(name, values)
-    return Copy(extent, values, scales, maxima)
+    return Copy(extent, storage, power_of_two, values, scales, maxima)
+
+
+def _take_copy(call, name, input, tiles=0):
+    format = call.word(name), call.word("storage"), call.number("power_of_two")
+    copy = take_copy(call, name, input.shape, *format, call.number("scales_k_major"), tiles)
+    if copy and name == "transposed" and call.number("aligned_rows"):
+        call.require_aligned(name, copy.values)
+    return copy
 
 
 def _take_input(call):
@@ -109,9 +117,9 @@ def quantize(call):
         live = np.flatnonzero(sizes > 0)
     for i in live:
         if straight:
-            _write(call, straight.part(i, i), input[i])
+            write_copy(straight.part(i, i), input[i])
         if transposed:
-            _write(call, transposed.part(i, i), input[i].T)
+            write_copy(transposed.part(i, i), input[i].T)
 
 
 def quantize_groups(call):
@@ -127,7 +135,7 @@ def quantize_groups(call):
         call.require(begin >= 0 and end <= input.shape[1], "a tile lies outside the input")
         rows = np.s_[0, begin:end]
         if straight:
-            _write(call, straight.part(rows, rows), input[rows])
+            write_copy(straight.part(rows, rows), input[rows])
         if transposed:
             part = transposed.part(np.s_[0, :, i * 128 : i * 128 + 128], np.s_[0, :, i : i + 1])
-            _write(call, part, np.pad(input[rows], [(0, 128 - (end - begin)), (0, 0)]).T)
+            write_copy(part, np.pad(input[rows], [(0, 128 - (end - begin)), (0, 0)]).T)

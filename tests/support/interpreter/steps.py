@@ -44,13 +44,18 @@ STEPS = {
 }
 
 
-def run_steps(text, product, up, bias, residual):
-    values = [np.asarray(x, np.float32) for x in (product, up, bias, residual)]
-    for step in text.split(","):
+def values_of(text, first, dtype=np.float32):
+    """The `first` values, and then one for each step."""
+    values = [np.asarray(x, dtype) for x in first]
+    for step in [] if text == "none" else text.split(","):
         name, *numbers = step.split(".")
         if name == "constant":
             value = np.uint32(*numbers).view(np.float32)
         else:
             value = STEPS[name](*(values[int(number)] for number in numbers))
-        values.append(np.asarray(value, np.float32))
-    return values[-1]
+        values.append(np.asarray(value, dtype))
+    return values
+
+
+def run_steps(text, product, up, bias, residual):
+    return values_of(text, [product, up, bias, residual])[-1]

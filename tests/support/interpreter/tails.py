@@ -1,0 +1,75 @@
+"""A tail in NumPy, after ffi/launch/tail.cc, and the pointwise family, which is only that."""
+
+import numpy as np
+
+from support.interpreter.calls import DTYPES, ceil_div
+from support.interpreter.quantizers import take_copy, write_copy
+from support.interpreter.steps import values_of
+
+
+def entries(call, key):
+    """Those of the list `inputs` or `outputs`, each cut at its dots."""
+    text = call.word(key)
+    return [] if text == "none" else [entry.split(".") for entry in text.split(",")]
+
+
+def run_tail(call, shape, products=(), row_parts=1, column_parts=1, written=None):
+    """Takes the tail's slots and fills its outputs. `shape` is the batch, M and N.
+
+    Args:
+        written: which elements count in the sums, if not all; it broadcasts to `shape`.
+    """
+    call.require_fields("rough")
+    inputs = [
+        np.nan if kind == "absent" else _input(call, f"input{i}", shape, kind, *type)
+        for i, (kind, *type) in enumerate(entries(call, "inputs"))
+    ]
+    values = values_of(call.word("steps"), [*[*products, np.nan, np.nan][:2], *inputs])
+    for i, (kind, number, type, *format) in enumerate(entries(call, "outputs")):
+        name, value = f"output{i}", np.broadcast_to(values[int(number)], shape)
+        if kind == "store":
+            _take(call, name, type, shape)[...] = value
+        elif kind == "quantized":
+            _quantize(call, name, value.astype(DTYPES[type]).astype(np.float32), *format)
+        else:
+            value = value if written is None else np.where(written, value, 0)
+            lines, parts = (value, row_parts) if kind == "row_sums" else (value.mT, column_parts)
+            sums = _take(call, name, "f32", (shape[0], parts, lines.shape[1]))
+            for j, part in enumerate(np.array_split(lines, parts, 2)):
+                sums[:, j] = part.sum(2, np.float64)
+
+
+def _take(call, name, type, shape):
+    array = call.take(name, type)
+    call.require(array.shape == tuple(shape), f"'{name}' is {array.shape}, not {shape}")
+    return array
+
+
+def _input(call, name, shape, kind, type):
+    (count, m, n), x = shape, call.take(name, type)
+    if kind == "tile":
+        first = call.number(f"{name}_first_column") if x.shape[2] > n else 0
+        call.require(x.shape[:2] == (count, m), f"'{name}' does not fit")
+        call.require(0 <= first <= x.shape[2] - n, f"'{name}' is too narrow")
+        if call.family == "pointwise":
+            call.require(first % 8 == x.shape[2] % 8 == 0, f"'{name}' is not aligned")
+        return x[..., first : first + n]
+    length = {"row": m, "column": n, "scalar": 1}[kind]
+    call.require(x.shape in [(1, 1, length), (count, 1, length)], f"'{name}' does not fit")
+    return x.mT if kind == "row" else x
+
+
+def _quantize(call, name, x, storage, straight, transposed, power_of_two):
+    format = storage, int(power_of_two), call.number(f"{name}_scales_k_major")
+    for side, extent, matrices in ("straight", straight, x), ("transposed", transposed, x.mT):
+        call.require(extent != "given", "a tail has no maxima")
+        if copy := take_copy(call, f"{name}_{side}", x.shape, extent, *format):
+            write_copy(copy, matrices)
+
+
+def pointwise(call):
+    call.require_fields("releases_early", "resident_blocks", "rows_ahead")
+    count, m, n = shape = tuple(map(call.number, ["count", "rows", "columns"]))
+    call.require(min(count, m, n) > 0 and n % 8 == 0, "the columns are not aligned")
+    call.require(m % 16 == 0 or not call.number("aligned_rows"), "the rows are not aligned")
+    run_tail(call, shape, row_parts=ceil_div(n, 128), column_parts=ceil_div(m, 128))
