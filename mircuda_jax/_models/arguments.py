@@ -14,7 +14,6 @@ from mircuda_jax._models.roles import Role, Roles
 from mircuda_jax._models.stateful import Call, is_node
 
 _LINEN_KEYS = {"params", "kernel"}
-_ATTENTION_NAMES = ("q", "k", "v"), ("query", "key", "value"), ("queries", "keys", "values")
 
 
 def positions_of(weights: Any) -> tuple[int, ...]:
@@ -69,13 +68,10 @@ class Arguments:
         return [known.get(id(x)) or of_constant(x) for x in arrays]
 
     def _keys(self) -> list[Hashable]:
-        """For the function and each argument: its name, or else its number, or a role."""
+        """For the function and each argument: its name, or else its number."""
         code = getattr(inspect.unwrap(self.call.function), "__code__", None)
         names, count = code.co_varnames[: code.co_argcount] if code else (), len(self.call.args)
-        keys = [-1, *names[:count], *range(len(names), count), *self.call.kwargs]
-        # Without a softmax or a mask, nothing else tells `q @ k.T @ v` from two layers.
-        data = next(filter(set(keys).issuperset, _ATTENTION_NAMES), ())
-        return [Role.ACTIVATION if key in data else key for key in keys]
+        return [-1, *names[:count], *range(len(names), count), *self.call.kwargs]
 
     def check_weights(self, program: Program, arrays: Sequence[Any], roles: Roles) -> None:
         if not self._named:

@@ -1,7 +1,7 @@
 """For `roles`: what the operations around a product show, before any operand's role is known."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from jax.extend import core
@@ -15,14 +15,18 @@ _MASKING = {*SPREADING, "mul", "add", "reduce_sum"}
 _CUTS = {*VIEWS, "slice", "split"}
 _RANKING = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
 _COMPARING = ("eq", "ne", "ge", "gt", "le", "lt")
+_ATTENTION_NAMES = {"q", "k", "v", "query", "key", "value", "queries", "keys", "values"}
 # What is applied to the results of layers, and not in preparing a weight from its factors.
 _ACTIVATING = ("tanh", "logistic", "exp", "expm1", "erf", "erfc", "sin", "conv_general_dilated")
 
 
 class Patterns:
-    """Each set holds the products that match, and may hold other values too."""
+    """Each set holds the products that match, and may hold other values too.
 
-    def __init__(self, program: Program) -> None:
+    `names` has one for each input of the program: that of the argument that it is in.
+    """
+
+    def __init__(self, program: Program, names: Sequence[Hashable]) -> None:
         summed = upstream(program.all("reduce_sum"), lambda x: x.operation in {*VIEWS, "select_n"})
         softmaxes = [x for x in program.all("exp") if x in summed]
         labels = [x for x in program.all("gather") if set(x.parameters["slice_sizes"]) == {1}]
@@ -32,7 +36,7 @@ class Patterns:
         self.selections = _selections(program)
         self.not_last = upstream(x for p in program.values if p.multiplies for x in p.inputs)
 
-        linear = [*_linear_scores(program), *_causally_masked(program, comparisons)]
+        linear = [*_linear_scores(program, names), *_causally_masked(program, comparisons)]
         self.attention = set(self.scores).union(*map(_weighed_by, [*softmaxes, *linear]))
 
 
@@ -86,16 +90,20 @@ def _selections(program: Program) -> set[Value]:
     return {p for p in program.all(DENSE) if not numbers.issuperset(p.inputs)}
 
 
-def _linear_scores(program: Program) -> list[Value]:
+def _linear_scores(program: Program, names: Sequence[Hashable]) -> list[Value]:
     """The first products of attention that has no softmax, on arrays that no layer has made."""
     derived = downstream(program.equations)
     mapped = downstream(x for x in program.values if x not in derived and activates(x))
+    # With no feature map or mask, nothing else tells `q @ k.T @ v` from two layers.
+    pairs = zip(program.inputs, names, strict=True)
+    arguments = [x for x, name in pairs if name in _ATTENTION_NAMES]
+    named = downstream(x for x in arguments if x.aval.ndim > 1)  # a random `key` is no matrix
 
     def matches(product: Value) -> bool:
         if any(x in derived for x in product.inputs):
             return False
         left, right = (x.origin(_CUTS)[-1] for x in product.inputs)
-        if left is right or all(x in mapped for x in product.inputs):
+        if left is right or any(all(x in kind for x in product.inputs) for kind in (mapped, named)):
             return True
         # `q @ (k.T @ v)`: a layer's tokens are not summed over, and its result is not a weight.
         following = downstream([product], lambda x: x.operation in SCALINGS)

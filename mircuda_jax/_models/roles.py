@@ -29,7 +29,7 @@ class Roles:
     """`given` has a role for each input of the program, or else the name or number of its tree."""
 
     def __init__(self, program: Program, given: Sequence[Hashable]) -> None:
-        self._patterns = patterns = Patterns(program)
+        self._patterns = patterns = Patterns(program, given)
         inputs = dict(zip(program.inputs, given, strict=True))
         varying = downstream(x for x in inputs if inputs[x] is not Role.WEIGHT)
         layers = [x for x in program.equations if x in varying]
@@ -38,8 +38,8 @@ class Roles:
         lookups = [x for x in gathers if x.inputs[1] in varying and x.inputs[0] not in derived]
         tables = [x.inputs[0] for x in lookups if x.inputs[1] not in derived]
         lookups = [x for x in lookups if x.inputs[1] in derived or not _is_decoded(x, inputs)]
-        self._embeddings = {x.aval.shape for x in tables if x.aval.ndim > 1}
-        self._embeddings |= {(x.product.k, x.product.n) for x in patterns.selections}
+        rows = [x for x in program.all("dynamic_slice") if x.aval.shape[:-1] == (1,)]
+        tables += [x.inputs[0] for x in rows if x.inputs[1] in varying and x not in derived]
 
         data = [x for x in inputs if inputs[x] is Role.ACTIVATION]
         activated = downstream([*data, *filter(activates, derived)])
@@ -49,16 +49,25 @@ class Roles:
         doubted, unknown = self._without_weights(program, inputs, activated, sure)
         holds_data = lookups or any(x.aval.ndim for x in doubted)  # or else a tree holds both kinds
         self._varying = downstream(doubted if holds_data else unknown) | sure
-        self._named_weights = downstream(
-            (x for x in inputs if str(inputs[x]).lower() in _WEIGHT_NAMES), _is_no_product
-        )
-        # A cache or a table of candidates may pass for a weight, but feeds no first layer.
-        first = [
-            x for p in layers if self._activations.keys().isdisjoint(p.inputs) for x in p.inputs
-        ]
-        models = {Role.WEIGHT, *(inputs[x] for x in upstream([*first, *tables]) if x in inputs)}
-        self._outside_models = downstream(x for x in inputs if inputs[x] not in models)
         self._unmixed = upstream(program.outputs, lambda x: not self._is_residual_sum(x))
+        self._find_embeddings([x for x in tables if x.aval.ndim > 1])
+        self._outside_models = self._find_outside_models(inputs, layers, tables)
+        named = [x for x in inputs if str(inputs[x]).lower() in _WEIGHT_NAMES]
+        self._named_weights = downstream(named, _is_no_product)
+
+    def _find_embeddings(self, tables: list[Value]) -> None:
+        one_hot = [x.product for x in self._patterns.selections]
+        self._vocabularies = {x.aval.shape[0] for x in tables} | {p.k for p in one_hot}
+        self._widths = {x.aval.shape[-1] for x in tables if x not in self._varying}
+        self._widths |= {p.n for p in one_hot}
+
+    def _find_outside_models(
+        self, inputs: dict[Value, Hashable], layers: list[Value], tables: list[Value]
+    ) -> Found:
+        """What comes from a tree that feeds no first layer, as a cache or candidates do."""
+        first = [p for p in layers if self._activations.keys().isdisjoint(p.inputs)]
+        models = {Role.WEIGHT, *(inputs[x] for x in upstream([*first, *tables]) if x in inputs)}
+        return downstream(x for x in inputs if inputs[x] not in models)
 
     def _without_weights(
         self, program: Program, inputs: dict[Value, Hashable], activated: Found, sure: Found
@@ -102,6 +111,8 @@ class Roles:
             if is_layer and [p.m, p.n].count(x.product.k) == 1:  # it sums over features
                 return int(p.n == x.product.k)
             if x.operation == "transpose" and x.inputs[0].aval.shape == product.aval.shape:
+                if "vmap(" not in product.site.names and any(y.multiplies for y in x.readers):
+                    continue  # as in `q @ k.T`
                 # Programs keep their tokens in front.
                 return int(x.parameters["permutation"][len(p.batch)] < len(p.batch) + left)
         left, right = (x in self._named_weights for x in product.inputs)
@@ -154,10 +165,10 @@ class Roles:
         whole = _whole_size(n, product.inputs[side], product.inputs[1 - side])
         if product in self._patterns.labelled or whole >= VOCABULARY:
             return True
-        # It has an embedding's rows or, however it is padded, it leaves the embedding's width.
-        return product in self._unmixed and any(
-            rows in (n, whole) or width == k != whole for rows, *_, width in self._embeddings
-        )
+        # It has an embedding's rows, perhaps padded, or it leaves the embedding's width.
+        sizes = filter(is_wide, self._vocabularies)
+        has_rows = any(rows <= size <= 1.125 * rows for rows in sizes for size in (n, whole))
+        return product in self._unmixed and (has_rows or (k in self._widths and k != whole))
 
 
 def is_wide(size: object) -> bool:

@@ -110,6 +110,13 @@ CASES = {
         IDS,
         "WW-",
     ),
+    "padded head of another width": (
+        lambda w, ids: mlp(w[1:], w[0][ids]),
+        [spec(1000, 128), spec(128, D), spec(D, 1024)],
+        IDS,
+        "W-",
+    ),
+    "head for one token": (language_model, LANGUAGE, spec(dtype=jnp.int32), "WW-"),
     "no head": (
         functools.partial(language_model, head=lambda w, x: x),
         LANGUAGE | {"table": W},
@@ -220,6 +227,12 @@ def test_attention_on_arguments_is_skipped(model):
 
 def test_layers_of_attentions_shape_are_not_skipped():
     assert "-" not in treatment(lambda x, up, down: x @ up.T @ down, X, X, X)
+    assert treatment(lambda x, order, w: x[order] @ w, X, IDS, spec(D, 1024)) != "-"
+
+
+def test_projections_keep_their_tokens_whatever_they_are_named():
+    products = listed(lambda q, k, v, x: (x @ q) @ (x @ k).T @ (x @ v), W, W, W, spec(64, D))
+    assert [p.m for p in products if p.recipe] == [64] * 3
 
 
 def test_each_examples_own_candidates_are_no_ensemble():
