@@ -7,7 +7,7 @@ may have one or none, then its inputs, and then one for each step.
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -116,6 +116,10 @@ class Tail:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    @property
+    def quantizes(self) -> bool:
+        return any(isinstance(output, Quantized) for output in self.outputs)
+
     def result_types(self, domain: Domain) -> list[jax.ShapeDtypeStruct]:
         """The arrays of each output in turn."""
         return [x for output in self.outputs for x in domain.types_of(output)]
@@ -131,23 +135,34 @@ class Tail:
         for value, step in reversed(steps.items()):
             if value in live and step.name != "constant":
                 live.update(step.operands)
-        numbers = {old: new for new, old in enumerate(sorted(live))}
         kept = [i for i in range(len(self.inputs)) if FIRST_INPUT + i in live]
+        tail = self.replace(
+            inputs=tuple(self.inputs[i] for i in kept),
+            steps=tuple(step for value, step in steps.items() if value in live),
+            outputs=tuple(outputs),
+        )
+        return tail._renumbered({old: new for new, old in enumerate(sorted(live))}), kept
 
-        def moved_step(step: Step) -> Step:
+    def after_stored_products(self, count: int) -> Self:
+        """The same work with no product: `count` new tiles, before the inputs, stand for them."""
+        values = range(FIRST_INPUT + len(self.inputs) + len(self.steps))
+        numbers = {old: old + (FIRST_INPUT if old < FIRST_INPUT else count) for old in values}
+        return self.replace(inputs=(*[Input("tile")] * count, *self.inputs))._renumbered(numbers)
+
+    def _renumbered(self, numbers: Mapping[int, int]) -> Self:
+        """With a new number for each value that is still there."""
+
+        def new_step(step: Step) -> Step:
             if step.name == "constant":
                 return step
             return Step(step.name, tuple(numbers[x] for x in step.operands))
 
-        def moved_output(output: Output) -> Output:
-            if isinstance(output, Store):
-                place = kept.index(output.overwrites) if output.overwrites in kept else None
+        def new_output(output: Output) -> Output:
+            if isinstance(output, Store) and output.overwrites is not None:
+                value = numbers.get(FIRST_INPUT + output.overwrites)
+                place = None if value is None else value - FIRST_INPUT
                 return Store(numbers[output.value], output.dtype, place)
             return dataclasses.replace(output, value=numbers[output.value])
 
-        tail = self.replace(
-            inputs=tuple(self.inputs[i] for i in kept),
-            steps=tuple(moved_step(step) for value, step in steps.items() if value in live),
-            outputs=tuple(map(moved_output, outputs)),
-        )
-        return tail, kept
+        steps, outputs = map(new_step, self.steps), map(new_output, self.outputs)
+        return self.replace(steps=tuple(steps), outputs=tuple(outputs))

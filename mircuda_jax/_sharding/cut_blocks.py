@@ -42,6 +42,20 @@ class Factors:
     def T(self) -> "Factors":
         return Factors(self.batch, self.depth, self.rows)
 
+    @property
+    def names(self) -> Names:
+        return self.batch + self.rows + self.depth
+
+    @property
+    def plain(self) -> tuple[Axis, ...]:
+        """The axes of a K-major operand's values."""
+        return plain_axes(*self.names)
+
+    def copies_axes(self, request: Quantization) -> tuple[tuple[Axis, ...], ...]:
+        """The axes of each copy's values and scales."""
+        pairs = zip((self, self.T), request.copy_types(), strict=True)
+        return tuple(axes for names, copy in pairs if copy for axes in names.axes(copy))
+
     def axes(self, operand: Operand) -> list[tuple[Axis, ...]]:
         """For a `Rule`: the axes of the operand's values, and of its scales if it has any."""
 
@@ -139,6 +153,16 @@ def _padded(x: jax.Array, sources: jax.Array, axis: int) -> jax.Array:
 def _block_ids(ids: jax.Array, sources: jax.Array, block: int) -> jax.Array:
     """Which scale each block of a padded copy has. Any will do for one that is all padding."""
     return _padded(ids, sources, 0).reshape(-1, block).max(1)
+
+
+def shares_blocks(shard: Shard, request: Quantization, factors: Factors) -> bool:
+    """Whether any scale of a copy depends on other devices' values."""
+    return any(
+        _Blocks(shard, names.rows, format.rows).is_shared
+        or _Blocks(shard, names.depth, format.depth).is_shared
+        for (_, format), names in zip(request.sides, (factors, factors.T), strict=True)
+        if format
+    )
 
 
 def quantize_shard(

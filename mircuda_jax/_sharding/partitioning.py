@@ -143,7 +143,7 @@ def _lower(
     def per_device(on_cuda: bool, split: Split, *arrays: jax.Array) -> list[jax.Array]:
         shard = Shard(operation.rule, split, on_cuda)
         arrived = map(_on_arrival, arrays, orders, dtypes)
-        operands = [shard.without_padding(x, i) for i, x in enumerate(arrived)]
+        operands = [*map(shard.without_padding, arrived, operation.rule.operands)]
         return jax.tree.leaves(operation.per_device(shard, *operands))
 
     def program_for(on_cuda: bool) -> Any:
@@ -163,7 +163,7 @@ def lower_as_unreduced(context: mlir.LoweringRuleContext, total: Any) -> Sequenc
     result: Aval = context.avals_out[0]
     summed = result.sharding.update(spec=jax.P(*spec_entries(result)))
     axes = plain_axes(*(f"axis{i}" for i in range(result.ndim)))
-    operation = Partitioned(Rule((axes,), (axes,)), Shard.sum, "unreduced")
+    operation = Partitioned(Rule((axes,), (axes,), term=axes), Shard.sum, "unreduced")
     return lower_partitioned(
         context.replace(avals_in=[result.update(sharding=summed)]), [total], operation
     )

@@ -5,6 +5,7 @@ in `cut_blocks.py`, their scales are still those of the whole blocks.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,35 +19,48 @@ from mircuda_jax._core.quantization import unit_of
 from mircuda_jax._options import Options
 from mircuda_jax._sharding.cut_blocks import Factors, with_whole_blocks, with_whole_rows
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Axis, Rule, plain_axes, unsplit_axes
+from mircuda_jax._sharding.splits import Axis, Rule, unsplit_axes
 from mircuda_jax._xla.blocks import block_maxima
 from mircuda_jax._xla.quantizer import across_units, copy_by_rows, padded_copy
 
 
-def _factors(inputs: Inputs) -> tuple[Factors, Factors]:
+def _factors(inputs: Inputs) -> list[Factors]:
+    """For each operand."""
+    a, b = Factors((), ("token",), ("k",)), Factors(("expert",), ("n",), ("k",))
+    if inputs.groups_divide_depth:
+        a, b = Factors((), ("m",), ("token",)), Factors((), ("n",), ("token",))
+    return [a, *[b] * len(inputs.weights)]
+
+
+def _has_padded_groups(inputs: Inputs) -> bool:
+    """Such a copy does not follow the shards, so every device has all tokens and experts."""
+    return inputs.groups_divide_depth and any(x.is_quantized for x in inputs.operands)
+
+
+def result_factors(inputs: Inputs) -> Factors:
     if not inputs.groups_divide_depth:
-        return Factors((), ("token",), ("k",)), Factors(("expert",), ("n",), ("k",))
-    return Factors((), ("m",), ("token",)), Factors((), ("n",), ("token",))
+        return Factors((), ("token",), ("n",))
+    expert: Any = None if _has_padded_groups(inputs) else "expert"
+    return Factors((expert,), ("m",), ("n",))
 
 
 def rule(inputs: Inputs) -> Rule:
     """Every device has all the sizes. Other devices' experts add zeros to a token's result."""
-    (a, b), (of_a, of_b), groups = inputs.operands, _factors(inputs), inputs.groups
+    a, b, groups = inputs.tokens, inputs.weight, inputs.groups
     assert groups is not None
-    operands = (*of_a.axes(a), *of_b.axes(b), *unsplit_axes(groups))
+    pairs = zip(_factors(inputs), inputs.operands, strict=True)
+    operands = (*(axes for names, x in pairs for axes in names.axes(x)), *unsplit_axes(groups))
+    results = (result_factors(inputs).plain,)
     # Tokens and experts are not gathered, unless both are split over the same mesh axis.
     ragged = functools.partial(Rule, pinned=("token", "expert"), work=1 / groups.count)
     if not inputs.groups_divide_depth:
-        result = plain_axes("token", "n")
         # The blocks of a single token may be cut, as they are in a dense product.
         uncut = _channel_blocks(a.T, "k") if a.format and a.format.rows != 1 else ()
-        return ragged(operands, (result,), ("expert", "k"), uncut=uncut)
-    result = plain_axes("expert", "m", "n")
-    if a.is_quantized or b.is_quantized:  # a copy with padded groups does not follow the shards
+        return ragged(operands, results, ("expert", "k"), uncut=uncut)
+    if _has_padded_groups(inputs):
         operands = tuple(tuple(Axis() if x.factor == "token" else x for x in xs) for xs in operands)
-        result = plain_axes(None, "m", "n")
     uncut = _channel_blocks(a, "m") + _channel_blocks(b, "n")
-    return ragged(operands, (result,), ("token",), uncut=uncut)
+    return ragged(operands, results, ("token",), uncut=uncut)
 
 
 def _channel_blocks(x: Operand, factor: str) -> tuple[Axis, ...]:
@@ -58,22 +72,22 @@ def _channel_blocks(x: Operand, factor: str) -> tuple[Axis, ...]:
 
 def on_device(shard: Shard, inputs: Inputs, options: Options) -> Inputs:
     """The product that this device has to do, as if there were no others."""
-    (a, b), groups = inputs.operands, inputs.groups
+    a, weights, groups = inputs.tokens, inputs.weights, inputs.groups
     assert groups is not None
     if shard.is_split("expert"):
         groups = groups.of_experts(shard.start("expert"), *shard.shape("expert"))
     local = groups
     if shard.is_split("token"):
         local = groups.of_rows(shard.start("token"), *shard.shape("token"))
-    if a.format is None or b.format is None:
-        return Inputs(a, (b,), local)
+    if a.format is None:
+        return inputs._replace(groups=local)
 
     if not inputs.groups_divide_depth:
         is_shared = shard.is_split("token") or _is_whole_and_split(shard, "k", a.format.depth)
         if is_shared and not a.is_quantized and a.format.rows != 1:
             a = _Window(shard, groups, a.rows).straight(a.laid(True).values, a.format, "k")
-        a, b = with_whole_blocks(shard, (a, b), _factors(inputs), options)
-        return Inputs(a, (b,), local)
+        operands = with_whole_blocks(shard, (a, *weights), _factors(inputs), options)
+        return inputs._replace(groups=local).with_operands(operands)
 
     window = _Window(shard, groups, local.rows)
 
@@ -85,7 +99,8 @@ def on_device(shard: Shard, inputs: Inputs, options: Options) -> Inputs:
             return window.transposed(x.laid(False).values, x.format, factor)
         return x
 
-    return Inputs(transposed(a, "m"), (transposed(b, "n"),), window.groups)
+    operands = [transposed(a, "m"), *(transposed(b, "n") for b in weights)]
+    return inputs._replace(groups=window.groups).with_operands(operands)
 
 
 def _is_whole_and_split(shard: Shard, factor: str, block: int | None) -> bool:

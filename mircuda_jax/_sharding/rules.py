@@ -1,31 +1,63 @@
-"""How the axes of a product or a quantization may be split, and what a device then has to do."""
+"""How a product, a tail or a quantization may be split, and what a device then has to do."""
 
-from mircuda_jax._core.product import Inputs
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import Quantization
-from mircuda_jax._core.tail import Tail
 from mircuda_jax._options import Options
-from mircuda_jax._sharding import ragged_shards, tails
+from mircuda_jax._sharding import ragged_shards
 from mircuda_jax._sharding.cut_blocks import Factors, with_whole_blocks
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Rule, plain_axes, unsplit_axes
+from mircuda_jax._sharding.splits import Rule, unsplit_axes
+from mircuda_jax._sharding.tails import SharedTail
+
+# Reading and writing a value takes about as long as this many multiplications.
+_ONE_PASS = 400
 
 
 def _factors(inputs: Inputs) -> list[Factors]:
     return [Factors.of(inputs.tokens, "m"), *(Factors.of(x, "n") for x in inputs.weights)]
 
 
-def product_rule(inputs: Inputs, tail: Tail | None) -> Rule:
+def result_factors(inputs: Inputs) -> Factors:
+    """The names of a bare product's axes. Its columns are the `depth`, as for a quantizer."""
     if inputs.groups is not None:
-        return ragged_shards.rule(inputs)
-    factors = of_a, of_b, *_ = _factors(inputs)
+        return ragged_shards.result_factors(inputs)
+    of_a, of_b, *_ = _factors(inputs)
+    return Factors(of_a.batch or of_b.batch, of_a.rows, of_b.rows)
+
+
+def _dense_rule(inputs: Inputs) -> Rule:
+    factors = _factors(inputs)
     pairs = zip(factors, inputs.operands, strict=True)
-    operands = [axes for names, x in pairs for axes in names.axes(x)]
-    result, count = plain_axes(*(of_a.batch or of_b.batch), *of_a.rows, *of_b.rows), len(operands)
-    names = tails.factors_of(inputs.domain)
-    operands += tails.input_axes(tail, names, inputs.extras) if tail else ()
-    results = tails.result_axes(tail, inputs.domain, names) if tail else (result,)
-    late = tuple(range(count, len(operands)))
-    return Rule(tuple(operands), results, of_a.depth, late, work=len(inputs.weights))
+    operands = tuple(axes for names, x in pairs for axes in names.axes(x))
+    return Rule(operands, (result_factors(inputs).plain,), factors[0].depth)
+
+
+def product_rule(inputs: Inputs, spec: Spec) -> Rule:
+    bare = _dense_rule(inputs) if inputs.groups is None else ragged_shards.rule(inputs)
+    extras: Any = ()
+    results, weights = bare.results, len(inputs.weights)
+    if spec.epilogue:
+        shared = SharedTail(spec.epilogue, inputs.domain, result_factors(inputs))
+        extras, results = shared.input_axes(inputs.extras), shared.result_axes()
+    return dataclasses.replace(
+        bare,
+        operands=bare.operands + extras,
+        results=results,
+        term=bare.results[0],
+        term_bytes=weights * spec.dtype.itemsize,
+        late=tuple(len(bare.operands) + i for i in range(len(extras))),
+        work=weights * bare.work,
+    )
+
+
+def pointwise_rule(shared: SharedTail, arrays: Sequence[Any]) -> Rule:
+    """Small inputs have no say in the split."""
+    small = tuple(i for i, x in enumerate(shared.tail.inputs) if x and x.kind != "tile")
+    return Rule(shared.input_axes(arrays), shared.result_axes(), late=small, work=_ONE_PASS)
 
 
 def on_device(shard: Shard, matrices: Inputs, whole: Inputs, options: Options) -> Inputs:
@@ -37,12 +69,8 @@ def on_device(shard: Shard, matrices: Inputs, whole: Inputs, options: Options) -
 
 
 def quantization_rule(request: Quantization) -> Rule:
-    copies = request.copy_types()
     if request.groups is not None:
         # Only where the mesh was not known while tracing. Every device quantizes all the tokens.
-        return Rule(unsplit_axes(request), unsplit_axes(copies))
+        return Rule(unsplit_axes(request), unsplit_axes(request.copy_types()))
     factors = Factors.of(request.operand)
-    pairs = zip((factors, factors.T), copies, strict=True)
-    results = tuple(axes for names, copy in pairs if copy for axes in names.axes(copy))
-    # Reading and writing a value takes about as long as this many multiplications.
-    return Rule(tuple(factors.axes(request.operand)), results, work=400)
+    return Rule(tuple(factors.axes(request.operand)), factors.copies_axes(request), work=_ONE_PASS)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from mircuda_jax._sharding.resharding import Mesh, Names, Spec, mesh_axes, received
+from mircuda_jax._sharding.resharding import Mesh, Names, Spec, received
 
 # Roughly the multiplications that an H100 does while NVLink brings it one byte.
 _PRODUCTS_PER_BYTE = 1000
@@ -38,7 +38,8 @@ class Rule:
 
     Attributes:
         summed: the factors that each device has only part of the sum over, if they are split.
-        late: the operands that are used only after that sum, and so are split as its result is.
+        term: the axes of what the devices then add up, which has `term_bytes` in each place.
+        late: the operands that are used only after that sum, and so are split as the results are.
         pinned: factors whose mesh axes stay in use, by one of them, even if gathering costs less.
         uncut: blocks that each device needs whole.
         work: the time for each combination of the factors' indices, in multiplications.
@@ -47,6 +48,8 @@ class Rule:
     operands: tuple[tuple[Axis, ...], ...]
     results: tuple[tuple[Axis, ...], ...]
     summed: Names = ()
+    term: tuple[Axis, ...] = ()
+    term_bytes: int = 0
     late: tuple[int, ...] = ()
     pinned: Names = ()
     uncut: tuple[Axis, ...] = ()
@@ -122,17 +125,19 @@ class Split:
             return False
         return self.is_padded(axis.factor) or self.length(axis.factor) % axis.block != 0
 
-    def spec(self, axes: Sequence[Axis], is_late: bool = False) -> Spec:
-        extra = self.scattered if is_late else {}
+    def after_sum(self) -> "Split":
+        """How the results and the late operands are split."""
+        names = {f: x + self.scattered.get(f, ()) for f, x in self.names.items()}
+        return dataclasses.replace(self, names=names, scattered={})
+
+    def spec(self, axes: Sequence[Axis]) -> Spec:
         return tuple(
-            ()
-            if axis.factor is None or self.cuts(axis)
-            else self.over([axis.factor]) + extra.get(axis.factor, ())
-            for axis in axes
+            () if x.factor is None or self.cuts(x) else self.over([x.factor]) for x in axes
         )
 
     def specs(self, rule: Rule) -> list[Spec]:
-        return [self.spec(axes, rule.is_late(i)) for i, axes in enumerate(rule.arrays)]
+        late = self.after_sum()
+        return [(late if rule.is_late(i) else self).spec(x) for i, x in enumerate(rule.arrays)]
 
 
 def factor_sizes(rule: Rule, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -157,9 +162,16 @@ def choose_split(rule: Rule, arrays: Sequence[Placed], mesh: Mesh, unreduced: Na
 
 
 def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
-    """Each combination of `_choices`, and again with its sum scattered if the result suits."""
-    result = zip(rule.results[0], arrays[len(rule.operands)].spec, strict=True)
-    wanted = {axis.factor: names for axis, names in result if axis.factor}
+    """Each combination of `_choices`, and again with its sum scattered if the results suit."""
+    results = [
+        {
+            axis.factor or "": names
+            for axis, names in zip(axes, x.spec, strict=True)
+            if axis.is_plain
+        }
+        for axes, x in zip(rule.results, arrays[len(rule.operands) :], strict=True)
+    ]
+    wanted = max(results, key=len)
     for choice in itertools.product(*(_choices(rule, arrays, whole, f) for f in whole.sizes)):
         used = [name for names in choice for name in names]
         if len(used) != len(set(used)):
@@ -198,13 +210,10 @@ def _cost(rule: Rule, arrays: Sequence[Placed], split: Split) -> float:
     cost = rule.work * math.prod(map(split.length, split.sizes)) / _PRODUCTS_PER_BYTE
     summed = split.devices([n for n in split.over(rule.summed) if n not in split.unreduced])
     scattered = split.devices(sum(split.scattered.values(), ()))
+    kept = rule.term_bytes * math.prod(split.length(x.factor) for x in rule.term if x.factor)
+    # What a reduce-scatter and an all-reduce would bring, as rings.
+    cost += kept / scattered * (scattered - 1 + 2 * (1 - scattered / summed))
     for i, (x, spec) in enumerate(zip(arrays, split.specs(rule), strict=True)):
-        size = math.prod(x.shape) * x.itemsize
-        if i < len(rule.operands):
-            cost += size * received(x.spec, spec, x.shape, split.mesh)
-        else:
-            kept = 1 / split.devices(mesh_axes(spec))
-            # What a reduce-scatter and an all-reduce would bring, as rings.
-            reduction = kept * (scattered - 1 + 2 * (1 - scattered / summed))
-            cost += size * (reduction + received(spec, x.spec, x.shape, split.mesh))
+        source, target = (x.spec, spec) if i < len(rule.operands) else (spec, x.spec)
+        cost += math.prod(x.shape) * x.itemsize * received(source, target, x.shape, split.mesh)
     return cost

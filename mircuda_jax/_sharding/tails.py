@@ -1,57 +1,142 @@
-"""How a tail's inputs and results may be split, and one device's part of it."""
+"""How a tail's inputs and results may be split, and one device's part of it.
 
-from collections.abc import Sequence
+A device runs the tail on its own shard. An output that it cannot make from that alone, or into
+which the shard's padding would go, is stored instead and finished afterwards.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from mircuda_jax._core.tail import Domain, Input, Output, Store, Sums, Tail
-from mircuda_jax._jax.avals import Aval
-from mircuda_jax._sharding.cut_blocks import Factors
+from mircuda_jax._core.quantization import Quantization
+from mircuda_jax._core.tail import Domain, Input, Output, Quantized, Store, Sums, Tail
+from mircuda_jax._jax.avals import Aval, spec_entries
+from mircuda_jax._options import Options
+from mircuda_jax._sharding.cut_blocks import Factors, quantize_shard, shares_blocks
 from mircuda_jax._sharding.partitioning import follow_types
+from mircuda_jax._sharding.resharding import Names
+from mircuda_jax._sharding.shard import Shard
 from mircuda_jax._sharding.splits import Axis, Rule, plain_axes
 
 _Axes = tuple[Axis, ...]
 
 
-def factors_of(domain: Domain) -> Factors:
-    """As a dense product names them. The columns are the `depth`, as they are to a quantizer."""
-    return Factors.of(domain.operand(jax.ShapeDtypeStruct(domain.shape, bool)), "m", "n")
+def in_windows(tail: Tail, domain: Domain, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """The inputs, with columns that can be split as the matrix's are.
+
+    A wider tile becomes `[..., windows, columns]`, which devices that have all columns still read
+    in place. If it does not divide so, or is known to be split, its window is cut out.
+    """
+
+    def arranged(input: Input | None, x: Any) -> Any:
+        if input is None or input.first_column is None:
+            return x
+        first, (width,) = input.first_column, domain.columns
+        if first % width or x.shape[-1] % width or spec_entries(jax.typeof(x))[-1]:
+            return jax.lax.slice_in_dim(x, first, first + width, axis=-1)
+        return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
+
+    return tuple(itertools.starmap(arranged, zip(tail.inputs, arrays, strict=True)))
 
 
-def matrix_axes(factors: Factors) -> _Axes:
-    return plain_axes(*factors.batch, *factors.rows, *factors.depth)
+@dataclasses.dataclass(frozen=True)
+class SharedTail:
+    """A whole tail, and the names of its matrix's axes. Its arrays come from `in_windows`."""
 
+    tail: Tail
+    domain: Domain
+    factors: Factors
 
-def input_axes(tail: Tail, factors: Factors, arrays: Sequence[Any]) -> tuple[_Axes, ...]:
-    """For each input that is not absent."""
+    @classmethod
+    def of(cls, tail: Tail, domain: Domain) -> "SharedTail":
+        matrix = domain.operand(jax.ShapeDtypeStruct(domain.shape, np.float32))
+        return cls(tail, domain, Factors.of(matrix, "m", "n"))
 
-    def axes(input: Input, rank: int) -> _Axes:
-        if input.kind == "column":
-            return plain_axes(*factors.batch[: rank - len(factors.depth)], *factors.depth)
-        return matrix_axes(factors)[:rank]
+    def input_axes(self, arrays: Sequence[Any]) -> tuple[_Axes, ...]:
+        """For each input that is not absent."""
+        batch, columns, matrix = self.factors.batch, self.factors.depth, self.factors.plain
 
-    return tuple(axes(x, array.ndim) for x, array in zip(tail.inputs, arrays, strict=True) if x)
+        def axes(input: Input, rank: int) -> _Axes:
+            if input.kind == "column":
+                return plain_axes(*batch[: rank - len(columns)], *columns)
+            return (*matrix[:-1], Axis(), matrix[-1]) if rank > len(matrix) else matrix[:rank]
 
+        pairs = zip(self.tail.inputs, arrays, strict=True)
+        return tuple(axes(input, x.ndim) for input, x in pairs if input)
 
-def result_axes(tail: Tail, domain: Domain, factors: Factors) -> tuple[_Axes, ...]:
-    def axes(output: Output) -> list[_Axes]:
-        if isinstance(output, Store):
-            return [matrix_axes(factors)]
+    def result_axes(self) -> tuple[_Axes, ...]:
+        def axes(output: Output) -> Sequence[_Axes]:
+            if isinstance(output, Quantized):
+                return self.factors.copies_axes(self._request(output))
+            summed = self._summed(output) if isinstance(output, Sums) else ()
+            return [plain_axes(*(name for name in self.factors.names if name not in summed))]
+
+        return tuple(x for output in self.tail.outputs for x in axes(output))
+
+    def result_shardings(self, matrix: Aval) -> list[jax.NamedSharding | None]:
+        """On a mesh with Explicit axes: what the operations that the tail stands for would give."""
+        whole, results = self.factors.plain, self.result_axes()
+        pairs = zip(results, follow_types(Rule((whole,), results), matrix), strict=True)
+        return [matrix.sharding if axes == whole else sharding for axes, sharding in pairs]
+
+    def on_device(
+        self,
+        shard: Shard,
+        arrays: Sequence[Any],
+        run: Callable[[Tail, Sequence[Any]], list[jax.Array]],
+        options: Options,
+    ) -> list[jax.Array]:
+        """This device's results. `run` gives those of a tail as if there were no other devices."""
+        pairs = list(map(self._own_input, self.tail.inputs, arrays))
+        outputs = tuple(self._own_output(shard, output) for output in self.tail.outputs)
+        own = self.tail.replace(inputs=tuple(input for input, _ in pairs), outputs=outputs)
+        made, results = iter(run(own, [x for _, x in pairs])), []
+        for wanted, given in zip(self.tail.outputs, outputs, strict=True):
+            ys = list(itertools.islice(made, len(self.domain.types_of(given))))
+            if given != wanted:
+                ys = self._from_stored(shard, wanted, ys[0], options)
+            results += (
+                [shard.total(ys[0], self._summed(wanted))] if isinstance(wanted, Sums) else ys
+            )
+        types = enumerate(zip(results, self.tail.result_types(self.domain), strict=True))
+        return [y.reshape(shard.part_of(like.shape, i)) for i, (y, like) in types]
+
+    def _summed(self, output: Sums) -> Names:
+        return self.factors.depth if output.per == "row" else self.factors.rows
+
+    def _request(self, output: Quantized) -> Quantization:
+        matrix = jax.ShapeDtypeStruct(self.domain.shape, output.dtype)
+        return output.request(self.domain.operand(matrix))
+
+    def _own_input(self, input: Input | None, x: Any) -> tuple[Input | None, Any]:
+        """Undoes `in_windows` on a shard."""
+        if input is None or input.first_column is None:
+            return input, x
+        if x.ndim == len(self.domain.shape):
+            return Input("tile"), x
+        first = input.first_column // self.domain.columns[0] * x.shape[-1]
+        return Input("tile", first), jax.lax.collapse(x, x.ndim - 2)
+
+    def _own_output(self, shard: Shard, output: Output) -> Output:
+        if isinstance(output, Sums) and any(map(shard.split.is_padded, self._summed(output))):
+            return Store(output.value, np.dtype(np.float32))
+        if isinstance(output, Quantized) and shares_blocks(
+            shard, self._request(output), self.factors
+        ):
+            return Store(output.value, output.dtype)
+        return output
+
+    def _from_stored(
+        self, shard: Shard, output: Output, stored: jax.Array, options: Options
+    ) -> list[jax.Array]:
+        """The output's arrays. Sums are still only this device's."""
+        stored = shard.without_padding(stored, self.factors.plain)
         if isinstance(output, Sums):
-            kept = factors.rows if output.per == "row" else factors.depth
-            return [plain_axes(*factors.batch, *kept)]
-        request = output.request(domain.operand(jax.ShapeDtypeStruct(domain.shape, output.dtype)))
-        pairs = zip((factors, factors.T), request.copy_types(), strict=True)
-        return [x for names, copy in pairs if copy for x in names.axes(copy)]
-
-    return tuple(x for output in tail.outputs for x in axes(output))
-
-
-def result_shardings(tail: Tail, domain: Domain, matrix: Aval) -> list[jax.NamedSharding | None]:
-    """On a mesh with Explicit axes: what the operations that the tail stands for would give."""
-    factors = factors_of(domain)
-    results = result_axes(tail, domain, factors)
-    found = follow_types(Rule((matrix_axes(factors),), results), matrix)
-    pairs = zip(results, found, strict=True)
-    return [matrix.sharding if axes == matrix_axes(factors) else x for axes, x in pairs]
+            return [stored.sum(tuple(map(self.factors.names.index, self._summed(output))))]
+        assert isinstance(output, Quantized)
+        request = output.request(self.domain.operand(stored).merged())
+        return jax.tree.leaves(quantize_shard(shard, request, self.factors, options))

@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import quantized
-from mircuda_jax._core.tail import Domain
+from mircuda_jax._core.tail import Domain, Tail
 from mircuda_jax._cuda.choice import Choice, FasterInXla, choose, choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import Stack, call_product, reads_in_place
@@ -22,12 +22,13 @@ from mircuda_jax._jax.lowering import device_count, is_partitioned, lower_first,
 from mircuda_jax._jax.producers import is_transpose, sliced_from
 from mircuda_jax._planning.planner import MOST_ROWS_TO_QUANTIZE
 from mircuda_jax._primitives.platforms import lower_by_platform
+from mircuda_jax._primitives.pointwise import apply_tail
 from mircuda_jax._primitives.quantizer import quantize
 from mircuda_jax._sharding.partitioning import Partitioned, lower_partitioned, obstacle_in
-from mircuda_jax._sharding.rules import on_device, product_rule
+from mircuda_jax._sharding.rules import on_device, product_rule, result_factors
 from mircuda_jax._sharding.shard import Shard
+from mircuda_jax._sharding.tails import SharedTail, in_windows
 from mircuda_jax._xla.product import multiply_in_xla
-from mircuda_jax._xla.tail import tail_in_xla
 
 
 class FallbackError(ValueError):
@@ -48,6 +49,9 @@ def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, sp
     choice = choose_or_report(context, matrices, spec)
     if choice and is_partitioned(context):
         return _lower_partitioned(context, values, tree, spec)
+
+    if is_partitioned(context):  # XLA splits all of it, which it cannot do with any kernel
+        return lower_by_platform(context, values, _in_xla, tree, flips, spec)
 
     stacks: list[Any] = [(None, None)] * len(inputs.weights)
     if choice and reads_in_place(matrices, choice):
@@ -112,6 +116,14 @@ def _find_stack(weight: Operand, matrix: Operand, like: Aval) -> tuple[Any, Any]
     return Stack(entries.unflatten(arrays), index), stack_type
 
 
+def _in_xla(on_cuda: bool, tree: Any, flips: Any, spec: Spec, *arrays: jax.Array) -> Any:
+    inputs = tree.unflatten(arrays)
+    products = _bare_products(inputs.matrices(flips), spec, None, on_cuda, inputs.domain)
+    if spec.epilogue is None:
+        return products
+    return apply_tail(spec.epilogue, inputs.domain, products, inputs.extras, None)
+
+
 def _on_one_device(
     on_cuda: bool, tree: Any, flips: Any, spec: Spec, choice: Choice | None, *arrays: jax.Array
 ) -> list[jax.Array]:
@@ -131,11 +143,24 @@ def _multiply(
 ) -> list[jax.Array]:
     """One device's results. `total` adds up the devices' terms of each bare product."""
     if spec.epilogue and choice and choice.problem.fusion:
-        results, types = (
-            call_product(matrices, spec, choice, stacks),
-            spec.epilogue.result_types(domain),
-        )
+        results = call_product(matrices, spec, choice, stacks)
+        types = spec.epilogue.result_types(domain)
         return [y.reshape(x.shape) for y, x in zip(results, types, strict=True)]
+    products = list(map(total, _bare_products(matrices, spec, choice, on_cuda, domain, stacks)))
+    if spec.epilogue is None:
+        return products
+    summed, options = domain.with_shape(products[0].shape), spec.options if on_cuda else None
+    return apply_tail(spec.epilogue, summed, products, matrices.extras, options)
+
+
+def _bare_products(
+    matrices: Inputs,
+    spec: Spec,
+    choice: Choice | None,
+    on_cuda: bool,
+    domain: Domain,
+    stacks: Sequence[Stack | None] = (None, None),
+) -> list[jax.Array]:
     widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
     products, precision = [], widened_precision if spec.recipe else spec.precision
     for bare, stack in zip(matrices.bare_products(), stacks, strict=False):
@@ -143,11 +168,8 @@ def _multiply(
             (y,) = call_product(bare, spec.bare, choice, [stack])
         else:
             y = multiply_in_xla(bare, spec.dtype, precision)
-        products.append(total(y.reshape(domain.shape)))
-    if spec.epilogue is None:
-        return products
-    summed = domain.with_shape(products[0].shape)
-    return tail_in_xla(spec.epilogue, summed, products, matrices.extras)
+        products.append(y.reshape(domain.shape))
+    return products
 
 
 def _quantized_early(inputs: Inputs, spec: Spec, devices: int) -> Inputs:
@@ -167,20 +189,37 @@ def _quantized_early(inputs: Inputs, spec: Spec, devices: int) -> Inputs:
 def _lower_partitioned(
     context: mlir.LoweringRuleContext, values: Sequence[Any], tree: Any, spec: Spec
 ) -> Any:
-    devices = device_count(context)
-    context, values, whole = lower_first(
-        context, values, lambda *arrays: _quantized_early(tree.unflatten(arrays), spec, devices)
-    )
+    devices, tail = device_count(context), spec.epilogue
+
+    def prepared(*arrays: jax.Array) -> Inputs:
+        inputs = _quantized_early(tree.unflatten(arrays), spec, devices)
+        return (
+            inputs._replace(extras=in_windows(tail, inputs.domain, inputs.extras))
+            if tail
+            else inputs
+        )
+
+    context, values, whole = lower_first(context, values, prepared)
     structure: Any = jax.tree.structure(whole)
     flips = _transposed_in_memory(structure.unflatten(values))
 
     def per_device(shard: Shard, *arrays: jax.Array) -> list[jax.Array]:
         own = on_device(shard, structure.unflatten(arrays).matrices(flips), whole, spec.options)
-        # A device that has only part of K runs bare products: the epilogue comes after their sum.
-        choice = choose(own, spec.bare if shard.is_partial else spec) if shard.on_cuda else None
-        domain = own.domain if own.groups else whole.domain.with_shape(shard.result_shape())
-        return _multiply(own, spec, choice, shard.on_cuda, domain, total=shard.sum)
+        domain = own.domain if own.groups else whole.domain.with_shape(shard.term_shape())
+
+        def run(epilogue: Tail | None, extras: Sequence[Any]) -> list[jax.Array]:
+            inputs, how = own._replace(extras=tuple(extras)), spec.replace(epilogue=epilogue)
+            # A device that has only part of K runs bare products: the tail comes after their sum.
+            choice = (
+                choose(inputs, how.bare if shard.is_partial else how) if shard.on_cuda else None
+            )
+            return _multiply(inputs, how, choice, shard.on_cuda, domain, total=shard.sum)
+
+        if tail is None:
+            return run(None, ())
+        shared = SharedTail(tail, whole.domain, result_factors(whole))
+        return shared.on_device(shard.after_sum(), own.extras, run, spec.options)
 
     key = structure, spec.replace(sharding=None), spec.options.target()
-    rule = product_rule(whole, spec.epilogue)
+    rule = product_rule(whole, spec)
     return lower_partitioned(context, values, Partitioned(rule, per_device, key))

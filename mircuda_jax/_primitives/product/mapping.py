@@ -69,9 +69,8 @@ def _dense(inputs: Inputs, mapped: Inputs, size: int) -> tuple[Inputs, int]:
     batch = (tokens.batch[1:] if tokens_mapped else tokens.batch) or (
         weights[0].batch[1:] if weights_mapped else weights[0].batch
     )
-    (bias, residual), (bias_axis, residual_axis) = (
-        x.extras or (None, None) for x in (inputs, mapped)
-    )
+    bias, residual = inputs.extras or (None, None)
+    bias_axis, residual_axis = mapped.extras or (None, None)
     residual = _in_front(residual, residual_axis, size)
 
     def with_every_batch_axis(part: Any, rank: int, is_mapped: bool) -> Any:
