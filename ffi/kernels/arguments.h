@@ -158,6 +158,15 @@ struct FusedArguments : GemmArguments {
   int bias_stride;  // from one entry of the batch to the next
 };
 
+constexpr int kMostSideBySide = 4;
+
+// A kernel for fewer products than the most reads only the beginning.
+template <class One, int Count>
+struct SideBySideArguments {
+  unsigned ends[kMostSideBySide];  // of each product's blocks, in the grid
+  One each[Count];
+};
+
 struct PortableArguments {
   const void* a;
   const void* b;

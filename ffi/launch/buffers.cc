@@ -56,6 +56,18 @@ const int* Buffers::optional_number(std::string_view name) {
   return has(name) ? static_cast<const int*>(operand(name, "s32").data) : nullptr;
 }
 
+Buffers Buffers::part(std::string_view prefix, std::initializer_list<std::string_view> shared) {
+  Buffers own;
+  for (Slot& slot : slots_) {
+    bool is_shared = std::ranges::find(shared, slot.name) != shared.end();
+    if (!is_shared && !slot.name.starts_with(prefix)) continue;
+    std::string_view name = is_shared ? slot.name : slot.name.substr(prefix.size());
+    own.slots_.push_back({name, slot.is_result, slot.buffer, slot.data});
+    slot.is_taken = true;
+  }
+  return own;
+}
+
 void Buffers::require_all_taken() const {
   for (const Slot& slot : slots_) {
     require(slot.is_taken, "the kernel has no use for the call's '", slot.name, "'");

@@ -66,10 +66,15 @@ class Buffers {
   // An s32 scalar that the call may lack.
   const int* optional_number(std::string_view name);
 
+  // The slots with this prefix, named without it, and any of the `shared` ones. Here all count as
+  // taken.
+  Buffers part(std::string_view prefix, std::initializer_list<std::string_view> shared);
+
   // To ignore a buffer would be to compute something else than what was asked for.
   void require_all_taken() const;
 
  private:
+  Buffers() = default;
   Matrices take(std::string_view name, bool is_result, std::string_view type);
 
   std::vector<Slot> slots_;

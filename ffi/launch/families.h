@@ -15,6 +15,11 @@ namespace mircuda {
 Launch prepare_hopper(const Kernel& kernel, Buffers& buffers);
 Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers);
 
+// Has so many few-rows `products`. They share `a` and `a_scales`, and each has its other slots
+// after a prefix of its own, as in p0_b and p2_result.
+Launch prepare_side_by_side(const Kernel& kernel, Buffers& buffers);
+FusedArguments few_rows_arguments(const Description& description, Buffers& buffers);
+
 // As `hopper`. The `workspace` has a line for each warp of each piece.
 Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 
@@ -35,6 +40,7 @@ Launch prepare_quantize_groups(const Kernel& kernel, Buffers& buffers);
 // The bytes on a multiple of which a slot must start; 1 if it is read element by element.
 int persistent_alignment(const Description& description, std::string_view slot);
 int few_rows_alignment(const Description& description, std::string_view slot);
+int side_by_side_alignment(const Description& description, std::string_view slot);
 int portable_alignment(const Description& description, std::string_view slot);
 int quantize_alignment(const Description& description, std::string_view slot);
 
@@ -43,6 +49,7 @@ inline const Family& find_family(std::string_view name) {
       {"hopper", "Hopper", true, "cluster_m", prepare_hopper, persistent_alignment},
       {"split_k", "SplitK", true, "cluster_m", prepare_split_k, persistent_alignment},
       {"few_rows", "FewRows", true, "split", prepare_few_rows, few_rows_alignment},
+      {"side_by_side", "SideBySide", true, "split", prepare_side_by_side, side_by_side_alignment},
       {"ragged", "Ragged", true, "cluster_m", prepare_ragged, persistent_alignment},
       {"portable", "Portable", false, nullptr, prepare_portable, portable_alignment},
       {"quantize", "Quantize", true, nullptr, prepare_quantize, quantize_alignment},

@@ -140,8 +140,7 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
   return {clusters, arguments};
 }
 
-Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers) {
-  const Description& description = kernel.description();
+FusedArguments few_rows_arguments(const Description& description, Buffers& buffers) {
   int tile_m = description.number("tile_m"), tile_n = tile_columns(description);
   Product product = take_product(description, buffers);
   int loaded_rows = rows_to_load(product.a, tile_m), depth = product.b.values.type.stage_depth();
@@ -150,9 +149,14 @@ Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers) {
   Box weights = operand_box(product.b, tile_n, 1);
   FusedArguments arguments =
       product_arguments(description, product, tokens, weights, Access::stream, buffers);
-  require(product.a.k_major && arguments.k_blocks >= kernel.cluster_blocks(),
+  require(product.a.k_major && arguments.k_blocks >= description.number("split"),
           "the few-rows kernel needs K-major tokens and a block of K for each split");
   arguments.order = tile_order(product.result, tile_m, tile_n, INT_MAX);
+  return arguments;
+}
+
+Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers) {
+  FusedArguments arguments = few_rows_arguments(kernel.description(), buffers);
   return {arguments.order.tiles, arguments};
 }
 

@@ -16,7 +16,10 @@ class Kernel;
 // The size of a grid, and what its kernel is passed.
 struct Launch {
   long long clusters;
-  std::variant<FusedArguments, PortableArguments, QuantizeArguments, PointwiseArguments> arguments;
+  std::variant<FusedArguments, SideBySideArguments<GemmArguments, kMostSideBySide>,
+               SideBySideArguments<FusedArguments, kMostSideBySide>, PortableArguments,
+               QuantizeArguments, PointwiseArguments>
+      arguments;
 };
 
 // What the runtime knows of a family of kernels. Its device code is in kernels/families/<name>.cuh.

@@ -6,7 +6,7 @@ the kernel cannot take them as they are.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ from mircuda_jax._planning.plans import (
     ALIGNMENT,
     BLOCK_BYTES,
     FewRowsPlan,
+    Fields,
     HopperPlan,
     PortablePlan,
     SplitPlan,
@@ -46,14 +47,32 @@ class Stack(NamedTuple):
     index: Any
 
 
+class KernelCall(NamedTuple):
+    """What `call_kernel` takes after the family, and how its buffers become a product's results."""
+
+    constants: Fields
+    settings: Fields
+    operands: dict[str, jax.Array]
+    results: dict[str, jax.ShapeDtypeStruct]
+    reused: dict[str, str]
+    finish: Callable[[dict[str, jax.Array]], list[jax.Array]]
+
+
 def call_product(
     inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None] = (None, None)
 ) -> list[jax.Array]:
     """The result, and then any bare products that are kept. `stacks` has one for each weight."""
-    problem, plan, options = choice.problem, choice.plan, spec.options
     if choice.loops:
         return [_loop(inputs, spec, choice)]
+    call = kernel_call(inputs, spec, choice, stacks)
+    described = call.constants, call.settings, call.operands, call.results, call.reused
+    return call.finish(call_kernel(choice.plan.family, *described))
 
+
+def kernel_call(
+    inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None]
+) -> KernelCall:
+    problem, plan, options = choice.problem, choice.plan, spec.options
     operands: dict[str, Any] = {}
     settings: dict[str, Any] = {**plan.settings(), "dependent_launch": options.dependent_launch}
     settings["max_sms"] = (options.max_sms or 0) if isinstance(plan, HopperPlan) else 0
@@ -85,10 +104,12 @@ def call_product(
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
     operands = {name: x for name, x in operands.items() if x is not None}
     constants, reused = product_constants(problem, plan), _buffer_to_reuse(spec, choice)
-    ys = call_kernel(
-        plan.family, constants, settings, operands, results, {reused: "result"} if reused else {}
-    )
-    return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
+
+    def finish(ys: dict[str, jax.Array]) -> list[jax.Array]:
+        return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
+
+    aliases = {reused: "result"} if reused else {}
+    return KernelCall(constants, settings, operands, results, aliases, finish)
 
 
 def _buffer_to_reuse(spec: Spec, choice: Choice) -> str | None:

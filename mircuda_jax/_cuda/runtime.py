@@ -12,7 +12,16 @@ from mircuda_jax import _ffi
 from mircuda_jax._jax.versions import has_cuda_plugin
 from mircuda_jax._planning.plans import Fields, describe
 
-FAMILIES = ("hopper", "split_k", "few_rows", "ragged", "portable", "quantize", "quantize_groups")
+FAMILIES = (
+    "hopper",
+    "split_k",
+    "few_rows",
+    "side_by_side",
+    "ragged",
+    "portable",
+    "quantize",
+    "quantize_groups",
+)
 
 _INCLUDE = Path(_ffi.__file__).parent / "include"
 _ADVICE = (

@@ -9,10 +9,11 @@ from jax.extend import core
 
 from mircuda_jax._core.operands import Operand, swapped_axes
 from mircuda_jax._core.product import Inputs, Spec
-from mircuda_jax._cuda.choice import choose_for_whole
+from mircuda_jax._cuda.choice import Choice, choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import copies_made
-from mircuda_jax._jax.avals import spans_devices, types_of
+from mircuda_jax._cuda.side_by_side import choose_joint
+from mircuda_jax._jax.avals import shapes_of, spans_devices, types_of
 from mircuda_jax._jax.producers import lies_swapped
 from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.listing import Product
@@ -21,6 +22,7 @@ from mircuda_jax._planning.device import cuda_device
 from mircuda_jax._primitives.plain_dot import as_product, obstacle_of, plain_dot_p
 from mircuda_jax._primitives.product import product_p, tangents
 from mircuda_jax._primitives.product.lowering import matrix_types
+from mircuda_jax._primitives.side_by_side import side_by_side_p
 from mircuda_jax._recipes import name_of
 from mircuda_jax._sharding.partitioning import obstacle
 
@@ -34,12 +36,38 @@ def our_products(value: Value, site: Site) -> list[Product]:
         types = types_of(equation.invars)
         traced = jax.make_jaxpr(lambda *xs: tangents.evaluate(*xs, **equation.params))(*types)
         return [p for x in Program(traced.jaxpr, site).equations for p in our_products(x, site)]
+    if equation.primitive is side_by_side_p:
+        return _side_by_side(value, site)
     if equation.primitive not in (plain_dot_p, product_p):
         return []
     shapes, spec = as_product(equation)
-    flips, reordered = zip(*map(_layout, shapes.operands, _memory_orders(value)), strict=True)
-    matrices = matrix_types(shapes.without_sources(), flips)
-    verdict, scope = _verdict(equation, matrices, spec, reordered), site.scope
+    matrices, reordered = _as_laid(shapes, _memory_orders(value))
+    return _listed(shapes, matrices, spec, site, _verdict(equation, matrices, spec, reordered))
+
+
+def _side_by_side(value: Value, site: Site) -> list[Product]:
+    equation, tree, spec = value.equation, value.parameters["tree"], value.parameters["spec"]
+    types = types_of(equation.invars)
+    shapes, orders = tree.unflatten(shapes_of(types)), tree.unflatten(_axis_orders(value))
+    laid = [_as_laid(x, order.operands) for x, order in zip(shapes, orders, strict=True)]
+    joint = None if spans_devices(types) else choose_joint([x for x, _ in laid], spec)
+    listed = []
+    for i, (matrices, reordered) in enumerate(laid):
+        verdict = _verdict(equation, matrices, spec, reordered, joint and joint.each[i])
+        listed += _listed(shapes[i], matrices, spec, site, verdict)
+    return listed
+
+
+def _as_laid(shapes: Inputs, orders: Sequence[Operand]) -> tuple[Inputs, Sequence[bool]]:
+    """The merged operands, and whether each must be copied for its axes to merge."""
+    flips, reordered = zip(*map(_layout, shapes.operands, orders), strict=True)
+    return matrix_types(shapes.without_sources(), flips), reordered
+
+
+def _listed(
+    shapes: Inputs, matrices: Inputs, spec: Spec, site: Site, verdict: dict[str, Any]
+) -> list[Product]:
+    scope = site.scope
     if mark := re.search(r"/?unfused\[(.*?)\]", scope):  # see `unfused_scope`
         scope, reasons = scope.replace(mark[0], "").lstrip("/"), [verdict.get("reason")]
         verdict["reason"] = "; ".join(filter(None, [*reasons, f"unfused: {mark[1]}"]))
@@ -51,7 +79,11 @@ def our_products(value: Value, site: Site) -> list[Product]:
 
 
 def _verdict(
-    equation: core.JaxprEqn, matrices: Inputs, spec: Spec, reordered: Sequence[bool]
+    equation: core.JaxprEqn,
+    matrices: Inputs,
+    spec: Spec,
+    reordered: Sequence[bool],
+    joint: Choice | None = None,
 ) -> dict[str, Any]:
     """The kernel and the copies that it needs, or the reason for none."""
     if matrices.is_empty:
@@ -59,12 +91,16 @@ def _verdict(
     types = types_of([*equation.invars, *equation.outvars])
     is_split, why = spans_devices(types), obstacle_of(equation.primitive, equation.params)
     try:
-        choice = choose_for_whole(matrices, spec, why or (obstacle(types) if is_split else None))
+        choice = joint or choose_for_whole(
+            matrices, spec, why or (obstacle(types) if is_split else None)
+        )
     except NoKernel as reason:
         return {"reason": str(reason)}
     first = [(side, "transposed") for side, is_copied in enumerate(reordered) if is_copied]
     made = dict.fromkeys([*first, *copies_made(matrices, choice)])
     copies, kernel = tuple(f"{_SIDES[side]} is {what}" for side, what in made), str(choice)
+    if joint:
+        kernel += ", side by side with the other products of its tokens"
     if is_split:
         kernel += " if whole; each device plans for its own shard"
         kernel += ", and XLA applies the tail after a sum over a split K" if spec.epilogue else ""
@@ -73,12 +109,18 @@ def _verdict(
     return {"kernel": kernel, "copies": copies}
 
 
-def _memory_orders(product: Value) -> Sequence[Operand]:
-    """The operands, in which each array's place holds its axes from major to minor."""
+def _axis_orders(product: Value) -> list[list[int]]:
+    """Each array's axes, from major to minor."""
     orders = [list(range(x.aval.ndim)) for x in product.inputs]
     for x, order in zip(product.inputs, orders, strict=True):
         for transpose in reversed(x.origin({"transpose"})[:-1]):
             order[:] = map(transpose.parameters["permutation"].index, order)
+    return orders
+
+
+def _memory_orders(product: Value) -> Sequence[Operand]:
+    """The operands, in which each array's place holds its axes from major to minor."""
+    orders = _axis_orders(product)
     if product.equation.primitive is product_p:
         return product.parameters["tree"].unflatten(orders).operands
     arranged = []

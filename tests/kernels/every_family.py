@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from support import BF16, F32, launching, training_step
 from support.ragged import step
+from support.side_by_side import side_by_side
 
 import mircuda_jax as mx
 from mircuda_jax import _options
@@ -47,6 +48,11 @@ def ensemble(m):
     return jax.vmap(function, (None, 0, 0, 0)), x, *(np.stack([y, -y]) for y in rest)
 
 
+def projections(recipe):
+    weights = normal(1680, 200), normal(1680, 64), normal(1680, 72)
+    return side_by_side(functools.partial(mx.dot, recipe=recipe)), normal(13, 1680), weights
+
+
 def loss():
     """Its weight's gradient is summed in place, over three chunks."""
     mean = functools.partial(mx.linear_cross_entropy, labels=np.arange(520), reduction="mean")
@@ -81,6 +87,8 @@ PROGRAMS = {
         product(13, 200, 1680, recipe="fp8"),
     ),
     "int8 decode": (["few_rows"], FewRowsPlan(16, 64, 4), product(13, 200, 1168, recipe="int8")),
+    "bf16 side by side": (["side_by_side"], FewRowsPlan(16, 64, 4, split=2), projections(None)),
+    "fp8 side by side": (["side_by_side"], None, projections("fp8")),
     "true f32": (["portable"], None, product(70, 33, 50, F32, precision="highest")),
     "bf16 experts": (["ragged"], None, experts(None, [-5, 40, 0, 129, 2**31 - 1])),
     "fp8 experts": (["ragged", "quantize_groups"], None, experts("fp8", [1, 7, 0, 129, 64])),

@@ -28,6 +28,7 @@ _PLANS = {
     "split_k": plans.HopperPlan,
     "ragged": plans.RaggedPlan,
     "few_rows": plans.FewRowsPlan,
+    "side_by_side": plans.FewRowsPlan,
 }
 # The tensor-core instruction for each type of operand.
 _WGMMA = {"bf16": "HGMMA", "f16": "HGMMA", "f32": "HGMMA", "e4m3": "QGMMA", "s8": "IGMMA"}

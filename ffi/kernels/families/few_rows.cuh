@@ -52,8 +52,8 @@ struct FewRows {
     Barrier inbox_full;
   };
 
-  static __forceinline__ Tile find_tile(const Arguments& arguments) {
-    int index = blockIdx.x / Config::split;
+  static __forceinline__ Tile find_tile(const Arguments& arguments, unsigned block) {
+    int index = block / Config::split;
     int batch = divide(index, arguments.order.per_batch);
     int in_batch = index - batch * arguments.order.per_batch.value;
     int column = divide(in_batch, arguments.order.band_height);
@@ -68,7 +68,8 @@ struct FewRows {
             (Sums::rank() + 1) * arguments.k_blocks / Config::split};
   }
 
-  static __forceinline__ void run(const Arguments& arguments, Byte* shared) {
+  template <class Grid = WholeGrid>
+  static __forceinline__ void run(const Arguments& arguments, Byte* shared, Grid grid = {}) {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
     Sums sums{storage.inbox, storage.inbox_full};
     int warp = warp_index();
@@ -84,16 +85,17 @@ struct FewRows {
       publish_barriers();
     }
     if (warp < kMultiplyingWarps) {
-      prefetch_small_arrays(arguments.head_start);
+      prefetch_small_arrays(arguments.head_start, grid);
       if (arguments.head_start.blocks) {
-        Weights::template take_head_start<kMultiplyingWarps * 32>(arguments, find_tile(arguments));
+        Weights::template take_head_start<kMultiplyingWarps * 32>(
+            arguments, find_tile(arguments, grid.block()));
       }
     }
     __syncthreads();
     sums.open(warp);
     wait_for_previous_kernel();
 
-    Tile tile = find_tile(arguments);
+    Tile tile = find_tile(arguments, grid.block());
     Stages ring{storage.barriers};
     if (warp < kMultiplyingWarps) return multiply(arguments, storage, tile, ring, sums);
     Tokens tokens{arguments, storage.tokens, tile, &storage.token_state};

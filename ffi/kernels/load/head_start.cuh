@@ -10,9 +10,16 @@
 
 namespace mircuda {
 
+// The blocks that work on a product, unless it shares its launch; see side_by_side.cuh.
+struct WholeGrid {
+  __forceinline__ unsigned block() const { return blockIdx.x; }
+  __forceinline__ unsigned blocks() const { return gridDim.x; }
+};
+
 // Each of the grid's threads takes a line of each small array, which every block will wait for.
-__forceinline__ void prefetch_small_arrays(const HeadStart& head_start) {
-  unsigned byte = (threadIdx.x * gridDim.x + blockIdx.x) * 128;
+template <class Grid = WholeGrid>
+__forceinline__ void prefetch_small_arrays(const HeadStart& head_start, Grid grid = {}) {
+  unsigned byte = (threadIdx.x * grid.blocks() + grid.block()) * 128;
 #pragma unroll
   for (const ByteRange& range : head_start.small_arrays) {
     if (byte < range.size) prefetch_to_l2(range.data + byte);

@@ -44,7 +44,7 @@ def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, sp
     avals = [context.avals_in[i] for i in read]
     context, values = context.replace(avals_in=avals), tuple(values[i] for i in read)
     inputs, spec = tree.unflatten(values), spec.replace(activation=None)
-    flips = _transposed_in_memory(inputs)
+    flips = transposed_in_memory(inputs)
     matrices = matrix_types(tree.unflatten(shapes_of(avals)), flips)
     choice = choose_or_report(context, matrices, spec)
     if choice and is_partitioned(context):
@@ -53,17 +53,13 @@ def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, sp
     if is_partitioned(context):  # XLA splits all of it, which it cannot do with any kernel
         return lower_by_platform(context, values, _in_xla, tree, flips, spec)
 
-    stacks: list[Any] = [(None, None)] * len(inputs.weights)
-    if choice and reads_in_place(matrices, choice):
-        pairs = zip(inputs.weights, matrices.weights, strict=True)
-        stacks = [_find_stack(weight, matrix, avals[0]) for weight, matrix in pairs]
-    stack_values, stack_types = zip(*stacks, strict=True)
+    stack_values, stack_types = zip(*find_stacks(inputs, matrices, choice, avals[0]), strict=True)
     leaves, tree = jax.tree.flatten((inputs, stack_values))
     context = context.replace(avals_in=[*avals, *jax.tree.leaves(stack_types)])
     return lower_by_platform(context, leaves, _on_one_device, tree, flips, spec, choice)
 
 
-def _transposed_in_memory(inputs: Inputs) -> tuple[bool, ...]:
+def transposed_in_memory(inputs: Inputs) -> tuple[bool, ...]:
     """XLA folds a transpose into its own products, but before a custom call it makes a copy."""
     return tuple(is_transpose(x.values, x.ranks(x.k_major)) for x in inputs.operands)
 
@@ -96,6 +92,14 @@ def choose_or_report(
     if is_for_cuda and spec.options.fallback == "warn":
         warnings.warn(message, FallbackWarning, stacklevel=2)
     return None
+
+
+def find_stacks(inputs: Inputs, matrices: Inputs, choice: Choice | None, like: Aval) -> list[Any]:
+    """`_find_stack` for each weight, if the kernel could read a stack."""
+    if not (choice and reads_in_place(matrices, choice)):
+        return [(None, None)] * len(inputs.weights)
+    pairs = zip(inputs.weights, matrices.weights, strict=True)
+    return [_find_stack(weight, matrix, like) for weight, matrix in pairs]
 
 
 def _find_stack(weight: Operand, matrix: Operand, like: Aval) -> tuple[Any, Any]:
@@ -201,7 +205,7 @@ def _lower_partitioned(
 
     context, values, whole = lower_first(context, values, prepared)
     structure: Any = jax.tree.structure(whole)
-    flips = _transposed_in_memory(structure.unflatten(values))
+    flips = transposed_in_memory(structure.unflatten(values))
 
     def per_device(shard: Shard, *arrays: jax.Array) -> list[jax.Array]:
         own = on_device(shard, structure.unflatten(arrays).matrices(flips), whole, spec.options)

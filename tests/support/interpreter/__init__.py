@@ -20,11 +20,13 @@ from mircuda_jax._jax.lowering import is_exported, lowering_platforms
 from support.interpreter import products, quantizers, tails
 from support.interpreter.calls import Call
 from support.interpreter.handler import as_ffi_handler
+from support.interpreter.side_by_side import side_by_side
 
 FAMILIES = {
     "hopper": products.hopper,
     "split_k": products.split_k,
     "few_rows": products.few_rows,
+    "side_by_side": side_by_side,
     "ragged": products.ragged,
     "portable": products.portable,
     "quantize": quantizers.quantize,

@@ -1,5 +1,7 @@
 """A custom call as a launcher sees it: a description and named buffers; see ffi/runtime/."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 
@@ -65,6 +67,16 @@ class Call:
         self.require(array.ndim <= 3, f"'{slot}' has more than three axes")
         self.require(array.size, f"'{slot}' is empty")
         return array.reshape((1,) * (3 - array.ndim) + array.shape)
+
+    def part(self, family, prefix, shared):
+        """A call of another family, with the `shared` slots and those that have the prefix."""
+        own = copy.copy(self)
+        own.family = family
+        own._untaken = {slot: self._untaken[slot] for slot in shared if self.has(slot)}
+        for slot in [slot for slot in self._untaken if slot.startswith(prefix)]:
+            own._untaken[slot.removeprefix(prefix)] = self._untaken.pop(slot)
+        own._slots = set(own._untaken)
+        return own
 
     def take_integer(self, slot):
         array = self.take(slot, "s32")
