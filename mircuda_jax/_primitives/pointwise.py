@@ -24,7 +24,7 @@ from mircuda_jax._primitives.platforms import lower_by_platform
 from mircuda_jax._sharding.partitioning import Partitioned, lower_partitioned, obstacle_in
 from mircuda_jax._sharding.rules import pointwise_rule
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.tails import SharedTail, in_windows
+from mircuda_jax._sharding.tails import SharedTail, with_even_windows
 from mircuda_jax._xla.tail import tail_in_xla
 
 # An array for each of the tail's inputs -> `tail.result_types(domain)`.
@@ -91,7 +91,7 @@ def _lower(
     if obstacle_in(context) or not math.prod(domain.shape):
         return lower_by_platform(context, values, _run, tail, domain, None)
     context, operands, types = lower_first(
-        context, values, lambda *xs: in_windows(tail, domain, xs)
+        context, values, lambda *xs: with_even_windows(tail, domain, xs)
     )
     shared = SharedTail.of(tail, domain)
 

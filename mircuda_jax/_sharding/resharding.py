@@ -165,13 +165,29 @@ def follow(x: jax.Array, specs: Sequence[Spec] | None, mesh: Mesh) -> jax.Array:
 
 def _permute(x: jax.Array, old: Spec, new: Spec, mesh: Mesh) -> jax.Array:
     names = tuple(name for name in mesh if name in mesh_axes(old + new))
+    sources, targets = (_by_tile(mesh_axes(spec), names, mesh) for spec in (old, new))
+    return lax.ppermute(x, names, list(zip(sources, targets, strict=True)))
+
+
+def _by_tile(split: Names, names: Names, mesh: Mesh) -> list[int]:
+    """The devices along `names`, in the order of the tiles that they hold under a `split`."""
     positions = np.indices([mesh[name] for name in names]).reshape(len(names), -1)
+    tiles = np.zeros_like(positions[0])
+    for name in split:
+        tiles = tiles * mesh[name] + positions[names.index(name)]
+    return np.argsort(tiles, kind="stable").tolist()
 
-    def by_tile(spec: Spec) -> list[int]:
-        """The devices, in the order of the tiles that they hold."""
-        tiles = np.zeros_like(positions[0])
-        for name in mesh_axes(spec):
-            tiles = tiles * mesh[name] + positions[names.index(name)]
-        return np.argsort(tiles, kind="stable").tolist()
 
-    return lax.ppermute(x, names, list(zip(by_tile(old), by_tile(new), strict=True)))
+def window_of(x: jax.Array, index: int, count: int, split: Names, mesh: Mesh) -> jax.Array:
+    """One of `count` equal windows of an array's last axis, with the same `split` as that axis."""
+    names = tuple(name for name in mesh if name in split)
+    devices, length = _by_tile(split, names, mesh), x.shape[-1] // count
+    # Each device has `count` pieces and needs one. All who need a first piece go first, and so on.
+    needed = list(enumerate(devices, index * len(devices)))
+    place, window = (index * len(devices) + lax.axis_index(split)) % count, None
+    for i in sorted({piece % count for piece, _ in needed}):
+        pairs = [(devices[piece // count], to) for piece, to in needed if piece % count == i]
+        arrived = lax.ppermute(x[..., i * length : (i + 1) * length], names, pairs)
+        window = arrived if window is None else lax.select(place == i, arrived, window)
+    assert window is not None
+    return window

@@ -141,12 +141,14 @@ class Split:
 
 
 def factor_sizes(rule: Rule, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    return {
-        axis.factor: size
-        for axes, shape in zip(rule.arrays, shapes, strict=True)
-        for axis, size in zip(axes, shape, strict=True)
-        if axis.factor is not None and axis.is_plain
-    }
+    """A plain axis tells a factor's size. Without one, it is what another's entries stand for."""
+    pairs = zip(rule.arrays, shapes, strict=True)
+    sized = [pair for axes, shape in pairs for pair in zip(axes, shape, strict=True)]
+    sizes: dict[str, int] = {}
+    for axis, size in sorted(sized, key=lambda pair: not pair[0].is_plain):
+        if axis.factor is not None:
+            sizes.setdefault(axis.factor, int(size * axis.block))
+    return sizes
 
 
 def choose_split(rule: Rule, arrays: Sequence[Placed], mesh: Mesh, unreduced: Names = ()) -> Split:

@@ -5,47 +5,46 @@ which the shard's padding would go, is stored instead and finished afterwards.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._core.tail import Domain, Input, Output, Quantized, Store, Sums, Tail
-from mircuda_jax._jax.avals import Aval, spec_entries
+from mircuda_jax._jax.avals import Aval
 from mircuda_jax._options import Options
 from mircuda_jax._sharding.cut_blocks import Factors, quantize_shard, shares_blocks
 from mircuda_jax._sharding.partitioning import follow_types
-from mircuda_jax._sharding.resharding import Names
+from mircuda_jax._sharding.resharding import Names, window_of
 from mircuda_jax._sharding.shard import Shard
 from mircuda_jax._sharding.splits import Axis, Rule, plain_axes
 
 _Axes = tuple[Axis, ...]
 
 
-def in_windows(tail: Tail, domain: Domain, arrays: Sequence[Any]) -> tuple[Any, ...]:
-    """The inputs, with columns that can be split as the matrix's are.
+def with_even_windows(tail: Tail, domain: Domain, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """The inputs. What is read of a wider tile is cut out, unless it is one of equal parts."""
 
-    A wider tile becomes `[..., windows, columns]`, which devices that have all columns still read
-    in place. If it does not divide so, or is known to be split, its window is cut out.
-    """
-
-    def arranged(input: Input | None, x: Any) -> Any:
+    def even(input: Input | None, x: Any) -> Any:
         if input is None or input.first_column is None:
             return x
         first, (width,) = input.first_column, domain.columns
-        if first % width or x.shape[-1] % width or spec_entries(jax.typeof(x))[-1]:
-            return jax.lax.slice_in_dim(x, first, first + width, axis=-1)
-        return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
+        is_even = first % width == x.shape[-1] % width == 0
+        return x if is_even else lax.slice_in_dim(x, first, first + width, axis=-1)
 
-    return tuple(itertools.starmap(arranged, zip(tail.inputs, arrays, strict=True)))
+    return tuple(map(even, tail.inputs, arrays))
 
 
 @dataclasses.dataclass(frozen=True)
 class SharedTail:
-    """A whole tail, and the names of its matrix's axes. Its arrays come from `in_windows`."""
+    """A whole tail, and the names of its matrix's axes. Its arrays are `with_even_windows`."""
 
     tail: Tail
     domain: Domain
@@ -60,13 +59,15 @@ class SharedTail:
         """For each input that is not absent."""
         batch, columns, matrix = self.factors.batch, self.factors.depth, self.factors.plain
 
-        def axes(input: Input, rank: int) -> _Axes:
+        def axes(input: Input, x: Any) -> _Axes:
             if input.kind == "column":
-                return plain_axes(*batch[: rank - len(columns)], *columns)
-            return (*matrix[:-1], Axis(), matrix[-1]) if rank > len(matrix) else matrix[:rank]
+                return plain_axes(*batch[: x.ndim - len(columns)], *columns)
+            if input.first_column is not None:
+                return *matrix[:-1], Axis(columns[0], Fraction(self.domain.columns[0], x.shape[-1]))
+            return matrix[: x.ndim]
 
         pairs = zip(self.tail.inputs, arrays, strict=True)
-        return tuple(axes(input, x.ndim) for input, x in pairs if input)
+        return tuple(axes(input, x) for input, x in pairs if input)
 
     def result_axes(self) -> tuple[_Axes, ...]:
         def axes(output: Output) -> Sequence[_Axes]:
@@ -91,7 +92,7 @@ class SharedTail:
         options: Options,
     ) -> list[jax.Array]:
         """This device's results. `run` gives those of a tail as if there were no other devices."""
-        pairs = list(map(self._own_input, self.tail.inputs, arrays))
+        pairs = list(map(functools.partial(self._own_input, shard), self.tail.inputs, arrays))
         outputs = tuple(self._own_output(shard, output) for output in self.tail.outputs)
         own = self.tail.replace(inputs=tuple(input for input, _ in pairs), outputs=outputs)
         made, results = iter(run(own, [x for _, x in pairs])), []
@@ -112,14 +113,23 @@ class SharedTail:
         matrix = jax.ShapeDtypeStruct(self.domain.shape, output.dtype)
         return output.request(self.domain.operand(matrix))
 
-    def _own_input(self, input: Input | None, x: Any) -> tuple[Input | None, Any]:
-        """Undoes `in_windows` on a shard."""
+    def _own_input(self, shard: Shard, input: Input | None, x: Any) -> tuple[Input | None, Any]:
+        """A wider tile is read in place, unless its columns are split."""
         if input is None or input.first_column is None:
             return input, x
-        if x.ndim == len(self.domain.shape):
+        (factor,), split = self.factors.depth, shard.split
+        if x.shape[-1] == split.length(factor):
             return Input("tile"), x
-        first = input.first_column // self.domain.columns[0] * x.shape[-1]
-        return Input("tile", first), jax.lax.collapse(x, x.ndim - 2)
+        if not shard.is_split(factor):
+            return input, x
+        if split.is_padded(factor):  # then every device was given all columns
+            x = jnp.take(x, input.first_column + shard.indices(factor), -1, mode="clip")
+            return Input("tile"), x
+        index, count = (
+            input.first_column // split.sizes[factor],
+            x.shape[-1] // split.length(factor),
+        )
+        return Input("tile"), window_of(x, index, count, split.over([factor]), split.mesh)
 
     def _own_output(self, shard: Shard, output: Output) -> Output:
         if isinstance(output, Sums) and any(map(shard.split.is_padded, self._summed(output))):

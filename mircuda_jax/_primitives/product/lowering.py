@@ -27,7 +27,7 @@ from mircuda_jax._primitives.quantizer import quantize
 from mircuda_jax._sharding.partitioning import Partitioned, lower_partitioned, obstacle_in
 from mircuda_jax._sharding.rules import on_device, product_rule, result_factors
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.tails import SharedTail, in_windows
+from mircuda_jax._sharding.tails import SharedTail, with_even_windows
 from mircuda_jax._xla.product import multiply_in_xla
 
 
@@ -197,11 +197,8 @@ def _lower_partitioned(
 
     def prepared(*arrays: jax.Array) -> Inputs:
         inputs = _quantized_early(tree.unflatten(arrays), spec, devices)
-        return (
-            inputs._replace(extras=in_windows(tail, inputs.domain, inputs.extras))
-            if tail
-            else inputs
-        )
+        extras = with_even_windows(tail, inputs.domain, inputs.extras) if tail else ()
+        return inputs._replace(extras=extras)
 
     context, values, whole = lower_first(context, values, prepared)
     structure: Any = jax.tree.structure(whole)
