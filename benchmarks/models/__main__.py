@@ -59,7 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     of_steps, of_models, of_loss = map(jobs.add_parser, ("steps", "no-harm", "loss"))
     of_steps.add_argument("models", nargs="*", help="models or suites; by default all")
     of_steps.add_argument(
-        "--without", nargs="+", default=[], choices=["unfused", "bf16", "fp8"], help="contenders"
+        "--without",
+        nargs="+",
+        default=[],
+        choices=["unfused", "ungraphed", "bf16", "fp8"],
+        help="leaves out such contenders",
     )
     of_models.add_argument("models", nargs="*", help="by default all")
     of_loss.add_argument("--chunks", type=int, nargs="+", default=[], help="other sizes, in tokens")

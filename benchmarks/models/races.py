@@ -47,9 +47,15 @@ class Contender:
     step: Callable[..., Any]
     prepare: Callable[..., tuple[Any, ...]] = lambda *arguments: arguments  # from plain JAX's
     carried: int | None = None  # an argument that is donated, and comes back as the last result
+    in_graphs: bool = True
 
     def jitted(self) -> Any:
-        return jax.jit(self.step, donate_argnums=() if self.carried is None else self.carried)
+        # XLA would run a step without its CUDA graphs while it is profiled.
+        how: dict[str, Any] = {"xla_enable_command_buffers_during_profiling": True}
+        if not self.in_graphs:
+            how["xla_gpu_enable_command_buffer"] = ""
+        donated = () if self.carried is None else self.carried
+        return jax.jit(self.step, donate_argnums=donated, compiler_options=how)
 
 
 def suite_of(name: str) -> str:
@@ -96,6 +102,8 @@ def _decoding(config: Config) -> dict[str, Contender]:
         PLAIN: Contender(plain, carried=1),
         "fp8 unfused": Contender(ours, _with_fp8_weights, carried=1),
         "fp8": Contender(mx.accelerate(ours), _with_fp8_weights, carried=1),
+        # In a graph each custom call is a child graph, which cannot start early.
+        "fp8 ungraphed": Contender(mx.accelerate(ours), _with_fp8_weights, 1, in_graphs=False),
     }
 
 
