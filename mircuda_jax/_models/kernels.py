@@ -103,7 +103,7 @@ def _verdict(
         kernel += ", side by side with the other products of its tokens"
     if is_split:
         kernel += " if whole; each device plans for its own shard"
-        kernel += ", and XLA applies the tail after a sum over a split K" if spec.epilogue else ""
+        kernel += ", and the tail runs apart after a sum over a split K" if spec.epilogue else ""
     if spec.options.device is None and cuda_device() is None:
         return {"reason": f"there is no CUDA device (an H100 would run {kernel})", "copies": copies}
     return {"kernel": kernel, "copies": copies}
