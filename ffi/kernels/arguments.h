@@ -196,6 +196,8 @@ struct PointwiseArguments {
   TailArguments tail;
   int rows;
   int columns;
+  Divisor tiles_down;
+  Divisor tiles_across;
   bool releases_early;
 };
 

@@ -1,6 +1,7 @@
 // The kernel families, and how each turns a call's buffers into its kernel's arguments.
 #pragma once
 
+#include "launch/tail.h"
 #include "runtime/kernel.h"
 
 namespace mircuda {
@@ -37,6 +38,10 @@ Launch prepare_quantize(const Kernel& kernel, Buffers& buffers);
 // The same without `sizes`. `tiles` holds the first row and the end of each tile.
 Launch prepare_quantize_groups(const Kernel& kernel, Buffers& buffers);
 
+// Runs a tail on `count` matrices of so many `rows` and `columns`, which are settings. There is a
+// partial sum for each 128 columns of a row, and for each 128 rows of a column.
+Launch prepare_pointwise(const Kernel& kernel, Buffers& buffers);
+
 // The bytes on a multiple of which a slot must start; 1 if it is read element by element.
 int persistent_alignment(const Description& description, std::string_view slot);
 int few_rows_alignment(const Description& description, std::string_view slot);
@@ -55,6 +60,7 @@ inline const Family& find_family(std::string_view name) {
       {"quantize", "Quantize", true, nullptr, prepare_quantize, quantize_alignment},
       {"quantize_groups", "QuantizeGroups", true, nullptr, prepare_quantize_groups,
        quantize_alignment},
+      {"pointwise", "Pointwise", true, nullptr, prepare_pointwise, tail_alignment},
   };
   for (const Family& family : families) {
     if (family.name == name) return family;

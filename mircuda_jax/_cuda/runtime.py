@@ -20,7 +20,7 @@ FAMILIES = (
     "ragged",
     "portable",
     "quantize",
-    "quantize_groups",
+    "quantize_groups", "pointwise",
 )
 
 _INCLUDE = Path(_ffi.__file__).parent / "include"

@@ -11,9 +11,11 @@ import numpy as np
 from support import BF16, F32, launching, training_step
 from support.ragged import step
 from support.side_by_side import side_by_side
+from support.tails import SAMPLES, pointwise_program
 
 import mircuda_jax as mx
 from mircuda_jax import _options
+from mircuda_jax._core.tail import Domain
 from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, SplitPlan
 
 
@@ -59,6 +61,11 @@ def loss():
     return jax.grad(mean, 1), normal(520, 136), normal(136, 16456) / 16
 
 
+def pointwise(name, m):
+    sample, domain = SAMPLES[name].pointwise(), Domain((2,), (m,), (136,))
+    return pointwise_program(sample, domain), *sample.arrays(np.random.default_rng(0), domain)
+
+
 WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
 BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
@@ -96,6 +103,9 @@ PROGRAMS = {
     "fused decode": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), layers(13)),
     "ensemble": (["hopper"], HopperPlan(128, 128, 4), ensemble(300)),
     "ensemble in decoding": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), ensemble(13)),
+    "pointwise norm": (["pointwise"], None, pointwise("norm backward fp8", 131)),
+    "pointwise sums": (["pointwise"], None, pointwise("norm backward sums", 131)),
+    "pointwise swiglu": (["pointwise"], None, pointwise("swiglu backward fp8", 144)),
     "loss": (["hopper"], None, loss()),
 }
 

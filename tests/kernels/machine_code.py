@@ -105,9 +105,9 @@ def checked(kernel, capability=90):
     family, words = code.kernel.split()[1], fields(code.kernel)
     assert not re.search(r"C75\d\d", code.log), f"ptxas serialized wgmma in {code}"
     assert set(re.findall(r"(\d+) bytes spill", code.log)) == {"0"}, f"registers spill in {code}"
-    # Each waits for the previous kernel, and only a quantizer can release the next one early.
+    # Each waits for the previous kernel. No product can release the next one early.
     assert ("ACQBULK" in code.opcodes) == (capability == 90)
-    assert ("PREEXIT" in code.opcodes) == family.startswith("quantize")
+    assert ("PREEXIT" in code.opcodes) == family.startswith(("quantize", "pointwise"))
     if family in _PLANS:
         assert code.shared_bytes == estimated_shared_bytes(code.kernel)
         assert {_WGMMA[words["b"]], "UTMALDG"} <= code.opcodes
@@ -118,6 +118,9 @@ def checked(kernel, capability=90):
     elif family == "portable":
         assert code.shared_bytes <= 99 * 1024  # all that sm_86 and sm_89 have
         assert ({"HMMA", "LDGSTS"} <= code.opcodes) == (words["tensor_cores"] == "true")
+    elif family == "pointwise":
+        assert int(words["resident_blocks"]) * (code.shared_bytes + 1024) <= 228 * 1024
+        assert ("LDGSTS" in code.opcodes) == ("tile" in words["inputs"])
     elif words["aligned_columns"] == "true":
         assert any(re.match(r"LDG.*\.128", name) for name in code.instructions)
     return code

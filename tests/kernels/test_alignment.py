@@ -23,9 +23,11 @@ from support import (
     normal,
     spec,
 )
+from support.tails import SAMPLES, pointwise_program
 
 import mircuda_jax as mx
 from mircuda_jax import _ffi, _options
+from mircuda_jax._core.tail import Domain
 from mircuda_jax._cuda.runtime import call_kernel
 from mircuda_jax._planning.plans import (
     BULK,
@@ -67,6 +69,7 @@ def layer(x, w, bias, residual):
 # XLA passes a slice as a pointer only if its size is a multiple of 256 bytes.
 X, W, FEW = spec(208, 512), spec(512, 384), spec(13, 512)
 CODES = spec(208, 512, dtype=E4M3), spec(384, 512, dtype=E4M3)
+NORM, TOKENS = SAMPLES["norm backward fp8"], Domain((), (192,), (384,))
 
 # A family, its plan if that is forced, a function, and its arguments' types.
 PROGRAMS = {
@@ -97,6 +100,7 @@ PROGRAMS = {
     "fused": ("hopper", TILE, layer, X, W, spec(384), spec(208, 384)),
     "gated": ("hopper", TILE, mx.gated_linear, X, W, W),
     "fused few rows": ("few_rows", FewRowsPlan(16, 64, 4), layer, FEW, W, spec(384), spec(13, 384)),
+    "pointwise": ("pointwise", None, pointwise_program(NORM, TOKENS), *NORM.types(TOKENS)),
     "portable": ("portable", BULK, mx.dot, X, W),
 }
 

@@ -6,9 +6,11 @@ import math
 import jax
 import numpy as np
 
+from mircuda_jax import _options
 from mircuda_jax._core.operands import Format
 from mircuda_jax._core.steps import Step
 from mircuda_jax._core.tail import FIRST_INPUT, Input, Quantized, Store, Sums, Tail
+from mircuda_jax._cuda.pointwise import call_pointwise, why_no_kernel
 from support.arrays import BF16, E4M3, F32, f64
 from support.interpreter.steps import values_of
 
@@ -118,6 +120,13 @@ class Sample:
         return [
             np.asarray(rng.standard_normal(x.shape)).astype(x.dtype) for x in self.types(domain)
         ]
+
+
+def pointwise_program(sample, domain, **keywords):
+    """A function of the inputs that runs a sample's tail in the pointwise kernel."""
+    tail = sample.tail(domain)
+    assert why_no_kernel(tail, domain, sample.dtypes, _options.current()) is None
+    return lambda *arrays: call_pointwise(tail, domain, arrays, _options.current(), **keywords)
 
 
 def reference(tail, domain, products, arrays):
