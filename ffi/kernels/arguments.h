@@ -146,16 +146,20 @@ struct GemmArguments {
   Split split;
 };
 
-// Whatever a fused layer's description does not ask for is unset.
-struct FusedArguments : GemmArguments {
-  TensorMap up_map;  // a gated layer's second weight, which is shaped and laid as b is
-  TensorMap product_maps[2];
+// For a product with a tail, which has no use for `result` and its map.
+struct TailedArguments : GemmArguments {
+  TensorMap up_map;  // the second weight, which is shaped and laid as b is
   OperandView up;
   HeadStart up_head_start;
-  void* products[2];
-  const void* bias;
-  const void* residual;
-  int bias_stride;  // from one entry of the batch to the next
+  TailArguments tail;
+};
+
+constexpr int kMostStagedInputs = 3;
+
+// The few-rows kernel does without these maps.
+struct FusedArguments : TailedArguments {
+  TensorMap store_maps[kMostTailOutputs];
+  TensorMap input_maps[kMostStagedInputs];  // of the tile inputs in turn, if they are staged
 };
 
 constexpr int kMostSideBySide = 4;
@@ -202,7 +206,7 @@ struct PointwiseArguments {
 };
 
 // What a kernel copies before it starts; see copying.cuh.
-constexpr int kMostCopies = 6;
+constexpr int kMostCopies = 8;
 constexpr int kCopyChunkBytes = 8192;
 
 struct Copy {

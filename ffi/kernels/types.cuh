@@ -32,7 +32,12 @@ template <bool Condition, class Then, class Else>
 using Choose = typename Choice<Condition, Then, Else>::Result;
 
 template <class Config>
-using ArgumentsFor = Choose<Config::fused, FusedArguments, GemmArguments>;
+constexpr bool kIsPersistent = requires { Config::store_buffers; };
+
+template <class Config>
+using ArgumentsFor =
+    Choose<Config::fused, Choose<kIsPersistent<Config>, FusedArguments, TailedArguments>,
+           GemmArguments>;
 
 // An integer as wide as one element, for moving it without looking at it.
 template <Type T>

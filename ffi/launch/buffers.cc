@@ -111,7 +111,8 @@ TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access 
                                : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                  : CU_TENSOR_MAP_SWIZZLE_128B;
   // f32 on its way to the tensor cores is rounded to tf32 by TMA; wgmma would truncate it.
-  bool rounds = matrices.type.xla == DataType::F32 && access != Access::store && box.swizzled;
+  bool is_multiplied = (access == Access::load || access == Access::stream) && box.swizzled;
+  bool rounds = matrices.type.xla == DataType::F32 && is_multiplied;
   // Where rows start inside a sector, reading ahead made small products a tenth slower.
   bool reads_ahead = access != Access::stream && pitch % 32 == 0;
 

@@ -35,10 +35,11 @@ struct Matrices {
   void* data;
   const ElementType& type;
   int count;
-  int lines;   // the outer axis of each matrix
-  int length;  // the contiguous one
+  int lines;    // the outer axis of each matrix
+  int length;   // the contiguous one
+  int gap = 0;  // the elements between one line's end and the next one's start
 
-  long long pitch() const { return 1ll * length * type.bits / 8; }
+  long long pitch() const { return (1ll * length + gap) * type.bits / 8; }
 };
 
 // One of a call's operands or results.
@@ -88,8 +89,8 @@ struct Box {
 };
 
 // A `load` makes L2 fetch the next block of K too, which would only delay a `stream` that is bound
-// by DRAM.
-enum class Access { load, stream, store };
+// by DRAM. Neither keeps the last bits of an f32, as a `copy` for an epilogue does.
+enum class Access { load, stream, copy, store };
 
 TensorMap tensor_map(const Matrices& matrices, Box box, Access access);
 

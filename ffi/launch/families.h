@@ -10,9 +10,9 @@ namespace mircuda {
 // `b_index`, b is a stack of which that one is read. A scaled product has `b_scales`, and
 // `a_scales` unless the kernel quantizes a.
 //
-// A fused layer has a batch only if it is `batched`. It has what its constants ask for: `up`, which
-// is read as b is; `bias`, [1 or batch, 1, N]; and, shaped like the result, `residual` and the kept
-// `product` and `up_product`.
+// One that is `fused` has a tail's slots in place of `result`, and a batch only if it is `batched`.
+// If it is `gated` it has `up`, which is read as b is. The constant `result` is then the narrowest
+// type that it stores or quantizes. Each tile writes one partial sum for a row or a column.
 Launch prepare_hopper(const Kernel& kernel, Buffers& buffers);
 Launch prepare_few_rows(const Kernel& kernel, Buffers& buffers);
 
@@ -24,7 +24,7 @@ FusedArguments few_rows_arguments(const Description& description, Buffers& buffe
 // As `hopper`. The `workspace` has a line for each warp of each piece.
 Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 
-// Is never fused. Has the groups' `sizes`, and may have the number of rows `skipped` before the
+// Has the groups' `sizes`, and may have the number of rows `skipped` before the
 // first group. The result is [M, N] along rows, and [groups, M, N] along depth.
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 

@@ -4,7 +4,9 @@
 #include <bit>
 #include <climits>
 
+#include "launch/tail.h"
 #include "runtime/error.h"
+#include "runtime/tail.h"
 
 namespace mircuda {
 namespace {
@@ -61,9 +63,10 @@ void take_up(const Description& description, const Product& product, Box box, Ac
   Side up{buffers.operand("up", description.word("b")), b.k_major, b.rows};
   require(up.values.lines == b.values.lines && up.values.length == b.values.length,
           "the two weights of a gated layer differ in shape");
-  require(
-      buffers.has("up_index") || up.values.count == 1 || up.values.count == product.result.count,
-      "operand up does not fit the result's shape");
+  bool fits =
+      buffers.has("up_index") || up.values.count == 1 || up.values.count == product.result.count;
+  require(description.family == "ragged" ? up.values.count == b.values.count : fits,
+          "operand up does not fit the result's shape");
   arguments.up_map = tensor_map(up.values, box, access);
   OperandView& view = arguments.up;
   view.rows = up.rows;
@@ -80,41 +83,40 @@ void take_up(const Description& description, const Product& product, Box box, Ac
       head_start(description, {product.result, product.a, up}, arguments.a, view);
 }
 
-void take_layer(const Description& description, const Product& product, Box b_box, Access access,
-                FusedArguments& arguments, Buffers& buffers) {
+// A tail's matrix has the shape of its first output that is no sum.
+Matrices shape_of_tail(const Description& description, Buffers& buffers) {
+  const ElementType& type = element_type(description.word("result"));
+  std::vector outputs = tail_outputs(description);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const TailOutput& output = outputs[i];
+    std::string name = "output" + std::to_string(i);
+    bool is_store = output.kind == OutputKind::store;
+    if (!is_store && output.kind != OutputKind::quantized) continue;
+    bool is_transposed = !is_store && output.straight == no_copy;
+    if (!is_store) name += is_transposed ? "_transposed" : "_straight";
+    Matrices array = buffers.result(name, name_of(is_store ? output.type : output.storage));
+    if (is_transposed) std::swap(array.lines, array.length);
+    return {nullptr, type, array.count, array.lines, array.length};
+  }
+  fail("a product's tail must store or quantize something");
+}
+
+void take_epilogue(const Description& description, const Product& product, Box b_box, Access access,
+                   FusedArguments& arguments, Buffers& buffers) {
   const Matrices& result = product.result;
-  require(result.count == 1 || description.number("batched"), "this fused layer has no batch");
-  auto like_result = [&](const char* name, const Matrices& array) {
-    require(
-        array.count == result.count && array.lines == result.lines && array.length == result.length,
-        "a fused layer's ", name, " does not fit its result");
-    return array;
-  };
+  require(result.count == 1 || description.number("batched"), "this fused product has no batch");
   if (description.number("gated")) take_up(description, product, b_box, access, arguments, buffers);
-  if (const std::string& type = description.word("bias"); type != "none") {
-    Matrices bias = buffers.operand("bias", type);
-    require((bias.count == 1 || bias.count == result.count) && bias.lines == 1 &&
-                bias.length == result.length,
-            "a fused layer's bias does not fit its result");
-    arguments.bias = bias.data;
-    arguments.bias_stride = bias.count == 1 ? 0 : bias.length;
-  }
-  if (const std::string& type = description.word("residual"); type != "none") {
-    arguments.residual = like_result("residual", buffers.operand("residual", type)).data;
-  }
-  bool stores_by_tma = description.family != "few_rows" && description.number("aligned_result");
-  for (int i = 0; description.number("keeps_products") && i < weight_count(description); ++i) {
-    const char* name = i == 0 ? "product" : "up_product";
-    Matrices kept = like_result(name, buffers.result(name, description.word("result")));
-    arguments.products[i] = kept.data;
-    if (stores_by_tma) arguments.product_maps[i] = store_map(description, kept);
-  }
+  arguments.tail = take_tail(description, buffers, {result.count, result.lines, result.length},
+                             ceil_div(result.length, tile_columns(description)),
+                             ceil_div(result.lines, description.number("tile_m")));
 }
 
 }  // namespace
 
 Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack) {
-  Matrices result = buffers.result("result", description.word("result"));
+  Matrices result = description.number("fused")
+                        ? shape_of_tail(description, buffers)
+                        : buffers.result("result", description.word("result"));
   auto take_side = [&](const std::string& name, int rows, bool any_count) {
     Side side{buffers.operand(name, description.word(name)),
               bool(description.number(name + "_k_major")), rows};
@@ -186,7 +188,7 @@ FusedArguments product_arguments(const Description& description, const Product& 
   arguments.b.matrix = buffers.optional_number("b_index");
   arguments.head_start = head_start(description, product, arguments.a, arguments.b);
   if (description.number("fused"))
-    take_layer(description, product, b_box, access, arguments, buffers);
+    take_epilogue(description, product, b_box, access, arguments, buffers);
   return arguments;
 }
 

@@ -14,7 +14,7 @@ struct Side {
   int depth() const { return k_major ? values.length : values.lines; }
 };
 
-// The buffers that every product has.
+// The buffers that every product has. With a tail, `result` gives only the shape and has no data.
 struct Product {
   Matrices result;
   Side a;
@@ -35,7 +35,7 @@ int tile_columns(const Description& description);
 // The box of one of `sharers` blocks that load a tile together; see OperandTile::load_share.
 Box operand_box(const Side& side, int tile_rows, int sharers);
 
-// The map through which the Hopper kernel stores an array; see ChunkWriter.
+// The map through which the Hopper kernel stores an array; see kernels/epilogue/store.cuh.
 TensorMap store_map(const Description& description, const Matrices& array);
 
 // Whether the kernel takes operand a unquantized, and so without scales.

@@ -5,6 +5,8 @@
 
 #include "launch/families.h"
 #include "launch/product.h"
+#include "launch/tail.h"
+#include "runtime/tail.h"
 
 namespace mircuda {
 namespace {
@@ -12,6 +14,81 @@ namespace {
 // TMA is slow to fill rows past the edge with zeros, and their results are never stored.
 int rows_to_load(const Side& a, int tile_m) {
   return a.k_major ? std::min(tile_m, a.rows) : tile_m;
+}
+
+// Whether a store takes the buffer of an input.
+bool is_in_place(const TailArguments& tail, const TailOutputView& output) {
+  return output.data && std::ranges::count(tail.inputs, output.data, &TailInputView::data);
+}
+
+// Vectors of tile inputs hold as many elements as those of the narrowest store.
+void require_aligned_tiles(const Description& description, const Matrices& result,
+                           const TailArguments& tail) {
+  std::vector inputs = tail_inputs(description);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].kind != InputKind::tile) continue;
+    int elements = 128 / result.type.bits, size = element_type(name_of(inputs[i].type)).bits / 8;
+    auto start = reinterpret_cast<uintptr_t>(tail.inputs[i].data);
+    require(result.length % elements == 0 && tail.inputs[i].pitch % elements == 0 &&
+                start % std::min(16, elements * size) == 0,
+            "the rows of a tail's input do not start on whole vectors");
+  }
+}
+
+// See kernels/epilogue/staged_input.cuh.
+void map_staged_inputs(const Description& description, const Matrices& result,
+                       FusedArguments& arguments) {
+  std::vector inputs = tail_inputs(description);
+  int mapped = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].kind != InputKind::tile) continue;
+    require(mapped < kMostStagedInputs, "a kernel cannot stage so many inputs");
+    const TailInputView& view = arguments.tail.inputs[i];
+    Matrices tile{const_cast<void*>(view.data),
+                  element_type(name_of(inputs[i].type)),
+                  result.count,
+                  result.lines,
+                  result.length,
+                  view.pitch - result.length};
+    Box panel{tile.type.stage_depth(), description.number("tile_m")};
+    arguments.input_maps[mapped++] = tensor_map(tile, panel, Access::copy);
+  }
+}
+
+// Makes the maps of a tail's stores, and keeps tiles where its outputs need them.
+void prepare_outputs(const Description& description, const Matrices& result,
+                     FusedArguments& arguments) {
+  TileOrder& order = arguments.order;
+  bool aligned = description.number("aligned_result"), stays = false;
+  if (aligned) require_aligned_tiles(description, result, arguments.tail);
+  std::vector outputs = tail_outputs(description);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const TailOutput& output = outputs[i];
+    const TailOutputView& view = arguments.tail.outputs[i];
+    if (output.kind == OutputKind::store && aligned) {
+      const ElementType& type = element_type(name_of(output.type));
+      arguments.store_maps[i] =
+          store_map(description, {view.data, type, result.count, result.lines, result.length});
+    }
+    require(output.kind != OutputKind::row_sums || result.length % 8 == 0,
+            "row sums need rows that are a multiple of 8 long");
+    require((output.straight == no_copy || result.length % 16 == 0) &&
+                (output.transposed == no_copy || result.lines % 16 == 0),
+            "a quantized copy's lines must be a multiple of 16 long");
+    if (output.straight != no_copy) order.last_column = round_up(order.last_column, 128);
+    if (output.transposed != no_copy) order.last_row = round_up(order.last_row, 128);
+    if (is_in_place(arguments.tail, view)) {
+      require(output.value >= 2, "a bare product is stored before the input that it would replace");
+      stays = true;
+    }
+  }
+  if (stays) {
+    // A tile that overlapped its neighbour would take that one's results for its input.
+    int tiles = ceil_div(result.lines, description.number("tile_m"));
+    require(!description.number("bulk_scales") || tiles % description.number("cluster_m") == 0,
+            "bulk scales cannot follow a tile past the last row");
+    order.last_row = order.last_column = INT_MAX;
+  }
 }
 
 FusedArguments hopper_arguments(const Description& description, const Product& product,
@@ -32,12 +109,6 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
   int step = !product.b.k_major ? 64 : std::gcd(tile_n, has_runs ? 128 : is_split ? 64 : 32);
   arguments.order.last_row = round_up(std::max(product.a.rows - tile_m, 0), is_split ? 16 : 8);
   arguments.order.last_column = round_up(std::max(product.b.rows - tile_n, 0), step);
-  if (arguments.residual == arguments.result) {
-    // A tile that overlapped its neighbour would take that one's results for its residual.
-    require(!description.number("bulk_scales"),
-            "bulk scales cannot follow a tile past the last row");
-    arguments.order.last_row = arguments.order.last_column = INT_MAX;
-  }
   if (description.number("bulk_scales")) {
     require(arguments.a.scales.in_fours && (has_runs || arguments.b.scales.in_fours),
             "this kernel needs a scale for each row, in aligned runs of four");
@@ -51,7 +122,11 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
                       arguments.a.rows, arguments.k_blocks};
     arguments.a_scales_map = tensor_map(matrices, {4, tile_m, false}, Access::load);
   }
-  if (description.number("aligned_result")) {
+  if (description.number("fused")) {
+    prepare_outputs(description, product.result, arguments);
+    if (description.number("staged_inputs"))
+      map_staged_inputs(description, product.result, arguments);
+  } else if (description.number("aligned_result")) {
     arguments.result_map = store_map(description, product.result);
   }
   return arguments;
@@ -111,8 +186,8 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
   bool along_rows = description.word("ragged") == "along_rows";
   Product product = take_product(description, buffers, along_rows);
   const Side &a = product.a, &b = product.b;
-  require(!buffers.has("b_index") && !description.number("fused"),
-          "a ragged product reads no stack in place, and is not fused");
+  require(!buffers.has("b_index") && !buffers.has("up_index"),
+          "a ragged product reads no stack in place");
   FusedArguments arguments = hopper_arguments(description, product, buffers);
   GroupView& groups = arguments.groups = take_groups(buffers);
   groups.rows = along_rows ? a.rows : description.number("tokens");
@@ -121,7 +196,7 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
     require(a.values.count == 1 && product.result.count == 1 && b.values.count == groups.count,
             "a ragged product needs one matrix of b for each group");
     require(a.k_major, "a ragged product needs K-major tokens");
-    long long rows = ceil_div(a.rows, description.number("tile_m")) + groups.count;
+    long long rows = ceil_div(a.rows, description.number("tile_m")) + groups.count + 2;
     require(rows * arguments.order.columns <= INT_MAX / 2, "the product has too many tiles");
     arguments.order.band_height = divisor(std::max(1, description.number("band") * cluster));
   } else {
@@ -131,6 +206,8 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
     require(a.values.count == 1 && b.values.count == 1 && product.result.count == groups.count &&
                 a.k_major == b.k_major && product.depth() == (a.k_major ? padded : groups.rows),
             "the operands of a ragged contraction do not fit its groups");
+    require(!description.number("gated") && !description.number("boxed_scales"),
+            "a ragged contraction has one weight, and its K is not whole boxes of scales");
     if (!a.k_major) {
       arguments.a_map = window_map(a.values, operand_box(a, 0, 1));
       arguments.b_map = window_map(b.values, operand_box(b, 0, cluster));
@@ -187,16 +264,13 @@ int persistent_alignment(const Description& description, std::string_view slot) 
   bool in_bulk = description.number("bulk_scales"), aligned = description.number("aligned_result");
   if (slot == "a_scales") return in_bulk || description.number("boxed_scales") ? 16 : 1;
   if (slot == "b_scales") return in_bulk && description.word("scaling") != "block_scaled" ? 16 : 1;
-  if (slot == "result" || slot == "product" || slot == "up_product") {
+  if (slot == "result") {
     // The rows that no group has are zeroed 16 bytes at a time.
     bool clears = description.family == "ragged" && description.word("ragged") == "along_rows";
     return aligned || clears ? 16 : 1;
   }
-  if (slot == "residual" && aligned) {  // read in lines if it lies as the result does, or in words
-    auto bits = [&](const char* key) { return element_type(description.word(key)).bits; };
-    return bits("residual") == bits("result") ? 16 : 4;
-  }
-  return 1;
+  if (slot.ends_with("_straight") || slot.ends_with("_transposed")) return 16;
+  return aligned && description.number("fused") ? tail_alignment(description, slot) : 1;
 }
 
 int portable_alignment(const Description& description, std::string_view) {

@@ -38,7 +38,7 @@ Launch joined(const Kernel& kernel, Buffers& buffers) {
 }  // namespace
 
 Launch prepare_side_by_side(const Kernel& kernel, Buffers& buffers) {
-  return kernel.description().number("fused") ? joined<FusedArguments>(kernel, buffers)
+  return kernel.description().number("fused") ? joined<TailedArguments>(kernel, buffers)
                                               : joined<GemmArguments>(kernel, buffers);
 }
 

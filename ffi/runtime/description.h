@@ -10,9 +10,9 @@
 // call has them. A slot that is not named is absent, and one that the kernel has no use for is
 // refused.
 //
-//   products    operands  a, a_scales, b, b_scales, b_index, up, up_scales, up_index, bias,
-//                         residual, sizes, skipped
-//               results   result, product, up_product, workspace
+//   products    operands  a, a_scales, b, b_scales, b_index, up, up_scales, up_index, sizes,
+//                         skipped
+//               results   result (unless it has a tail), workspace
 //   quantizers  operands  input, tiles, sizes, straight_maxima, transposed_maxima
 //               results   straight, straight_scales, transposed, transposed_scales
 //

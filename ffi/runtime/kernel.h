@@ -17,7 +17,7 @@ class Kernel;
 struct Launch {
   long long clusters;
   std::variant<FusedArguments, SideBySideArguments<GemmArguments, kMostSideBySide>,
-               SideBySideArguments<FusedArguments, kMostSideBySide>, PortableArguments,
+               SideBySideArguments<TailedArguments, kMostSideBySide>, PortableArguments,
                QuantizeArguments, PointwiseArguments>
       arguments;
 };

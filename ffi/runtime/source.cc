@@ -2,7 +2,6 @@
 
 #include <elf.h>
 
-#include <charconv>
 #include <cstring>
 #include <span>
 
@@ -14,32 +13,6 @@ namespace {
 
 constexpr std::string_view kSharedBytes = "mircuda_shared_bytes";
 
-// A name is looked up in `Steps` alone, and everything else is a number that is printed afresh.
-std::string tail_source(std::string_view steps) {
-  constexpr unsigned kInputs = 4;
-  std::ostringstream out;
-  out << "  static __forceinline__ float tail(float v0, float v1, float v2, float v3) {\n";
-  unsigned values = kInputs;
-  for (std::string_view step : split(steps, ',')) {
-    std::vector<std::string_view> parts = split(step, '.');
-    require(parts.size() > 1 && is_plain(parts[0]), "malformed step '", step, "'");
-    bool is_constant = parts[0] == "constant";
-    out << "    float v" << values << " = Steps<size_of(result) == 2>::" << parts[0] << "(";
-    for (size_t i = 1; i < parts.size(); ++i) {
-      unsigned number;
-      const char* last = parts[i].data() + parts[i].size();
-      auto [end, error] = std::from_chars(parts[i].data(), last, number);
-      require(error == std::errc() && end == last && (is_constant || number < values),
-              "malformed step '", step, "'");
-      out << (i > 1 ? ", " : "") << (is_constant ? "" : "v") << number;
-    }
-    out << ");\n";
-    ++values;
-  }
-  out << "    return v" << values - 1 << ";\n  }\n";
-  return out.str();
-}
-
 std::string config_source(const Description& description) {
   const Description::Fields& constants = description.constants;
   std::ostringstream out;
@@ -47,11 +20,7 @@ std::string config_source(const Description& description) {
   for (const auto& [key, value] : constants) {
     if (!is_of_tail(key)) out << "  static constexpr auto " << key << " = " << value << ";\n";
   }
-  if (constants.contains("outputs")) {
-    out << mircuda::tail_source(description);
-  } else if (constants.contains("steps")) {
-    out << tail_source(constants.at("steps"));
-  }
+  if (constants.contains("outputs")) out << tail_source(description);
   out << "};\n";
   return out.str();
 }

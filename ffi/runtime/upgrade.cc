@@ -40,21 +40,39 @@ void upgrade_quantizer(Description& description) {
                                {"transposed_scales", transposed != "no_copy"}});
 }
 
+// A layer's values were its two products, its bias and its residual, and its last step was its
+// result. After that it could keep the products.
+void upgrade_layer(Description& description, bool keeps_products) {
+  auto input = [&](const char* key, const std::string& kind) {
+    const std::string& type = description.word(key);
+    return type == "none" ? "absent" : kind + "." + type;
+  };
+  const std::string& type = description.word("result");
+  auto store = [&](size_t value) { return "store." + std::to_string(value) + "." + type; };
+  std::string outputs = store(3 + split(description.word("steps"), ',').size());
+  if (keeps_products) outputs.append(",").append(store(0));
+  if (keeps_products && description.number("gated")) outputs.append(",").append(store(1));
+  description.constants["inputs"] = input("bias", "column") + "," + input("residual", "tile");
+  description.constants["outputs"] = outputs;
+  description.constants["rough"] = type == "f32" ? "false" : "true";
+}
+
 void upgrade_product(Description& description) {
   Description::Fields &constants = description.constants, &settings = description.settings;
   const std::string& family = description.family;
-  for (const char* key : {"fused", "gated", "keeps_products", "batched"}) {
-    constants.emplace(key, "false");
-  }
+  for (const char* key : {"fused", "gated", "batched"}) constants.emplace(key, "false");
   for (const char* key : {"bias", "residual"}) constants.emplace(key, "none");
   if (family != "few_rows" && family != "portable") {
-    for (const char* key : {"bulk_scales", "boxed_scales"}) constants.emplace(key, "false");
+    for (const char* key : {"bulk_scales", "boxed_scales", "staged_inputs"})
+      constants.emplace(key, "false");
     require(remove(constants, "cluster_n", "1"), "no release planned a cluster_n other than 1");
   }
 
   bool scaled = family != "portable" && description.word("scaling") != "unscaled";
   bool quantizes = family == "few_rows" && description.word("a") != description.word("a_storage");
-  bool gated = description.number("gated"), keeps = description.number("keeps_products");
+  bool gated = description.number("gated"), fused = description.number("fused");
+  bool keeps = remove(constants, "keeps_products");
+  if (fused) upgrade_layer(description, keeps);
   settings["operands"] = names({{"a"},
                                 {"b"},
                                 {"a_scales", scaled && !quantizes},
@@ -63,13 +81,13 @@ void upgrade_product(Description& description) {
                                 {"up", gated},
                                 {"up_scales", gated && scaled},
                                 {"up_index", remove(settings, "up_indexed")},
-                                {"bias", description.word("bias") != "none"},
-                                {"residual", description.word("residual") != "none"},
+                                {"input0", !remove(constants, "bias", "none")},
+                                {"input1", !remove(constants, "residual", "none")},
                                 {"sizes", family == "ragged"},
                                 {"skipped", remove(settings, "skips")}});
-  settings["results"] = names({{"result"},
-                               {"product", keeps},
-                               {"up_product", keeps && gated},
+  settings["results"] = names({{fused ? "output0" : "result"},
+                               {"output1", keeps},
+                               {"output2", keeps && gated},
                                {"workspace", family == "split_k"}});
 }
 

@@ -101,8 +101,3 @@ class Program:
 
 def instructions(steps: Sequence[Step]) -> int:
     return sum(OPERATIONS[step.name].instructions for step in steps if step.name != "constant")
-
-
-def as_text(steps: Sequence[Step]) -> str:
-    """As a kernel's description has them; see ffi/runtime/description.h."""
-    return ",".join(map(str, steps))

@@ -4,15 +4,13 @@ import dataclasses
 
 import jax
 
-from mircuda_jax._core import steps
-from mircuda_jax._core.layer import is_layer
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
-from mircuda_jax._core.tail import Tail
-from mircuda_jax._cuda.problems import DTYPES, TYPES, NoKernel, problem_for
-from mircuda_jax._options import Options
-from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan
-from mircuda_jax._planning.plans import Axis, Fusion, Plan, PortablePlan, Problem, RaggedPlan, Side
+from mircuda_jax._cuda.epilogue import why_unfused, with_tail
+from mircuda_jax._cuda.problems import DTYPES, NoKernel, problem_for
+from mircuda_jax._planning import costs
+from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan, hopper_plans, runs_tail
+from mircuda_jax._planning.plans import Axis, Plan, Problem, RaggedPlan, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
 
 _THIN = 16  # with N or K up to this, most of a tile is padding, and XLA is level or faster
@@ -24,7 +22,7 @@ class FasterInXla(NoKernel):
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """A problem and its plan. If the problem has no `fusion`, XLA applies any epilogue.
+    """A problem and its plan. If the problem has no `fusion`, any tail runs after the kernel.
 
     Where the ragged kernel cannot run, the product `loops` over each group's tiles, and the
     problem is that of one tile.
@@ -32,6 +30,7 @@ class Choice:
 
     problem: Problem
     plan: Plan
+    microseconds: float  # the planner's estimate for one call of the kernel, on the whole device
     unfused: str | None = None  # why there is no fusion
     loops: bool = False
 
@@ -51,19 +50,18 @@ class Choice:
 def choose(inputs: Inputs, spec: Spec) -> Choice:
     """For merged operands. Raises `NoKernel` if XLA must run the product."""
     problem = problem_for(inputs, spec)
-    if inputs.groups is not None:
-        return _ragged(problem, inputs, spec)
     if spec.epilogue is None:
-        return _planned(problem, spec.options)
-    unfused = "the kernel's sums are integers"
-    if not is_layer(spec.epilogue, len(inputs.weights), spec.dtype):
-        unfused = "the tail is not a layer's"
-    elif problem.result != "s32":
-        fused = _planned(_fused(problem, inputs, spec.epilogue), spec.options)
-        if not isinstance(fused.plan, PortablePlan):
-            return fused
-        unfused = "the portable kernels have no epilogue"
-    return dataclasses.replace(_planned(problem, spec.options), unfused=unfused)
+        return _planned(problem, inputs, spec)
+    unfused = why_unfused(problem, inputs, spec.epilogue, spec.options)
+    if unfused is None:
+        fused = with_tail(problem, inputs, spec.epilogue)
+        if not any(hopper_plans(fused, spec.options.target())):
+            unfused = "no tile leaves it enough registers"
+        elif runs_tail(fused, (choice := _planned(fused, inputs, spec)).plan):
+            return choice
+        else:
+            unfused = f"it cannot run in {choice.plan}"
+    return dataclasses.replace(_planned(problem, inputs, spec.bare), unfused=unfused)
 
 
 def choose_for_whole(inputs: Inputs, spec: Spec, obstacle: str | None) -> Choice:
@@ -78,24 +76,12 @@ def choose_for_whole(inputs: Inputs, spec: Spec, obstacle: str | None) -> Choice
     return choice
 
 
-def _planned(problem: Problem, options: Options) -> Choice:
-    how = options.target(), options.batch_invariant, options.max_sms
-    return Choice(problem, options.plan or choose_plan(problem, *how))
-
-
-def _fused(problem: Problem, inputs: Inputs, epilogue: Tail) -> Problem:
-    bias, residual = (None if x is None else TYPES[x.dtype] for x in inputs.extras)
-    fusion = Fusion(
-        steps.as_text(epilogue.steps),
-        steps.instructions(epilogue.steps),
-        gated=len(inputs.weights) == 2,
-        bias=bias,
-        residual=residual,
-        keeps_products=len(epilogue.outputs) > 1,
-        batched=bool(inputs.batch),
-    )
-    dtype = epilogue.result_types(inputs.domain)[0].dtype
-    return dataclasses.replace(problem, result=TYPES[dtype], fusion=fusion)
+def _planned(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
+    if inputs.groups is not None:
+        return _ragged(problem, inputs, spec)
+    options, device = spec.options, spec.options.target()
+    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
+    return Choice(problem, plan, costs.microseconds(problem, plan, device))
 
 
 def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
@@ -107,7 +93,8 @@ def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     plan = options.plan
     if not (isinstance(plan, RaggedPlan) and plan.ragged == axis):
         plan = choose_ragged_plan(problem, groups.count, axis, device, options.max_sms)
-    return Choice(problem, plan)
+    time = costs.ragged_microseconds(problem, groups.count, plan, device)
+    return Choice(problem, plan, time)
 
 
 def _of_one_tile(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:

@@ -16,10 +16,12 @@ import numpy as np
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import Copies, Quantization, quantized
+from mircuda_jax._core.tail import FIRST_INPUT, Tail
 from mircuda_jax._cuda.choice import Choice
 from mircuda_jax._cuda.problems import DTYPES, kernel_scale_rows, kernel_scale_shape
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._cuda.runtime import call_kernel
+from mircuda_jax._cuda.tail import TailSlots, tail_results, tail_slots
 from mircuda_jax._jax.lowering import safe_to_update
 from mircuda_jax._planning.plans import (
     ALIGNMENT,
@@ -29,6 +31,7 @@ from mircuda_jax._planning.plans import (
     HopperPlan,
     PortablePlan,
     SplitPlan,
+    ceil_div,
     product_constants,
     round_up,
 )
@@ -61,7 +64,7 @@ class KernelCall(NamedTuple):
 def call_product(
     inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None] = (None, None)
 ) -> list[jax.Array]:
-    """The result, and then any bare products that are kept. `stacks` has one for each weight."""
+    """The product, or the results of a tail that is fused. `stacks` has one for each weight."""
     if choice.loops:
         return [_loop(inputs, spec, choice)]
     call = kernel_call(inputs, spec, choice, stacks)
@@ -87,36 +90,39 @@ def kernel_call(
     if groups := inputs.groups:
         operands |= {"sizes": groups.sizes, "skipped": groups.skipped}
         settings["tokens"] = groups.rows if inputs.groups_divide_depth else 0
-    bias, residual = inputs.extras or (None, None)
-    if bias is not None:
-        operands["bias"] = bias.reshape(-1, 1, problem.n)
-    if residual is not None:
-        operands["residual"] = residual.reshape(inputs.result_shape)
+    operands = {name: x for name, x in operands.items() if x is not None}
+    constants, results = product_constants(problem, plan), {}
+    if isinstance(plan, SplitPlan):
+        results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
 
+    if problem.fusion and spec.epilogue:
+        tail = _tail_slots(inputs, spec.epilogue, choice)
+        fields = {**constants, **tail.constants}, {**settings, **tail.settings}
+        finish = functools.partial(tail_results, spec.epilogue, inputs.domain)
+        buffers = operands | tail.operands, tail.results | results, tail.reused
+        return KernelCall(*fields, *buffers, finish)
     # CUTLASS stores whole vectors, so N itself must be aligned.
     n = round_up(problem.n, 8) if _is_cutlass_on_tensor_cores(choice) else problem.n
     result = jax.ShapeDtypeStruct((*inputs.batch, problem.m, n), DTYPES[problem.result])
-    slots = "result", "product", "up_product"
-    types: Any = spec.epilogue.result_types(inputs.domain) if spec.epilogue else [spec]
-    dtypes = {slot: x.dtype for slot, x in zip(slots, types, strict=False)}
-    results = dict.fromkeys(dtypes, result)
-    if isinstance(plan, SplitPlan):
-        results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
-    operands = {name: x for name, x in operands.items() if x is not None}
-    constants, reused = product_constants(problem, plan), _buffer_to_reuse(spec, choice)
 
-    def finish(ys: dict[str, jax.Array]) -> list[jax.Array]:
-        return [safe_to_update(ys[name])[..., : problem.n].astype(t) for name, t in dtypes.items()]
+    def product(ys: dict[str, jax.Array]) -> list[jax.Array]:
+        return [safe_to_update(ys["result"])[..., : problem.n].astype(spec.dtype)]
 
-    aliases = {reused: "result"} if reused else {}
-    return KernelCall(constants, settings, operands, results, aliases, finish)
+    return KernelCall(constants, settings, operands, {"result": result, **results}, {}, product)
 
 
-def _buffer_to_reuse(spec: Spec, choice: Choice) -> str | None:
-    """Tiles that write in place must overhang the edges, where bulk scales cannot follow them."""
-    has_bulk_scales = isinstance(choice.plan, HopperPlan) and choice.plan.bulk_scales
-    is_wanted = spec.epilogue and getattr(spec.epilogue.outputs[0], "overwrites", None)
-    return "residual" if is_wanted and not has_bulk_scales else None
+def _tail_slots(inputs: Inputs, tail: Tail, choice: Choice) -> TailSlots:
+    """Each tile writes a partial sum. A store keeps its own buffer where it cannot be in place."""
+    problem, plan = choice.problem, choice.plan
+    down = ceil_div(problem.m, plan.tile_m)
+    across = ceil_div(problem.weight_rows, plan.tile_n)
+    slots = tail_slots(tail, inputs.domain, inputs.extras, across, down)
+    # Tiles that write in place stay where they are, and bulk scales cannot follow one past the end.
+    if isinstance(plan, HopperPlan) and plan.bulk_scales and down % plan.cluster_m:
+        return slots._replace(reused={})
+    # A bare product is stored before the inputs are read.
+    late = {f"output{i}" for i, x in enumerate(tail.outputs) if x.value >= FIRST_INPUT}
+    return slots._replace(reused={x: y for x, y in slots.reused.items() if y in late})
 
 
 def _loop(inputs: Inputs, spec: Spec, choice: Choice) -> jax.Array:

@@ -20,7 +20,8 @@ FAMILIES = (
     "ragged",
     "portable",
     "quantize",
-    "quantize_groups", "pointwise",
+    "quantize_groups",
+    "pointwise",
 )
 
 _INCLUDE = Path(_ffi.__file__).parent / "include"

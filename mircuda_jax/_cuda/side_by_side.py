@@ -47,8 +47,9 @@ def choose_joint(products: Sequence[Inputs], spec: Spec) -> JointChoice | None:
     if not times:
         return None
     plan = min(times, key=times.__getitem__)
-    apart = sum(costs.microseconds(choice.problem, choice.plan, device) for choice in alone)
-    return JointChoice(tuple(Choice(x.problem, plan) for x in alone), apart - times[plan])
+    apart = sum(choice.microseconds for choice in alone)
+    each = tuple(dataclasses.replace(choice, plan=plan) for choice in alone)
+    return JointChoice(each, apart - times[plan])
 
 
 def _as_one(problems: Sequence[Problem]) -> Problem | None:

@@ -15,6 +15,7 @@ from mircuda_jax._planning.plans import (
     BLOCK_BYTES,
     BYTES,
     FewRowsPlan,
+    Fusion,
     HopperPlan,
     Plan,
     PortablePlan,
@@ -61,7 +62,15 @@ class Rates:
     first_scales: float = 0.44  # more, if the warps wait for their first scales
     tile_store: float = 3.1  # of a full tile
     narrow_store: float = 0.088  # the share that is added if it is stored 64 bytes a row at a time
-    tail_instruction: float = 0.12  # one of a fused layer's, for each element of a full tile
+
+    # A tail, for a full tile. But for the first, these are counted from instructions, not fitted.
+    tail_instruction: float = 0.12  # one for each element
+    tail_read: float = 0.75  # a byte for each element of a tile input, which waits in L2
+    tail_line: float = 0.12  # an input that has a value for each column
+    row_sums: float = 0.2
+    column_sums: float = 0.6
+    straight_copy: float = 1.7  # to find its scales, and to round and store its codes
+    transposed_copy: float = 2.1
 
     # Splitting its last wave.
     handover_latency: float = 0.94  # for a flag to reach L2, or for it and then the sums to return
@@ -101,16 +110,17 @@ def microseconds(problem: Problem, plan: Plan, device: Device, rates: Rates = _H
 def ragged_microseconds(problem: Problem, groups: int, plan: RaggedPlan, device: Device) -> float:
     """The groups' sizes are unknown, so this supposes that each token picks one at random."""
     m, n, k, element = problem.m, problem.n, problem.k, problem.b.bytes
-    columns, result = ceil_div(n, plan.tile_n), m * n * BYTES[problem.result]
+    columns, result = ceil_div(problem.weight_rows, plan.tile_n), m * n * problem.written_bytes
+    read = m * n * _read_bytes(problem)
     if plan.ragged == "along_rows":
         busy = groups * (1 - (1 - 1 / groups) ** m)  # how many have a token
         tiles = max(busy, m / plan.tile_m + (groups > 1) * busy / 2) * columns
         blocks: float = problem.k_blocks
-        moved = (m + busy * n) * k * element + result / 2
+        moved = (m + busy * problem.weight_rows) * k * element + read + result / 2
     else:
         tiles = groups * round_up(ceil_div(m, plan.tile_m), plan.cluster_m) * columns
         blocks = k * element / BLOCK_BYTES / groups + 1 / 2
-        moved = (m + n) * k * element + groups * result
+        moved = (m + n) * k * element + groups * (read + result)
     # A group with one row of tiles has nothing to share.
     shares = plan.ragged == "along_depth" or m / groups > plan.tile_m
     return _hopper_tiles(problem, plan, device, round(tiles), blocks, moved, shares)
@@ -123,8 +133,13 @@ def _bound(*times: float) -> float:
 
 def _dram_bytes(problem: Problem) -> float:
     inputs = (problem.m + problem.weight_rows) * problem.k * problem.b.bytes
-    result = problem.m * problem.n * BYTES[problem.result] * problem.results
-    return problem.batch * (inputs + result / 2)  # L2 absorbs some writes
+    each = _read_bytes(problem) + problem.written_bytes / 2  # L2 absorbs some writes
+    return problem.batch * (inputs + problem.m * problem.n * each)
+
+
+def _read_bytes(problem: Problem) -> int:
+    """By a tail, for each element of the result."""
+    return sum(problem.fusion.tiles) if problem.fusion else 0
 
 
 def _promotion(problem: Problem, by_column: bool, rates: Rates) -> float:
@@ -218,8 +233,22 @@ def _ending(problem: Problem, plan: HopperPlan, rates: Rates) -> float:
     """The time for a tile beside its blocks."""
     has_narrow_stores = plan.tile_n // problem.weights * BYTES[problem.result] % 128 > 0
     store = rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
-    tail = problem.fusion.instructions * rates.tail_instruction if problem.fusion else 0
-    return _area(plan) / problem.weights * (store * problem.results + tail)
+    if fusion := problem.fusion:
+        store *= sum(fusion.stores) / BYTES[problem.result]
+    return _area(plan) / problem.weights * (store + (_tail(fusion, rates) if fusion else 0))
+
+
+def _tail(fusion: Fusion, rates: Rates) -> float:
+    """All but its stores, for a full tile."""
+    return (
+        fusion.instructions * rates.tail_instruction
+        + sum(fusion.tiles) * rates.tail_read
+        + fusion.columns * rates.tail_line
+        + fusion.row_sums * rates.row_sums
+        + fusion.column_sums * rates.column_sums
+        + fusion.straight_copies * rates.straight_copy
+        + fusion.transposed_copies * rates.transposed_copy
+    )
 
 
 def _handover(plan: HopperPlan, rates: Rates) -> float:

@@ -12,11 +12,13 @@ from mircuda_jax._planning.plans import (
     BLOCK_BYTES,
     BOX_BLOCKS,
     BULK,
+    BYTES,
     SHORT,
     SIMT,
     WIDE,
     Axis,
     FewRowsPlan,
+    Fusion,
     HopperPlan,
     Plan,
     PortablePlan,
@@ -25,6 +27,7 @@ from mircuda_jax._planning.plans import (
     SplitPlan,
     ceil_div,
 )
+from mircuda_jax._planning.registers import has_registers
 
 # A Hopper multiprocessor's shared memory, of which each resident block gives 1 KiB to the system.
 _SHARED_BYTES = 228 * 1024
@@ -35,6 +38,7 @@ MOST_ROWS_TO_QUANTIZE = 32
 SPLIT_TILES = ((64, 64), (128, 128), (128, 192), (128, 256))
 _SPILL_IF_SPLIT = (("outer_scaled", 192), ("column_scaled", 256))
 _MOST_PIECES = 15
+_MOST_STAGED = 3  # see ffi/kernels/arguments.h
 _LEAST_SPLIT_GAIN = 0.005  # less is not worth a workspace and another kernel
 
 _Pipelined = TypeVar("_Pipelined", bound=HopperPlan | FewRowsPlan)
@@ -76,15 +80,48 @@ def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
         yield SIMT
 
 
+def runs_tail(problem: Problem, plan: Plan) -> bool:
+    """Whether the plan's kernel has all that the problem's fusion asks for."""
+    fusion = problem.fusion
+    if fusion is None:
+        return True
+    if not isinstance(plan, HopperPlan):
+        return isinstance(plan, FewRowsPlan) and fusion.only_stores
+    if fusion.joins_warps and isinstance(plan, SplitPlan | RaggedPlan):
+        return False
+    if fusion.transposed_copies and plan.tile_m != 128:
+        return False
+    if plan.staged_inputs and not can_stage_inputs(problem, plan):
+        return False
+    return plan.tile_n % (fusion.column_step * problem.weights) == 0
+
+
+def can_stage_inputs(problem: Problem, plan: HopperPlan) -> bool:
+    """A chunk of the tile inputs must be whole panels, and fit a stage that TMA alone fills."""
+    tiles, size = problem.fusion.tiles if problem.fusion else (), BYTES[problem.result]
+    if not 0 < len(tiles) <= _MOST_STAGED or min(tiles) < size or isinstance(plan, SplitPlan):
+        return False
+    if problem.scaling in ("column_scaled", "outer_scaled") and not plan.bulk_scales:
+        return False
+    has_panels = problem.aligned_result and plan.tile_n // problem.weights * size % BLOCK_BYTES == 0
+    return has_panels and sum(tiles) // size <= 1 + plan.tile_n // plan.tile_m
+
+
+def _wants_staging(fusion: Fusion) -> bool:
+    """A layer's 16-bit residual can wait in registers, which is the way that has been timed."""
+    return not (fusion.tiles == (2,) and fusion.only_stores and not fusion.rows)
+
+
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
-    step = (32 if problem.b.k_major else 64) * problem.weights
-    widths = range(step, 257, step)
-    for tile_m, tile_n in itertools.product((64, 128, 192), widths):
+    fusion = problem.fusion or Fusion()
+    step = max(32 if problem.b.k_major else 64, fusion.column_step) * problem.weights
+    heights = (128,) if fusion.transposed_copies else (64, 128, 192)
+    for tile_m, tile_n in itertools.product(heights, range(step, 257, step)):
         if tile_m == 192 and (problem.is_fp8 or tile_n > 192):
             continue  # three warpgroups have 160 registers a thread
-        if tile_n > _widest_with_tail(problem, tile_m):
+        if tile_m > heights[0] and tile_m - 64 >= problem.m:
             continue
-        if tile_m - 64 >= problem.m or tile_n - step >= problem.weight_rows:
+        if tile_n - step >= problem.weight_rows:
             continue
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
         is_one_wave = problem.batch * rows * columns <= device.multiprocessors
@@ -100,6 +137,10 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             band = 4 if is_tall else 2048 // (tile_m * cluster_m)
             plan = HopperPlan(tile_m, tile_n, stages, cluster_m, band=band, head_start=head_start)
             plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
+            if _wants_staging(fusion) and can_stage_inputs(problem, plan):
+                plan = dataclasses.replace(plan, staged_inputs=True)
+            if not has_registers(problem, plan):
+                continue
             # A fourth stage is worth more than a second buffer for the result's stores.
             deep, deeper = (
                 _deepest(dataclasses.replace(plan, store_buffers=n), problem) for n in (2, 1)
@@ -158,24 +199,9 @@ def _has_few_rows(problem: Problem) -> bool:
     return problem.m <= _FEW_ROWS[-1] and problem.a.k_major
 
 
-def _widest_with_tail(problem: Problem, tile_m: int) -> int:
-    """The widest tile that leaves a fused layer's epilogue the registers that it needs."""
-    fusion, is_int8 = problem.fusion, problem.a.type == "s8"
-    if fusion is None:
-        return 256
-    if is_int8 and fusion.batched and not fusion.gated:
-        return 160 if tile_m < 192 else 0
-    if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
-        if not fusion.gated:
-            return 160
-        return 192 if fusion.keeps_products or problem.scaling == "column_scaled" else 256
-    if tile_m == 192:
-        return 160 if fusion.residual or is_int8 else 192
-    return 192 if fusion.residual and (is_int8 or not problem.aligned_result) else 256
-
-
 def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
-    if not _has_few_rows(problem):
+    fusion = problem.fusion or Fusion()
+    if not (_has_few_rows(problem) and fusion.only_stores):
         return
     tile_m = next(rows for rows in _FEW_ROWS if rows >= problem.m)
     quantizes = problem.raw_tokens is not None and tile_m <= MOST_ROWS_TO_QUANTIZE
@@ -189,7 +215,7 @@ def few_rows_plans(problem: Problem, device: Device) -> Iterator[FewRowsPlan]:
         # Blocks that all run at once finish together; registers limit how many can.
         threads = tile_n * 2 + 32 + (min(tile_m, 16) * 16 if quantizes else 32)
         registers = threads * (48 if tile_m <= 16 else 48 + tile_m * (1 + 2 * problem.is_fp8) // 2)
-        registers += threads * 16 * bool(problem.fusion and problem.fusion.residual)
+        registers += threads * (16 * len(fusion.tiles) + 8 * fusion.rows)
         resident = max(1, min(ceil_div(blocks, device.multiprocessors), 65536 // registers))
         stages = _stream_stages(blocks * tile_n, ceil_div(problem.k_blocks, split))
         plan = FewRowsPlan(

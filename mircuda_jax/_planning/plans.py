@@ -47,15 +47,40 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """What a fused layer adds to a product; see ffi/kernels/epilogue/layer.cuh."""
+    """What a tail adds to a product; see ffi/kernels/epilogue/. Bytes are for one element."""
 
-    steps: str
-    instructions: int  # roughly, for each element
+    instructions: int = 0  # roughly, for each element
     gated: bool = False
-    bias: Type | None = None
-    residual: Type | None = None
-    keeps_products: bool = False
     batched: bool = False
+    tiles: tuple[int, ...] = ()  # the bytes of each input of that kind
+    columns: int = 0  # how many inputs there are of that kind
+    rows: int = 0  # with the scalars
+    stores: tuple[int, ...] = (2,)  # the bytes of each
+    bare_bytes: int = 0  # of the stores that are bare products
+    row_sums: int = 0
+    column_sums: int = 0
+    straight_copies: int = 0
+    transposed_copies: int = 0
+
+    @property
+    def copies(self) -> int:
+        return self.straight_copies + self.transposed_copies
+
+    @property
+    def only_stores(self) -> bool:
+        return not (self.row_sums or self.column_sums or self.copies)
+
+    @property
+    def column_step(self) -> int:
+        """A tile's columns, for each weight, must be a multiple of this."""
+        if self.straight_copies:
+            return 128
+        return 64 if self.copies or len(set(self.stores)) > 1 else 32
+
+    @property
+    def joins_warps(self) -> bool:
+        """Whether a tile's warps work together on its columns."""
+        return bool(self.column_sums or self.transposed_copies)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +93,7 @@ class Problem:
     k: int
     a: Side
     b: Side
-    result: Type
+    result: Type  # with a fusion, the narrowest type that is stored or quantized
     scaling: Scaling = "unscaled"
     true_f32: bool = False
     # The type of `a` if it has yet to be quantized, in a way that the few-rows kernel can do.
@@ -90,8 +115,9 @@ class Problem:
         return self.weights * self.n
 
     @property
-    def results(self) -> int:
-        return 1 + self.weights * bool(self.fusion and self.fusion.keeps_products)
+    def written_bytes(self) -> int:
+        """For each element of the result."""
+        return sum(self.fusion.stores) + self.fusion.copies if self.fusion else BYTES[self.result]
 
     @property
     def k_blocks(self) -> int:
@@ -127,7 +153,8 @@ class HopperPlan:
 
     `band` is the height, in clusters, of a band of tiles. `head_start` is how many blocks of K are
     prefetched before TMA is ready. With `bulk_scales` or `boxed_scales`, TMA loads the scales too;
-    see `RowScales` in ffi/kernels/mainloop/scaling.cuh.
+    see `RowScales` in ffi/kernels/mainloop/scaling.cuh. With `staged_inputs` it loads a tail's tile
+    inputs; see ffi/kernels/epilogue/staged_input.cuh.
     """
 
     family: ClassVar[str] = "hopper"
@@ -142,6 +169,7 @@ class HopperPlan:
     head_start: int = 0
     bulk_scales: bool = False
     boxed_scales: bool = False
+    staged_inputs: bool = False
 
     def tiles(self, problem: Problem) -> int:
         """How many there are for clusters to take, each with a tile for every block."""
@@ -166,7 +194,7 @@ class HopperPlan:
         return self.tile_n
 
     def constants(self, problem: Problem) -> Fields:
-        own = "tile_m tile_n stages cluster_m store_buffers bulk_scales boxed_scales"
+        own = "tile_m tile_n stages cluster_m store_buffers bulk_scales boxed_scales staged_inputs"
         return {**_fields(self, own), **_fields(problem, "scaling aligned_result")}
 
     def settings(self) -> Fields:
@@ -318,13 +346,12 @@ Plan = HopperPlan | FewRowsPlan | PortablePlan
 
 
 def product_constants(problem: Problem, plan: Plan) -> Fields:
-    """All that is compiled into a product's kernel. No size is, so new shapes compile nothing."""
-    a, b, fusion = problem.a, problem.b, problem.fusion or Fusion("", 0)
+    """All that is compiled into a product's kernel, but for its tail. No size is among them."""
+    a, b = problem.a, problem.b
     return {
         **{"a": a.type, "a_k_major": a.k_major, "b": b.type, "b_k_major": b.k_major},
-        **({"fused": True, "steps": fusion.steps} if problem.fusion else {"fused": False}),
-        **_fields(fusion, "gated keeps_products batched"),
-        **{"bias": fusion.bias or "none", "residual": fusion.residual or "none"},
+        "fused": bool(problem.fusion),
+        **_fields(problem.fusion or Fusion(), "gated batched"),
         "result": problem.result,
         **plan.constants(problem),
     }

@@ -11,6 +11,7 @@ import numpy as np
 from support import BF16, F32, launching, training_step
 from support.ragged import step
 from support.side_by_side import side_by_side
+from support.tail_cases import Case
 from support.tails import SAMPLES, pointwise_program
 
 import mircuda_jax as mx
@@ -66,6 +67,12 @@ def pointwise(name, m):
     return pointwise_program(sample, domain), *sample.arrays(np.random.default_rng(0), domain)
 
 
+def epilogue(name, *how):
+    case = Case(SAMPLES[name], Domain((), (336,), (272,)), 648, *how)
+    return case.__call__, *case.arrays
+
+
+STAGED = HopperPlan(128, 256, 4, cluster_m=2, staged_inputs=True)
 WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
 BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
@@ -103,6 +110,9 @@ PROGRAMS = {
     "fused decode": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), layers(13)),
     "ensemble": (["hopper"], HopperPlan(128, 128, 4), ensemble(300)),
     "ensemble in decoding": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), ensemble(13)),
+    "epilogue with copies": (["hopper"], STAGED, epilogue("gelu backward fp8")),
+    "epilogue with sums": (["hopper"], STAGED, epilogue("norm backward sums", "dense", "fp8")),
+    "epilogue of experts": (["ragged"], None, epilogue("swiglu backward", "rows")),
     "pointwise norm": (["pointwise"], None, pointwise("norm backward fp8", 131)),
     "pointwise sums": (["pointwise"], None, pointwise("norm backward sums", 131)),
     "pointwise swiglu": (["pointwise"], None, pointwise("swiglu backward fp8", 144)),

@@ -94,7 +94,7 @@ def estimated_shared_bytes(kernel):
     values = {key: int(word) if word.isdigit() else word == "true" for key, word in words.items()}
     values["quantizes"] = words["a"] != words.get("a_storage", words["a"])
     plan = kind(**{f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values})
-    side, fusion = plans.Side(words["b"]), plans.Fusion("", 0, gated=values["gated"])
+    side, fusion = plans.Side(words["b"]), plans.Fusion(gated=values["gated"])
     problem = plans.Problem(1, 1, 1, 1, side, side, words["result"], words["scaling"])
     return plan.shared_bytes(dataclasses.replace(problem, raw_tokens=words["a"], fusion=fusion))
 
@@ -113,7 +113,8 @@ def checked(kernel, capability=90):
         assert {_WGMMA[words["b"]], "UTMALDG"} <= code.opcodes
         assert ("UTMALDG.3D.MULTICAST" in code.instructions) == (words.get("cluster_m", "1") != "1")
         assert ("UBLKCP" in code.opcodes) == (words.get("bulk_scales") == "true")
-        assert ("UTMASTG" in code.opcodes) == (words.get("aligned_result") == "true")
+        stores = "store" in words.get("outputs", "store")
+        assert ("UTMASTG" in code.opcodes) == (stores and words.get("aligned_result") == "true")
         assert ("STAS" in code.opcodes) == (words.get("split", "1") != "1")
     elif family == "portable":
         assert code.shared_bytes <= 99 * 1024  # all that sm_86 and sm_89 have

@@ -250,7 +250,7 @@ def layer(kind, gated, m=8192, n=14336, dtype=BF16):
     with _options.override(device=H100, plan=FewRowsPlan(m, 128, 4, 2) if m <= 128 else None):
         arguments = x, w, spec(n, dtype=dtype), spec(m, n, dtype=dtype)
         found = kernels(functools.partial(jax.vjp, function), *arguments)
-    (kernel,) = (kernel for kernel in found if "keeps_products=true" in kernel)
+    (kernel,) = (kernel for kernel in found if "output1" in kernel)
     return kernel
 
 
@@ -275,12 +275,17 @@ def test_fused_layers(kind, gated, m):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("keeps_products", [False, True])
 def test_the_widest_batched_layers_have_their_registers(kind, gated, keeps_products):
-    addend, steps = (None, "logistic.0,mul.0.4,mul.5.1") if gated else ("bf16", "add.0.2,add.4.3")
-    fusion = Fusion(steps, 4, gated, addend, addend, keeps_products, batched=True)
+    inputs = "absent,absent" if gated else "column.bf16,tile.bf16"
+    steps = "logistic.0,mul.0.4,mul.5.1" if gated else "add.0.2,tanh.4,add.5.3"
+    values = [6, 0, 1][: 1 + keeps_products * (1 + gated)]
+    outputs = ",".join(f"store.{value}.bf16" for value in values)
+    tail = {"inputs": inputs, "steps": steps, "outputs": outputs, "rough": True}
+    addends = {} if gated else {"tiles": (2,), "columns": 1}
+    fusion = Fusion(4, gated, batched=True, stores=(2,) * len(values), **addends)
     problem = dataclasses.replace(problem_of(kind, 8192, 8192, 4096), batch=4, fusion=fusion)
     widest = {plan.tile_m: plan for plan in _planner.hopper_plans(problem, H100)}
     for plan in widest.values():
-        checked(describe(plan.family, product_constants(problem, plan), {}))
+        checked(describe(plan.family, {**product_constants(problem, plan), **tail}, {}))
 
 
 def test_every_step_has_a_device_function_that_calls_no_other():
@@ -292,9 +297,9 @@ def test_every_step_has_a_device_function_that_calls_no_other():
         steps.append(".".join([name, str(3 + len(steps)), *["0"] * (count - 1)]))
     for dtype in BF16, F32:
         kernel = layer("bf16", False, 8, dtype=dtype)
-        assert (
-            "CALL" not in checked(re.sub(r"steps=\S+", f"steps={','.join(steps)}", kernel)).opcodes
-        )
+        kernel = re.sub(r"steps=\S+", f"steps={','.join(steps)}", kernel)
+        kernel = re.sub(r"outputs=store.\d+", f"outputs=store.{3 + len(steps)}", kernel)
+        assert "CALL" not in checked(kernel).opcodes
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,9 @@ def test_a_layer_is_one_kernel_and_nothing_else(m, quantized):
 
     text = lower_for_cuda(block, x, w, w, spec(14336))
     found = [fields(k) for k in re.findall(r'kernel = "(v2 (?:hopper|few_rows) [^"]*)"', text)]
-    assert [(k["gated"], k["bias"], k["residual"], k["keeps_products"]) for k in found] == [
-        ("true", "none", "none", "false"),
-        ("false", "bf16", "bf16", "false"),
+    assert [(k["gated"], k["inputs"], k["outputs"].count("store")) for k in found] == [
+        ("true", "absent,absent", 1),
+        ("false", "column.bf16,tile.bf16", 1),
     ]
     assert not re.search(r"stablehlo\.(add|multiply|pad|transpose|convert|broadcast)", text)
 
@@ -88,7 +88,7 @@ def test_a_training_step_quantizes_each_array_once():
 
     arrays = spec(1024, 512), spec(512, 768), spec(512, 768), spec(1024, 768)
     found = kernels(step, *arrays)
-    assert [fields(k)["keeps_products"] for k in found if "steps=" in k] == ["true"]
+    assert [fields(k)["outputs"].count("store") for k in found if "steps=" in k] == [3]
     assert sorted(k.split()[1] for k in found) == ["hopper"] * 5 + ["quantize"] * 5
 
 
@@ -97,7 +97,7 @@ def test_products_that_no_derivative_reads_are_not_stored():
         return jax.vjp(mx.linear, x, w, bias)
 
     (kernel,) = kernels(step, spec(256, 256), spec(256, 256), spec(256))
-    assert fields(kernel)["keeps_products"] == "false"
+    assert fields(kernel)["results"] == "output0"
 
 
 def test_vmap_and_shard_map_stay_fused():
@@ -140,8 +140,8 @@ def test_where_no_kernel_has_an_epilogue_xla_applies_the_tail():
     "steps", ["add.0.4", "tanh", "tanh(v0);trap.0", "tanh.v0", "constant.-1", ""]
 )
 def test_the_runtime_refuses_malformed_steps(steps):
-    with pytest.raises(RuntimeError, match="step"):
-        _ffi.compile(f"v2 hopper steps={steps}", 90)
+    with pytest.raises(RuntimeError, match=r"step|number"):
+        _ffi.compile(f"v2 hopper inputs=absent,absent outputs=store.0.f32 steps={steps}", 90)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,8 @@ RECORDED_WITH, DIGESTS = read_record()
 # What each slot was in format v1, and in which order: operands, and then results.
 ORDER = (
     "tiles input straight_maxima transposed_maxima a b a_scales b_scales b_index up up_scales"
-    " up_index bias residual sizes skipped straight straight_scales transposed transposed_scales"
-    " result product up_product workspace"
+    " up_index input0 input1 sizes skipped straight straight_scales transposed transposed_scales"
+    " result output0 output1 output2 workspace"
 )
 SLOT_OF_FLAG = {
     "indexed": "b_index",
@@ -23,7 +23,7 @@ SLOT_OF_FLAG = {
     "skips": "skipped",
     "skips_idle": "sizes",
     "gated": "up",
-    "keeps_products": "product",
+    "keeps_products": "output1",
 }
 
 
@@ -64,9 +64,15 @@ def test_a_released_description_keeps_its_meaning(released):
     assert _ffi.upgraded(upgraded) == upgraded
 
     dropped = {"shared_bytes", "cluster_n", "indexed", "up_indexed", "skips", "skips_idle"}
+    dropped |= {"bias", "residual", "keeps_products"}
     assert {key: new.get(key) for key in old} == {**old, **dict.fromkeys(dropped & set(old))}
-    added = {key: new[key] for key in new.keys() - old.keys() - {"operands", "results"}}
-    assert set(added.values()) <= {"false", "none"}
+    lists = {"operands", "results", "inputs", "outputs", "rough"}
+    assert {new[key] for key in new.keys() - old.keys() - lists} <= {"false"}
+    if "steps" in old:
+        kept = [0, 1][: len({"output1", "output2"} & set(named))]
+        values = [4 + old["steps"].count(","), *kept]
+        assert new["outputs"] == ",".join(f"store.{value}.{old['result']}" for value in values)
+        assert new["rough"] == str(old["result"] != "f32").lower()
 
     assert named == [slot for slot in ORDER.split() if slot in named]
     for flag, slot in SLOT_OF_FLAG.items():
@@ -76,8 +82,9 @@ def test_a_released_description_keeps_its_meaning(released):
     for copy in "straight", "transposed":
         assert (f"{copy}_scales" in named) == (old.get(copy, "no_copy") != "no_copy")
         assert (f"{copy}_maxima" in named) == (old.get(copy) == "given")
-    for addend in "bias", "residual":
-        assert (addend in named) == (old.get(addend, "none") != "none")
+    for i, (addend, kind) in enumerate([("bias", "column"), ("residual", "tile")]):
+        assert (f"input{i}" in named) == (old.get(addend, "none") != "none")
+        assert f"input{i}" not in named or new["inputs"].split(",")[i] == f"{kind}.{old[addend]}"
 
 
 def test_a_cluster_along_n_is_refused():
@@ -99,7 +106,7 @@ def test_only_what_is_moved_in_vectors_must_be_aligned(released):
         elif slot == "b_scales":
             by_tma = (words.get("bulk_scales"), words["scaling"]) == ("true", "column_scaled")
             assert alignment == (16 if by_tma else 1)
-        elif slot.endswith(("_scales", "_index", "_maxima", "bias", "sizes", "skipped")):
+        elif slot.endswith(("_scales", "_index", "_maxima", "input0", "sizes", "skipped")):
             assert alignment == 1
         elif "aligned_result" in words:
             assert alignment == (16 if words["aligned_result"] == "true" else 1)

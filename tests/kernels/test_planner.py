@@ -12,6 +12,7 @@ from mircuda_jax._planning.device import H100, Device
 from mircuda_jax._planning.planner import candidates, choose_plan, choose_ragged_plan
 from mircuda_jax._planning.plans import (
     BULK,
+    BYTES,
     SHORT,
     SIMT,
     WIDE,
@@ -67,8 +68,9 @@ def perhaps_fused(problem, random_):
     if problem.result == "s32" or random_.random() < 0.7:
         return problem
     gated, keeps = random_.random() < 0.5, random_.random() < 0.5
-    residual = None if gated else random_.choice([None, "bf16", "f32"])
-    fusion = Fusion("tanh.0", 4, gated, None, residual, keeps, batched=problem.batch > 1)
+    tiles = () if gated else random_.choice([(), (2,), (4,), (2, 2)])
+    stores = (BYTES[problem.result],) * (1 + keeps)
+    fusion = Fusion(4, gated, batched=problem.batch > 1, tiles=tiles, stores=stores)
     return dataclasses.replace(problem, fusion=fusion)
 
 

@@ -173,7 +173,7 @@ def test_fused_layers_tell_their_operands_apart(rng, m, family, recipe):
 
     x, w, up = uneven(rng, m, 256), *(uneven(rng, 256, 392) / 32 for _ in range(2))
     bias, residual = uneven(rng, 392), uneven(rng, m, 392)
-    patterns = [f"{family} .*residual=bf16", "gated=true"]
+    patterns = [f"{family} .*column.bf16,tile.bf16", "gated=true"]
     y, gated = run(layers, x, w, up, bias, residual, launching=patterns)
     first, second = (recipe_product(x, v, recipe) if recipe else f64(x) @ f64(v) for v in (w, up))
     assert_rows_close(y, np.maximum(first + f64(bias), 0) + f64(residual))
@@ -185,7 +185,7 @@ def test_a_gated_layer_keeps_each_product_for_its_gradients(rng, recipe):
     x, w, g = operands(rng, 136, 264, 256, F32)
     up = uneven(rng, 256, 264, dtype=F32)
     layer = functools.partial(mx.gated_linear, activation=jnp.square, recipe=recipe)
-    _, dx, dw, dup = run(with_gradients(layer), x, w, up, g, launching=["up_product"])
+    _, dx, dw, dup = run(with_gradients(layer), x, w, up, g, launching=["output2"])
     gate, second = (expected_dense_step(x, v, g, recipe)[0] for v in (w, up))
     _, through_gate, expected_dw = expected_dense_step(x, w, 2 * f64(g) * gate * second, recipe)
     _, through_up, expected_dup = expected_dense_step(x, up, f64(g) * gate**2, recipe)

@@ -83,8 +83,11 @@ class Case:
         a, b = (f64(x).reshape(*self.domain.batch, -1, self.depth) for x in (a, b))
         return a @ b.swapaxes(-1, -2)
 
+    def products(self):
+        return [self._product(self.operands[0], b) for b in self.operands[1:]]
+
     def check(self, results):
-        products = [self._product(self.operands[0], b) for b in self.operands[1:]]
+        products = self.products()
         types = self.tail.result_types(self.domain)
         assert [(y.shape, y.dtype) for y in results] == [(y.shape, y.dtype) for y in types]
         results, expected = iter(results), reference(self.tail, self.domain, products, self.extras)

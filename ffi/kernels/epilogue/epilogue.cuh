@@ -2,74 +2,157 @@
 // split. It stores only what the scheduler says that the tile owns.
 #pragma once
 
-#include "epilogue/bias.cuh"
-#include "epilogue/chunk_writer.cuh"
-#include "epilogue/residual.cuh"
+#include "epilogue/line_inputs.cuh"
+#include "epilogue/quantized.cuh"
+#include "epilogue/staged_input.cuh"
+#include "epilogue/store.cuh"
+#include "epilogue/sums.cuh"
+#include "epilogue/tile_input.cuh"
 
 namespace mircuda {
 
-// Each warp finishes its own 16 rows, a chunk of columns at a time. The sums have `kColumns` for
-// each weight.
+// Each of the tail's inputs and outputs is a part that owns its registers, loads and stores.
+// chunks.cuh lists an input's hooks. An output `take`s a chunk's values, four at a time, into as
+// few registers as it can. Then it `send`s them, given the warp's first row.
 template <class Config, class Scheduler>
 struct Epilogue {
-  using Results = Layer<Config>;
-  static constexpr int kColumns = WeightList<Config>::kRows;
-  using Writer = ChunkWriter<Config::result, kColumns, Config::store_buffers,
-                             Config::aligned_result, Scheduler::kRagged>;
-  using WarpStorage = typename Writer::WarpStorage;
-  static constexpr int kChunkColumns = Writer::kChunkColumns;
-  // A residual takes the registers in which the bias would wait.
-  static constexpr bool kLoadsBiasEarly = Config::residual == none;
+  using At = Chunks<Config, Scheduler>;
+  using Tail = TailOf<Config>;
+  using WarpStorage = typename At::Buffers::WarpStorage;
+  static constexpr int kLastWeight = WeightList<Config>::kCount - 1;
 
-  Results layer;
-  Writer writer;
-  ResidualInput<Config, kColumns, Writer> residual;
-  BiasInput<Config, kColumns> bias;
+  static constexpr bool kStaged = Config::staged_inputs;
+  static constexpr bool kReusesSums = count_outputs<Tail>(OutputKind::store) < Tail::output_count;
+  using Stages = InputStages<At>;
 
-  __forceinline__ Epilogue(const ArgumentsFor<Config>& arguments, WarpStorage& storage)
-      : layer{arguments}, writer{arguments, storage}, residual{layer}, bias{layer} {}
+  template <int I>
+  using TileInputOf = Choose<kStaged, StagedInput<At, I>, TileInput<At, I>>;
+  template <int I, InputKind Kind = Tail::inputs[I].kind>
+  using InputOf =
+      Choose<Kind == InputKind::absent, NoInput<At>,
+             Choose<Kind == InputKind::tile, TileInputOf<I>,
+                    Choose<Kind == InputKind::column, ColumnInput<At, I>, RowInput<At, I>>>>;
+  template <int I, OutputKind Kind = Tail::outputs[I].kind>
+  using OutputOf =
+      Choose<Kind == OutputKind::store, Store<At, I>,
+             Choose<Kind == OutputKind::quantized, Quantized<At, I>,
+                    Choose<Kind == OutputKind::row_sums, RowSums<At, I>, ColumnSums<At, I>>>>;
 
-  // Comes before the tile's products, which hide the wait for memory.
-  __forceinline__ void start(const Tile& tile) {
-    if constexpr (kLoadsBiasEarly) bias.load(tile);
-    residual.start(tile);
-  }
+  template <int I>
+  struct Input : InputOf<I> {};
 
-  __forceinline__ void store(const float (&sum)[Config::tile_n / 2], const Tile& tile) {
-    if constexpr (!kLoadsBiasEarly) bias.load(tile);
-    residual.resume(tile);
-    int row = tile.a_row + warp_index() * 16;
-    if (!Scheduler::owns_rows(tile, row)) return;
-#pragma unroll
-    for (int chunk = 0; chunk < kColumns / kChunkColumns; ++chunk) {
-      int column = chunk * kChunkColumns;
-      auto put = [&](const float* values, Output output) {
-        if (!Scheduler::owns_columns(tile, tile.b_row + column)) return;
-        writer.store(values, output, {tile.b_row + column, row, Results::matrix(tile)}, tile.a_end);
-      };
-      auto product = [&](int weight) { return sum + (weight * kColumns + column) / 2; };
-      residual.approach(tile, chunk);
-      if constexpr (Results::kKept > 0) {
-#pragma unroll
-        for (int i = 0; i < Results::kKept; ++i) put(product(i), layer.kept(i));
+  // A store of a bare product leaves first, while the inputs are still on their way.
+  template <int I>
+  struct Output : OutputOf<I> {
+    static constexpr int kValue = Tail::outputs[I].value;
+    static constexpr bool kIsBare = kValue < 2 && Tail::outputs[I].kind == OutputKind::store;
+  };
+  using Outputs = Parts<Output, Tail::output_count>;
+
+  const ArgumentsFor<Config>& arguments;
+  typename At::Buffers buffers;
+  StageMemory first_stage;
+  Parts<Input, Tail::input_count> inputs;
+
+  __forceinline__ Epilogue(const ArgumentsFor<Config>& arguments, WarpStorage& storage,
+                           StageMemory first_stage)
+      : arguments(arguments), buffers{storage}, first_stage(first_stage) {}
+
+  static __forceinline__ void prefetch_maps(const ArgumentsFor<Config>& arguments) {
+    Outputs{}.each([&]<int I>(Output<I>&, int) {
+      if constexpr (Config::aligned_result && Tail::outputs[I].kind == OutputKind::store) {
+        prefetch_map(store_map(arguments, I));
       }
-      residual.arrange(chunk, writer);
-      float values[kChunkColumns / 2];
-#pragma unroll
-      for (int i = 0; i < kChunkColumns / 2; i += 4) {
-        float biases[] = {bias.at(tile, column + i * 2, 0), bias.at(tile, column + i * 2, 1)};
-#pragma unroll
-        for (int j = i; j < i + 4; ++j) {
-          values[j] = Results::finish(product(0)[j], product(Results::kProducts - 1)[j],
-                                      biases[j % 2], residual.at(chunk, j));
-        }
-      }
-      residual.pass(tile, chunk);
-      put(values, layer.result());
+    });
+    if constexpr (kStaged) {
+      constexpr int kTiles = count_inputs<Tail>(InputKind::tile);
+      for (int i = 0; i < kTiles; ++i) prefetch_map(arguments.input_maps[i]);
     }
   }
 
-  __forceinline__ void finish() { writer.finish(); }
+  // Comes before the tile's products.
+  __forceinline__ void start(const Tile& tile) {
+    inputs.each([&](auto& input, int) { input.start(At{arguments, buffers, tile}); });
+  }
+
+  // The sums have `kTileColumns` for each weight.
+  template <class Ring>
+  __forceinline__ void store(const float (&sum)[Config::tile_n / 2], const Tile& tile, Ring& ring) {
+    if constexpr (Config::fused) {
+      run_tail(sum, tile, ring);
+    } else {
+      store_bare(sum, tile);
+    }
+  }
+
+  // In place of `store`, for a warp that has no rows in the tile.
+  template <class Ring>
+  static __forceinline__ void skip(Ring& ring) {
+    if constexpr (kStaged) Stages::skip(ring);
+  }
+
+  __forceinline__ void finish() { buffers.finish(); }
+
+ private:
+  __forceinline__ void store_bare(const float* sum, const Tile& tile) {
+    int row = tile.a_row + warp_index() * 16;
+    if (!Scheduler::owns_rows(tile, row)) return;
+#pragma unroll
+    for (int chunk = 0; chunk < At::kCount; ++chunk) {
+      int column = tile.b_row + chunk * At::kColumns;
+      if (!Scheduler::owns_columns(tile, column)) continue;
+      SlabWriter<At, 0>::store(arguments, buffers, sum + chunk * At::kValues,
+                               {column, row, tile.batch}, tile.a_end);
+    }
+  }
+
+  template <class Ring>
+  __forceinline__ void run_tail(const float* sum, const Tile& tile, Ring& ring) {
+    At at{arguments, buffers, tile};
+    inputs.each([&](auto& input, int) { input.resume(at); });
+    int row = tile.a_row + warp_index() * 16;
+    if (!Scheduler::owns_rows(tile, row)) return skip(ring);
+    Outputs outputs;
+#pragma unroll
+    for (int chunk = 0; chunk < At::kCount; ++chunk) {
+      finish_chunk(at, row, chunk, sum + chunk * At::kValues, outputs, ring);
+    }
+  }
+
+  template <class Ring>
+  __forceinline__ void finish_chunk(At& at, int row, int chunk, const float* product,
+                                    Outputs& outputs, Ring& ring) {
+    const float* products[] = {product, product + kLastWeight * At::kTileColumns / 2};
+    inputs.each([&](auto& input, int) { input.approach(at, chunk); });
+    outputs.each([&]<int I>(Output<I>& output, int) {
+      if constexpr (Output<I>::kIsBare) output.send(at, row, chunk, products[Output<I>::kValue]);
+    });
+    inputs.each([&](auto& input, int) { input.arrange(at, chunk); });
+    if constexpr (kStaged) at.stage = Stages::wait(ring, first_stage, chunk);
+#pragma unroll
+    for (int i = 0; i < At::kValues; i += 4) run_steps(at, chunk, i, products, outputs);
+    if constexpr (kStaged) Stages::release(ring, chunk);
+    inputs.each([&](auto& input, int) { input.pass(at, chunk); });
+    outputs.each([&]<int I>(Output<I>& output, int) {
+      if constexpr (!Output<I>::kIsBare) output.send(at, row, chunk);
+    });
+  }
+
+  // For the four values from a chunk's i-th on.
+  __forceinline__ void run_steps(const At& at, int chunk, int i, const float* (&products)[2],
+                                 Outputs& outputs) {
+    float in[4][Tail::input_count + 1], out[4][Tail::output_count];
+    inputs.each([&](auto& input, int index) {
+      float4 four = input.four(at, chunk, i);
+      in[0][index] = four.x, in[1][index] = four.y, in[2][index] = four.z, in[3][index] = four.w;
+    });
+#pragma unroll
+    for (int j = 0; j < 4; ++j) Tail::tail(products[0][i + j], products[1][i + j], in[j], out[j]);
+    outputs.each([&]<int I>(Output<I>& output, int) {
+      float4 four{out[0][I], out[1][I], out[2][I], out[3][I]};
+      if constexpr (!Output<I>::kIsBare) output.take(at, chunk, i, four);
+    });
+  }
 };
 
 }  // namespace mircuda

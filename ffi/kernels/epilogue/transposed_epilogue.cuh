@@ -1,26 +1,49 @@
 // How the few-rows kernel's sums become its results. Their rows are the result's columns.
 #pragma once
 
-#include "epilogue/layer.cuh"
+#include "epilogue/tail_parts.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace mircuda {
 
 // A thread has two columns of the result for each of its tokens.
-// It finishes them a piece at a time: two tokens of each eight.
+// It finishes them a piece at a time: two tokens of each eight. All outputs are stores.
 template <class Config>
 struct TransposedEpilogue {
-  using Results = Layer<Config>;
+  using Tail = TailOf<Config>;
+  static constexpr int kProducts = WeightList<Config>::kCount;
   static constexpr int kPieces = Config::tile_m / 8;
-  // Residuals are fetched so many pieces at a time, before the products if that is all of them.
+  // What differs between tokens is fetched so many pieces at a time, before the products if that is
+  // all of them.
   static constexpr int kGroup = kPieces < 4 ? kPieces : 4;
   static constexpr bool kFetchesEarly = kPieces <= 2;
 
+  template <int I>
+  struct Input {
+    static constexpr InputKind kKind = Tail::inputs[I].kind;
+    static constexpr Type kType = Tail::inputs[I].type;
+    static constexpr bool kByToken = kKind == InputKind::tile || kKind == InputKind::row;
+    static constexpr bool kByColumn = kKind == InputKind::tile || kKind == InputKind::column;
+
+    Word words[kByToken ? kGroup * 2 : 1][kByColumn ? 2 : 1];
+
+    __forceinline__ float at(int piece, int i) const {
+      if constexpr (kKind == InputKind::absent) return 0;
+      int token = kByToken ? piece % kGroup * 2 + i % 2 : 0;
+      return unpack<kKind == InputKind::absent ? f32 : kType>(&words[token][kByColumn * (i / 2)],
+                                                              0);
+    }
+  };
+
+  template <int I>
+  struct Output {
+    static_assert(Tail::outputs[I].kind == OutputKind::store);
+    static constexpr Type kType = Tail::outputs[I].type;
+  };
+
   const ArgumentsFor<Config>& arguments;
   const Tile& tile;
-  Results layer{arguments};
-  Word biases[2];
-  Word residuals[kGroup][4];
+  Parts<Input, Tail::input_count> inputs;
   // Where this thread's first element lies, and how far the result goes on from it.
   long long corner;
   int tokens_left;
@@ -40,55 +63,60 @@ struct TransposedEpilogue {
     tokens_left = m - token(0, 0);
     columns_left = n - column(0);
     asm volatile("" : "+l"(corner), "+r"(tokens_left), "+r"(columns_left));
-    if constexpr (Config::bias != none) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        biases[i] = load_bits<Config::bias>(layer.bias(tile), min(column(i * 2), n - 1));
-      }
-    }
-    if constexpr (kFetchesEarly) fetch_residuals(0);
+    inputs.each([&]<int I>(Input<I>& input, int) {
+      if constexpr (kFetchesEarly || !Input<I>::kByToken) fetch(input, 0);
+    });
   }
 
   // Comes before each piece, whether or not this block stores it.
   __forceinline__ void prepare(int piece) {
-    if (!kFetchesEarly && piece % kGroup == 0) fetch_residuals(piece);
+    inputs.each([&]<int I>(Input<I>& input, int) {
+      if (!kFetchesEarly && Input<I>::kByToken && piece % kGroup == 0) fetch(input, piece);
+    });
   }
 
-  __forceinline__ void fetch_residuals(int first) {
-    if constexpr (Config::residual != none) {
+  // Past an edge, this reads the last row or column.
+  template <int I>
+  __forceinline__ void fetch(Input<I>& input, int first_piece) const {
+    using In = Input<I>;
+    if constexpr (In::kKind != InputKind::absent) {
       int m = arguments.a.rows, n = arguments.b.rows;
+      long long pitch = In::kByColumn ? arguments.tail.inputs[I].pitch : 1;
 #pragma unroll
-      for (int i = 0; i < kGroup * 4; ++i) {
-        long long at =
-            1ll * min(token(first + i / 4, i % 4), m - 1) * n + min(column(i % 4), n - 1);
-        residuals[i / 4][i % 4] = load_bits<Config::residual>(layer.residual(tile), at);
+      for (int down = 0; down < (In::kByToken ? kGroup * 2 : 1); ++down) {
+#pragma unroll
+        for (int across = 0; across < (In::kByColumn ? 2 : 1); ++across) {
+          long long at = In::kByColumn ? min(column(across * 2), n - 1) : 0;
+          if (In::kByToken) at += min(token(first_piece + down / 2, down), m - 1) * pitch;
+          input.words[down][across] =
+              load_bits<In::kType>(input_array<Config, I>(arguments, tile), at);
+        }
       }
     }
   }
 
   // `products` has the piece's four elements for each weight.
-  __forceinline__ void store(int piece, const float4 (&products)[Results::kProducts]) const {
+  __forceinline__ void store(int piece, const float4 (&products)[kProducts]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       auto product = [&](int weight) {
         return reinterpret_cast<const float*>(&products[weight])[i];
       };
-      if constexpr (Results::kKept > 0) {
-#pragma unroll
-        for (int j = 0; j < Results::kKept; ++j) put(layer.kept(j).array, piece, i, product(j));
-      }
-      float value = Results::finish(product(0), product(Results::kProducts - 1),
-                                    addend<Config::bias>(&biases[i / 2]),
-                                    addend<Config::residual>(&residuals[piece % kGroup][i]));
-      put(layer.result().array, piece, i, value);
+      float in[Tail::input_count + 1], out[Tail::output_count];
+      inputs.each([&](auto& input, int index) { in[index] = input.at(piece, i); });
+      Tail::tail(product(0), product(kProducts - 1), in, out);
+      Parts<Output, Tail::output_count>{}.each([&]<int I>(Output<I>&, int) {
+        put<Output<I>::kType>(stored_array(arguments, I), piece, i, out[I]);
+      });
     }
   }
 
+  template <Type T>
   __forceinline__ void put(void* array, int piece, int i, float value) const {
     int down = piece * 8 + i % 2, across = i / 2 * 8;
     if (down < tokens_left && across < columns_left) {
       long long at = corner + 1ll * down * arguments.b.rows + across;
-      static_cast<Bits<Config::result>*>(array)[at] = narrow<Config::result>(value);
+      static_cast<Bits<T>*>(array)[at] = narrow<T>(value);
     }
   }
 };

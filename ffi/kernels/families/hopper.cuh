@@ -2,8 +2,8 @@
 //
 // A block has tile_m / 64 warpgroups that multiply, then one that loads: its first warp drives TMA
 // and its second copies the column scales that TMA cannot. In a ragged product its third finds the
-// tiles and its fourth zeroes unused rows. The blocks of a cluster lie in one column of tiles, and
-// share b's by multicast.
+// tiles and, if it is bare, its fourth zeroes unused rows. The blocks of a cluster lie in one
+// column of tiles, and share b's by multicast.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
@@ -46,8 +46,8 @@ struct Hopper {
   using Loop =
       Mainloop<typename Tokens::Operand, typename Weights::Operand, Scaling, Stages, kOverlaps>;
   using Ending = Epilogue<Config, Scheduler>;
-  static_assert(!(Config::fused && Scaling::kStaged && Scaling::kBulk));
-  static_assert(!(Scaling::kBoxed && Scheduler::kEmptySums), "K must be whole boxes");
+  static_assert(!(Config::gated && Scaling::kStaged && Scaling::kBulk), "only b's come in bulk");
+  static_assert(!(Ending::kStaged && Scales::kHelperWarps), "nothing else may fill their stages");
 
   struct Storage {
     typename Tokens::Tiles tokens;
@@ -65,7 +65,7 @@ struct Hopper {
       Tokens::prefetch_maps(arguments);
       Weights::prefetch_maps(arguments);
       Scales::prefetch_maps(arguments);
-      if constexpr (Config::aligned_result) prefetch_map(arguments.result_map);
+      Ending::prefetch_maps(arguments);
     }
     if (warp == kMultiplyingWarps + 1) {
       storage.barriers.init(1 + Tokens::kArrivals + Weights::kArrivals + Scales::kArrivals,
@@ -120,6 +120,12 @@ struct Hopper {
     return {arguments, storage.scheduler, readers};
   }
 
+  static __forceinline__ StageMemory first_stage(Storage& storage) {
+    static_assert(sizeof(storage.tokens) == kStages * Config::tile_m * 128 &&
+                  sizeof(storage.weights) == kStages * Config::tile_n * 128);
+    return {reinterpret_cast<Byte*>(&storage.tokens), reinterpret_cast<Byte*>(&storage.weights)};
+  }
+
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage) {
     int rank = Scheduler::cluster_row();
     Stages ring{storage.barriers};
@@ -128,6 +134,9 @@ struct Hopper {
       load_stages(tile, ring, Scales{arguments, storage.scales, tile},
                   Tokens{arguments, storage.tokens, tile},
                   Weights{arguments, storage.weights, tile, rank});
+      if constexpr (Ending::kStaged) {
+        Ending::Stages::load(arguments, tile, ring, first_stage(storage));
+      }
     }
     if constexpr (kBlocks > 1) ring.drain();
   }
@@ -156,7 +165,7 @@ struct Hopper {
               storage.scales.stages,
               weight_scaling<Config>(arguments),
               {storage.barriers}};
-    Ending epilogue{arguments, storage.stores[warp_index()]};
+    Ending epilogue{arguments, storage.stores[warp_index()], first_stage(storage)};
     Handover handover{arguments};
     Scheduler tiles = scheduler(arguments, storage);
     Tile tile;
@@ -168,15 +177,21 @@ struct Hopper {
     for (bool more = next_tile(); more;) {
       if (has_rows(tile) && has_depth(tile)) {
         float sum[Config::tile_n / 2];
+        if constexpr (Ending::kReusesSums && !is_fp8(Config::a) && Config::a != s8) loop.claim(sum);
         epilogue.start(tile);
         loop.multiply(sum, tile);
         // The next tile's first scales travel while this one is stored.
         Tile finished = tile;
         more = next_tile();
-        if (handover.complete(sum, finished)) epilogue.store(sum, finished);
+        if (handover.complete(sum, finished)) epilogue.store(sum, finished, loop.ring);
       } else if constexpr (Scheduler::kRagged) {
         if (Config::fused && !has_depth(tile)) epilogue.start(tile);
-        has_depth(tile) ? loop.skip(tile) : epilogue.store({}, tile);
+        if (has_depth(tile)) {
+          loop.skip(tile);
+          epilogue.skip(loop.ring);
+        } else {
+          epilogue.store({}, tile, loop.ring);
+        }
         more = next_tile();
       }
     }

@@ -13,7 +13,8 @@ template <class Config>
 using Ragged =
     Hopper<Config,
            Choose<Config::ragged == along_rows,
-                  RowGroupScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m>,
+                  RowGroupScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m,
+                                    Config::fused>,
                   DepthGroupScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m,
                                       kDepthOf<Config>, Config::a_k_major>>>;
 

@@ -21,6 +21,7 @@ template <class Config>
 struct WorkspaceHandover {
   using Sum = float[Config::tile_n / 2];
   static_assert(Config::result != s32);
+  static_assert(!Config::staged_inputs, "a helper's tiles have no epilogue to take them");
 
   // The workspace starts dirty, and clearing it would cost a kernel. So a flag is two signalling
   // NaNs, which no arithmetic gives, and whoever has read one lowers it again.

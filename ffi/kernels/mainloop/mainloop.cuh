@@ -55,6 +55,15 @@ struct Mainloop {
     }
   }
 
+  // To ptxas, a sum that the tensor cores begin still needs the last tile's values. Writing it
+  // first lets that tile's epilogue use the registers of the chunks that it has finished.
+  static __forceinline__ void claim(Sum& sum) {
+#pragma unroll
+    for (float& value : sum) value = 0.0f;
+    pin(sum);
+    wgmma_begin();
+  }
+
   // In place of `multiply`, for a warpgroup that has no rows in the tile.
   __forceinline__ void skip(const Tile& tile) {
 #pragma unroll 1

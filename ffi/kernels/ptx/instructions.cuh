@@ -106,6 +106,11 @@ __forceinline__ void keep_order(int natural) {
       : "memory");
 }
 
+// Makes ptxas compute a value here, and not put that off until its use. It does next to nothing.
+__forceinline__ void settle(Word value) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 0; }" ::"r"(value));
+}
+
 template <int Registers>
 __forceinline__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
@@ -245,6 +250,14 @@ __forceinline__ void load_vector(const void* source, Word* words, bool is_inside
       : "memory");
 }
 
+// Without the branch that an `if` would put around the work that makes the vector.
+__forceinline__ void store_vector(void* target, uint4 words, bool is_inside) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          target),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(int(is_inside)));
+}
+
 // Stores 16 bytes in another block of the cluster, and counts them on that block's barrier.
 __forceinline__ void send_to_block(int rank, void* target, const float* values, Barrier& barrier) {
   asm volatile(
@@ -265,6 +278,14 @@ __forceinline__ void store_matrices(void* row, const Word (&words)[4]) {
 
 __forceinline__ void load_matrices(const void* row, Word* words) {
   asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// A lane gets elements 2 * (lane % 4) and the next of each matrix's column lane / 4.
+__forceinline__ void load_transposed_matrices(const void* row, Word* words) {
+  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
                : "memory");

@@ -21,6 +21,17 @@ __forceinline__ Word larger(Word first, Word second) {
   return both;
 }
 
+// The same for pairs of 16-bit values that still have their signs, as the result may.
+template <Type T>
+__forceinline__ Word larger_magnitudes(Word first, Word second) {
+  if constexpr (T == bf16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  }
+  return first;
+}
+
 // The largest magnitude in `Count` packed words, as the bits of an f32.
 template <Type T, int Count>
 __forceinline__ Word largest_magnitude(const Word (&words)[Count]) {
@@ -47,15 +58,33 @@ struct alignas(16) Divider {
   }
 };
 
-template <Type Storage, bool PowerOfTwo>
+// How a scale and its reciprocal are rounded exactly. CUDA's own way calls a subroutine for rare
+// values, and a call among wgmma's registers makes ptxas serialize the products. One correction by
+// the remainder gives the same bits for every maximum that is a bf16 or an f16.
+enum class Exactly { as_cuda_does, inline_for_16_bits };
+
+template <Type Storage, bool PowerOfTwo, Exactly How = Exactly::as_cuda_does>
 struct Rounding {
   static constexpr float kLargest = Storage == e4m3 ? 448.0f : Storage == e5m2 ? 57344.0f : 127.0f;
+
+  static __forceinline__ float over_largest(float x) {
+    if constexpr (How == Exactly::as_cuda_does) return __fdiv_rn(x, kLargest);
+    float estimate = __fmul_rn(x, 1 / kLargest);
+    return __fmaf_rn(__fmaf_rn(-estimate, kLargest, x), 1 / kLargest, estimate);
+  }
+
+  static __forceinline__ float reciprocal(float x) {
+    if constexpr (How == Exactly::as_cuda_does) return __frcp_rn(x);
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+    return __fmaf_rn(__fmaf_rn(-estimate, x, 1.0f), estimate, estimate);
+  }
 
   static __forceinline__ float scale(Word largest_magnitude) {
     float largest = __uint_as_float(largest_magnitude);
     if (largest_magnitude >= 0x7f800000) return largest;
     if (largest < kLargest * 0x1p-126f) return 0.0f;
-    float exact = __fdiv_rn(largest, kLargest);
+    float exact = over_largest(largest);
     if (!PowerOfTwo) return exact;
     return __uint_as_float(__float_as_uint(exact) + 0x007fffff & 0x7f800000);
   }
@@ -64,7 +93,7 @@ struct Rounding {
     bool usable = scale > 0.0f && scale <= 0x1.fffffep127f;
     float boost = scale < 0x1p-60f ? 0x1p64f : 1.0f;
     float boosted = usable ? scale * boost : 1.0f;
-    return {boost, boosted, __frcp_rn(boosted), usable ? 0x5410u : 0x3333u};
+    return {boost, boosted, reciprocal(boosted), usable ? 0x5410u : 0x3333u};
   }
 
   // The codes of eight packed values of one block, the first in the low byte.

@@ -11,7 +11,7 @@
 namespace mircuda {
 
 template <Type Input, Type Storage, bool PowerOfTwo>
-struct ShortRounding : Rounding<Storage, PowerOfTwo> {
+struct ShortRounding : Rounding<Storage, PowerOfTwo, Exactly::inline_for_16_bits> {
   static_assert(size_of(Input) == 2);
 
   struct alignas(16) Divider {
@@ -30,7 +30,8 @@ struct ShortRounding : Rounding<Storage, PowerOfTwo> {
     constexpr int kDigits = Input == bf16 ? 8 : 11;
     bool usable = scale > 0.0f && scale <= 0x1.fffffep127f;
     float divisor = usable ? scale : 1.0f;
-    float reciprocal = __uint_as_float((__float_as_uint(__frcp_rn(divisor)) - 1) & ~0u << kDigits);
+    Word nearest = __float_as_uint(ShortRounding::reciprocal(divisor));
+    float reciprocal = __uint_as_float((nearest - 1) & ~0u << kDigits);
     float rest = __fmaf_rn(-divisor, reciprocal, 1.0f);
     float shortfall = __fmaf_rn(__fmaf_rn(rest, rest, rest), rest, rest);  // rest / (1 - rest)
     return {reciprocal, shortfall, usable ? ~0u : 0u};

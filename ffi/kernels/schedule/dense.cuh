@@ -14,6 +14,7 @@ namespace mircuda {
 // neighbour, and both store the same bits.
 template <int TileM, int TileN, int ClusterM>
 struct DenseScheduler {
+  static constexpr bool kOwnsWholeTiles = true;
   static constexpr bool kRagged = false;
   static constexpr bool kEmptySums = false;
   static constexpr bool kWindows = false;

@@ -13,6 +13,7 @@ namespace mircuda {
 // What the two schedulers share: the queue, and how a warp reads it.
 template <int ClusterM>
 struct QueuedScheduler {
+  static constexpr bool kOwnsWholeTiles = false;
   static constexpr bool kRagged = true;
   static constexpr int kSlots = 4;
 
@@ -67,11 +68,13 @@ struct QueuedScheduler {
 // A group's tiles are ordered in bands, each swept column by column, down one and up the next. The
 // two blocks of a cluster take consecutive tiles of one group, and share b's tile if they are in
 // one column.
-template <int TileM, int TileN, int ClusterM>
+//
+// The rows that no group has are cleared. With a `Tail` they are tiles with no K instead.
+template <int TileM, int TileN, int ClusterM, bool Tail>
 struct RowGroupScheduler : QueuedScheduler<ClusterM> {
   using Base = QueuedScheduler<ClusterM>;
   using Base::arguments;
-  static constexpr bool kEmptySums = false;
+  static constexpr bool kEmptySums = Tail;
   static constexpr bool kWindows = false;
   static_assert(ClusterM <= 2);
 
@@ -79,7 +82,7 @@ struct RowGroupScheduler : QueuedScheduler<ClusterM> {
     bool more = Base::next(tile);
     tile.a_row = this->uniform(tile.a_row);
     tile.batch = tile.a_matrix = tile.k_begin = 0;
-    tile.k_end = arguments.k_blocks;
+    tile.k_end = Tail ? this->uniform(tile.k_end) : arguments.k_blocks;
     return more;
   }
 
@@ -87,11 +90,28 @@ struct RowGroupScheduler : QueuedScheduler<ClusterM> {
     int columns = arguments.order.columns;
     auto clusters = [&](int rows) { return ceil_div(ceil_div(rows, TileM) * columns, ClusterM); };
     int index = blockIdx.x / ClusterM;
-    for (GroupScan scan{arguments.groups}; scan.advance(clusters);) {
+    auto tile_in = [&](const Group& group) {
+      Tile tile = tile_of(group, (index - group.first_unit) * ClusterM + Base::cluster_row());
+      index += gridDim.x / ClusterM;
+      return tile;
+    };
+    GroupScan scan{arguments.groups};
+    int skipped = scan.end;
+    while (scan.advance(clusters)) {
       while (Word later = __ballot_sync(~0u, scan.units_through > index)) {
-        Group group = scan.group(__ffs(later) - 1);
-        this->publish(tile_of(group, (index - group.first_unit) * ClusterM + Base::cluster_row()));
-        index += gridDim.x / ClusterM;
+        Tile tile = tile_in(scan.group(__ffs(later) - 1));
+        if constexpr (Tail) tile.k_end = arguments.k_blocks;
+        this->publish(tile);
+      }
+    }
+    if constexpr (Tail) {
+      int units = GroupScan::of_lane(scan.units_through, 31);
+      int end = GroupScan::of_lane(scan.end, 31);
+#pragma unroll 1
+      for (int side = 0; side < 2; ++side) {
+        Group rest = side ? Group{0, end, arguments.a.rows, units} : Group{0, 0, skipped, units};
+        units += clusters(rest.end - rest.begin);
+        while (index < units) this->publish(tile_in(rest));
       }
     }
     this->close();
@@ -119,6 +139,7 @@ struct RowGroupScheduler : QueuedScheduler<ClusterM> {
   // The grid's second spare warps zero the rows that no group has, between them.
   template <Type Result>
   __forceinline__ void clear() const {
+    if constexpr (Tail) return;
     GroupScan scan{arguments.groups};
     int begin = scan.end;
     while (scan.advance([](int) { return 0; }));

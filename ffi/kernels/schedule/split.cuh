@@ -19,6 +19,7 @@ struct SplitScheduler : DenseScheduler<TileM, TileN, ClusterM> {
   using Base = DenseScheduler<TileM, TileN, ClusterM>;
   using Base::arguments;
   using Base::Base;
+  static constexpr bool kOwnsWholeTiles = false;
 
   int turn = blockIdx.x / ClusterM;  // a helper's next piece; negative once an owner is done
 

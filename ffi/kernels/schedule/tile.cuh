@@ -4,6 +4,7 @@
 //   next(tile)                   finds the next one, if there is one
 //   owns_rows(tile, row)         whether the tile stores the 16 rows from this one of the result on
 //   owns_columns(tile, column)   the same for a chunk of its columns
+//   kOwnsWholeTiles              both are always true
 //   kRagged                      a tile's rows may end before the result's, at `a_end`
 //   kEmptySums                   a tile may have no K
 //   kWindows                     operands are read through windows of tokens

@@ -59,6 +59,11 @@ class Call:
     def has(self, slot):
         return slot in self._slots
 
+    def shape(self, slot):
+        """Of a buffer that has yet to be taken."""
+        self.require(slot in self._untaken, f"the call lacks the buffer '{slot}'")
+        return (1, 1, 1, *self._untaken[slot].shape)[-3:]
+
     def take(self, slot, type):
         """A buffer as a stack of matrices, [count, lines, length]."""
         self.require(slot in self._untaken, f"the call lacks the buffer '{slot}'")

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from support.interpreter import quantizers
-from support.interpreter.calls import ceil_div
-from support.interpreter.steps import run_steps
+from support.interpreter.calls import DTYPES, ceil_div
+from support.interpreter.tails import entries, run_tail
 
 _FP8 = ("e4m3", "e5m2")
 _FLAG_FLOATS = 32
@@ -83,13 +83,28 @@ def _take_scales(call, slot, side, k_blocks, like=None):
         call.require(rows == 1 or side.scale_rows == 128, "a block scale holds for 128 columns")
 
 
+def _shape_of_tail(call):
+    """That of its first output that is no sum."""
+    for i, (kind, *words) in enumerate(entries(call, "outputs")):
+        if kind == "store":
+            return call.shape(f"output{i}")
+        if kind == "quantized" and words[3] != "no_copy":
+            return call.shape(f"output{i}_straight")
+        if kind == "quantized":
+            count, n, m = call.shape(f"output{i}_transposed")
+            return count, m, n
+    return call.require(False, "a product's tail must store or quantize something")
+
+
 class Product:
     """What the families on wgmma share."""
 
     def __init__(self, call, b_is_a_stack=False, a_storage=None):
         self.call = call
-        self.result = call.take("result", call.word("result"))
-        self.batch, self.m, self.n = self.result.shape
+        self.is_fused, self.weights = call.number("fused"), 1 + call.number("gated")
+        self.result = None if self.is_fused else call.take("result", call.word("result"))
+        self.shape = _shape_of_tail(call) if self.is_fused else self.result.shape
+        self.batch, self.m, self.n = self.shape
         self.a = _take_side(call, "a", self.m, self.batch)
         self.b = _take_side(call, "b", self.n, None if b_is_a_stack else self.batch)
         self.block = 128 // self.b.values.itemsize
@@ -102,7 +117,7 @@ class Product:
             _take_scales(call, "a", self.a, self.k_blocks)
         if self.scaling != "unscaled":
             _take_scales(call, "b", self.b, self.k_blocks)
-        call.require_fields("head_start", "gated", "keeps_products", "batched", "bias", "residual")
+        call.require_fields("head_start", "batched")
 
     def _check_types(self, a, b, result):
         require = self.call.require
@@ -113,6 +128,7 @@ class Product:
         require(self.scaling == "unscaled" or b in types[self.scaling], f"{b} has no such scales")
         sums_integers = b == "s8" and self.scaling == "unscaled"
         results = ["s32"] if sums_integers else ["bf16", "f16", "f32"]
+        require(not (sums_integers and self.is_fused), "steps cannot take integer sums")
         require(result in results, f"the sums cannot be stored as {result}")
 
     def _quantize_tokens(self, storage):
@@ -137,6 +153,38 @@ def _store(array, sums):
     array[...] = np.asarray(sums).astype(np.int64 if array.dtype == np.int32 else np.float32)
 
 
+def _size(type):
+    return np.dtype(DTYPES[type]).itemsize
+
+
+def _check_outputs(call, product, columns):
+    """What ffi/kernels/epilogue/ asserts, and its launcher requires."""
+    outputs, is_whole = entries(call, "outputs"), call.family == "hopper"
+    sizes = {_size(type) for kind, _, type, *_ in outputs if kind in ("store", "quantized")}
+    call.require(min(sizes) == _size(call.word("result")), "`result` is not the narrowest type")
+    call.require(len(sizes) == 1 or columns % 64 == 0, "an f32 store does not fit the buffers")
+    for kind, _, type, *format in outputs:
+        call.require(kind != "row_sums" or product.n % 8 == 0, "row sums take 8 columns at a time")
+        call.require(kind != "column_sums" or is_whole, "not every warp finishes every tile")
+        if kind == "quantized":
+            call.require(_size(type) == 2 and columns % 64 == 0, "only 16-bit chunks are quantized")
+            has_rows = columns % 128 == 0 and product.n % 16 == 0
+            has_columns = is_whole and call.number("tile_m") == 128 and product.m % 16 == 0
+            for extent, fits in zip(format[1:3], (has_rows, has_columns), strict=True):
+                call.require(extent == "no_copy" or (extent == "line" and fits), "no whole blocks")
+
+
+def _check_staging(call, product, columns):
+    size = _size(call.word("result"))
+    tiles = [_size(x[1]) for x in entries(call, "inputs") if x[0] == "tile"]
+    has_helper = product.scaling in ("column_scaled", "outer_scaled")
+    is_alone = call.family != "split_k" and (call.number("bulk_scales") or not has_helper)
+    room = 1 + call.number("tile_n") // call.number("tile_m")
+    fits = 0 < len(tiles) <= 3 and min(tiles) >= size and sum(tiles) // size <= room
+    has_panels = call.number("aligned_result") and columns * size % 128 == 0
+    call.require(is_alone and fits and has_panels, "the tile inputs cannot be staged")
+
+
 def _check_hopper(call, product):
     """What the persistent kernel asks of the result and of scales that come by TMA."""
     a, b = product.a, product.b
@@ -144,13 +192,17 @@ def _check_hopper(call, product):
     columns = call.number("tile_n") // (2 if call.number("gated") else 1)
     call.require(columns % (32 if b.k_major else 64) == 0, "the tile does not hold whole panels")
     if call.number("aligned_result"):
-        call.require_aligned("result", product.result)
+        call.require(product.n * _size(call.word("result")) % 16 == 0, "the rows are not aligned")
+    if product.is_fused:
+        _check_outputs(call, product, columns)
+    if call.number("staged_inputs"):
+        _check_staging(call, product, columns)
     if call.number("bulk_scales"):
         sides = [a] if product.scaling == "block_scaled" else [a, b]
         in_fours = product.scaling != "unscaled" and all(x.has_scales_in_fours for x in sides)
         call.require(in_fours, "bulk scales must lie in aligned runs of four")
         is_staged = product.scaling == "column_scaled"
-        call.require(not (call.number("fused") and is_staged), "a fused layer has no bulk columns")
+        call.require(not (call.number("gated") and is_staged), "a gated layer has no bulk columns")
     if call.number("boxed_scales"):
         call.require(product.scaling == "block_scaled", "only block scales come in boxes")
         call.require(call.number("stages") <= 4, "there is room for one box of scales")
@@ -162,7 +214,9 @@ def _check_hopper(call, product):
 
 def _take_up(call, product):
     b = product.b
-    up = _take_side(call, "up", product.n, product.batch, like="b")
+    is_stack = call.family == "ragged"
+    up = _take_side(call, "up", product.n, None if is_stack else product.batch, like="b")
+    call.require(not is_stack or len(up.values) == len(b.values), "one matrix for each group")
     call.require(up.values.shape[1:] == b.values.shape[1:], "the two weights differ in shape")
     if product.scaling != "unscaled":
         _take_scales(call, "up", up, product.k_blocks, like="b")
@@ -170,34 +224,16 @@ def _take_up(call, product):
     return up
 
 
-def _take_addend(call, slot, shapes):
-    if call.word(slot) == "none":
-        return 0
-    call.require(call.word(slot) in ("bf16", "f16", "f32"), f"the {slot} must be of a float type")
-    addend = call.take(slot, call.word(slot))
-    call.require(addend.shape in shapes, f"the {slot} does not fit its product")
-    return addend
-
-
-def _finish(call, product):
-    """Stores the product, or what a fused layer makes of it."""
-    sums = product.sums(product.b)
-    if not call.number("fused"):
-        return _store(product.result, sums)
-    batch, _, n = shape = product.result.shape
-    call.require(batch == 1 or call.number("batched"), "this fused layer has no batch")
-    call.require(call.word("result") != "s32", "steps cannot take integer sums")
-    products = {"product": sums}
-    if call.number("gated"):
-        products["up_product"] = product.sums(_take_up(call, product))
-    for slot in products if call.number("keeps_products") else ():
-        kept = call.take(slot, call.word("result"))
-        call.require(kept.shape == shape, f"'{slot}' does not fit the result")
-        _store(kept, products[slot])
-    bias = _take_addend(call, "bias", [(1, 1, n), (batch, 1, n)])
-    residual = _take_addend(call, "residual", [shape])
-    up = products.get("up_product", sums)
-    return _store(product.result, run_steps(call.word("steps"), sums, up, bias, residual))
+def _finish(call, product, sums_for=None):
+    """Stores the product, or runs the tail. `sums_for` gives a weight's, if they are not dense."""
+    weights = [product.b, _take_up(call, product)] if product.weights == 2 else [product.b]
+    sums = list(map(sums_for or product.sums, weights))
+    if not product.is_fused:
+        return _store(product.result, *sums)
+    call.require(product.batch == 1 or call.number("batched"), "this fused product has no batch")
+    across = ceil_div(product.n * product.weights, call.number("tile_n"))
+    down = ceil_div(product.m, call.number("tile_m"))
+    return run_tail(call, product.shape, [sums[0], sums[-1]], across, down)
 
 
 def hopper(call):
@@ -240,6 +276,8 @@ def few_rows(call):
     call.require(product.k_blocks >= call.number("split"), "each split needs a block of K")
     call.require(product.scaling != "block_scaled", "each token has a scale of its own")
     call.require(not quantizes or product.scaling == "column_scaled", "so has each of its blocks")
+    kinds = {x[0] for x in entries(call, "outputs")} if product.is_fused else {"store"}
+    call.require(kinds == {"store"}, "the few-rows kernel only stores")
     _finish(call, product)
 
 
@@ -257,7 +295,6 @@ def ragged(call):
     product = Product(call, b_is_a_stack=along_rows)
     _check_hopper(call, product)
     call.require(product.b.index is None, "a ragged product reads no index")
-    call.require(not call.number("fused"), "a ragged product cannot be fused")
     (_along_rows if along_rows else _along_depth)(call, product)
 
 
@@ -267,10 +304,15 @@ def _along_rows(call, product):
     call.require(a.k_major, "a ragged product needs K-major tokens")
     call.require(not call.number("bulk_scales"), "a group may start inside a run of scales")
     tokens = product.read(a, 0)
-    product.result[...] = 0
-    for i, rows in enumerate(groups):
-        if rows.start < rows.stop:
-            _store(product.result[0, rows], tokens[rows] @ product.read(b, i).T)
+
+    def sums_for(weight):
+        sums = np.zeros(product.shape)
+        for i, rows in enumerate(groups):
+            if rows.start < rows.stop:
+                sums[0, rows] = tokens[rows] @ product.read(weight, i).T
+        return sums
+
+    _finish(call, product, sums_for)
 
 
 def _along_depth(call, product):
@@ -285,13 +327,15 @@ def _along_depth(call, product):
         "the operands of a ragged contraction do not fit its groups",
     )
     call.require(not call.number("boxed_scales"), "a group's K is not whole boxes of scales")
-    left, right, start = product.read(a, 0), product.read(b, 0), 0
-    for i, span in enumerate(groups):
+    call.require(product.weights == 1, "a ragged contraction has one weight")
+    left, right, start, sums = product.read(a, 0), product.read(b, 0), 0, []
+    for span in groups:
         if a.k_major:  # each group starts on a multiple of 128, and whole blocks of it are read
             size = span.stop - span.start
             span = slice(start, start + ceil_div(size, product.block) * product.block)
             start += ceil_div(size, 128) * 128
-        _store(product.result[i], left[:, span] @ right[:, span].T)
+        sums.append(left[:, span] @ right[:, span].T)
+    _finish(call, product, lambda _: np.stack(sums))
 
 
 def portable(call):

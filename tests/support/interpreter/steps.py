@@ -55,7 +55,3 @@ def values_of(text, first, dtype=np.float32):
             value = STEPS[name](*(values[int(number)] for number in numbers))
         values.append(np.asarray(value, dtype))
     return values
-
-
-def run_steps(text, product, up, bias, residual):
-    return values_of(text, [product, up, bias, residual])[-1]

@@ -1,0 +1,49 @@
+"""Whether a plan leaves a tail the registers that it needs, so that the planner offers no other.
+
+The numbers come from ptxas' reports. tests/kernels/test_epilogue.py checks the sample tails.
+"""
+
+from mircuda_jax._planning.plans import BYTES, Fusion, HopperPlan, Problem
+
+# What a thread has, by the tile's height, beside addresses, counters and the steps' own values.
+_SPARE = {64: 232, 128: 216, 192: 140}
+
+
+def has_registers(problem: Problem, plan: HopperPlan) -> bool:
+    fusion = problem.fusion
+    if fusion is None:
+        return True
+    if plan.tile_n > _widest(problem, fusion, plan):
+        return False
+    needed = _for_inputs(problem, fusion, plan) + _for_outputs(problem, fusion)
+    return plan.tile_n // 2 + needed <= _SPARE[plan.tile_m]
+
+
+def _widest(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
+    """Some main loops leave few registers for even the simplest tail."""
+    is_int8 = problem.a.type == "s8"
+    if is_int8 and fusion.batched and not fusion.gated:
+        return 160 if plan.tile_m < 192 else 0
+    if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
+        if not fusion.gated:
+            return 160
+        return 192 if len(fusion.stores) > 1 or problem.scaling == "column_scaled" else 256
+    if plan.tile_m == 192:
+        return 160 if fusion.tiles or is_int8 else 192
+    return 192 if fusion.tiles and (is_int8 or not problem.aligned_result) else 256
+
+
+def _for_inputs(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
+    lines = fusion.columns * plan.tile_n // problem.weights // 32 + 2 * fusion.rows
+    if plan.staged_inputs:
+        return lines + 4 * len(fusion.tiles)
+    # A chunk of each, and the addresses of its rows. Unless it comes in lines, the next chunk too.
+    chunks = 1 if problem.aligned_result else 2
+    return lines + sum(8 + chunks * size * 16 // BYTES[problem.result] for size in fusion.tiles)
+
+
+def _for_outputs(problem: Problem, fusion: Fusion) -> int:
+    """What waits to be sent at the end of a chunk. Stores of bare products wait as they are."""
+    stores = (sum(fusion.stores) - fusion.bare_bytes) * 16 // BYTES[problem.result]
+    copies = 24 * max(fusion.straight_copies, fusion.transposed_copies)
+    return stores + copies + 2 * fusion.row_sums + 16 * fusion.column_sums
