@@ -23,6 +23,9 @@ def shared_bytes(cubin: bytes) -> int:
 def fill_cache(kernel: str, capability: int) -> None:
     """Compiles into the disk cache, unless the kernel is there."""
 
+def is_cached(kernel: str, capability: int) -> bool:
+    """Whether the disk cache has the kernel."""
+
 def compilation_count() -> int:
     """How many times this process has run NVRTC."""
 

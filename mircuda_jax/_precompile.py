@@ -1,10 +1,8 @@
 """`python -m mircuda_jax precompile`: fills the kernel cache for given shapes. It needs no GPU."""
 
 import argparse
-import concurrent.futures
 import functools
 import itertools
-import multiprocessing
 import os
 import re
 import tempfile
@@ -15,8 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mircuda_jax import _ffi, _options
+from mircuda_jax import _options
 from mircuda_jax._cuda import runtime as _runtime
+from mircuda_jax._cuda.compiling import fill_cache
 from mircuda_jax._products import dot
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._ragged import ragged_dot
@@ -75,13 +74,6 @@ def _kernels(function: Callable[..., Any], arguments: tuple[Any, ...]) -> set[st
     return set(re.findall(r'kernel = "([^";]*);', module))
 
 
-def _compile(kernel: str, capability: int) -> bool:
-    """False if the cache had it already."""
-    before = _ffi.compilation_count()
-    _ffi.fill_cache(kernel, capability)
-    return _ffi.compilation_count() > before
-
-
 def run(arguments: argparse.Namespace) -> None:
     """Raises `OSError` or `RuntimeError` if the cache cannot be written or a kernel compiled."""
     folder, began = _runtime.cache_folder(), time.perf_counter()
@@ -96,11 +88,9 @@ def run(arguments: argparse.Namespace) -> None:
             kernels |= _kernels(*program)
     print(f"{len(kernels)} kernels for sm_{capability}, into {folder}", flush=True)
 
-    # NVRTC compiles one kernel at a time in each process, and JAX does not survive a fork.
-    context, jobs = multiprocessing.get_context("spawn"), max(1, min(arguments.jobs, len(kernels)))
-    with concurrent.futures.ProcessPoolExecutor(jobs, context, _runtime.find_toolchain) as pool:
-        started = {pool.submit(_compile, kernel, capability): kernel for kernel in sorted(kernels)}
-        for done, job in enumerate(concurrent.futures.as_completed(started), 1):
-            outcome = "compiled" if job.result() else "already cached"
-            print(f"[{done}/{len(kernels)}] {started[job].split()[1]}: {outcome}", flush=True)
+    _runtime.find_toolchain()
+    filled = fill_cache(sorted(kernels), capability, max(1, arguments.jobs))
+    for done, (kernel, is_new) in enumerate(filled, 1):
+        outcome = "compiled" if is_new else "already cached"
+        print(f"[{done}/{len(kernels)}] {kernel.split()[1]}: {outcome}", flush=True)
     print(f"Done in {time.perf_counter() - began:.1f} s.")

@@ -51,6 +51,17 @@ std::vector<std::string> code_options(int capability) {
           "--ptxas-options=--verbose"};
 }
 
+std::string cache_key(const Toolchain& toolchain, const std::string& source, int capability) {
+  Nvrtc nvrtc = open_nvrtc(toolchain);
+  int major, minor;
+  nvrtc.check(nvrtc.nvrtcVersion(&major, &minor));
+  std::ostringstream key;
+  key << "nvrtc " << major << '.' << minor << "\nheaders " << toolchain.headers_digest << '\n';
+  for (const std::string& option : code_options(capability)) key << option << '\n';
+  key << source;
+  return key.str();
+}
+
 }  // namespace
 
 void set_toolchain(Toolchain toolchain) {
@@ -94,18 +105,16 @@ Compilation compile(const std::string& source, int capability) {
 
 std::string find_or_compile(const std::string& source, int capability) {
   Toolchain toolchain = current_toolchain();
-  Nvrtc nvrtc = open_nvrtc(toolchain);
-  int major, minor;
-  nvrtc.check(nvrtc.nvrtcVersion(&major, &minor));
-  std::ostringstream key;
-  key << "nvrtc " << major << '.' << minor << "\nheaders " << toolchain.headers_digest << '\n';
-  for (const std::string& option : code_options(capability)) key << option << '\n';
-  key << source;
-
-  if (auto cubin = read_cache(toolchain.cache_folder, key.str())) return *cubin;
+  std::string key = cache_key(toolchain, source, capability);
+  if (auto cubin = read_cache(toolchain.cache_folder, key)) return *cubin;
   std::string cubin = compile(source, capability).cubin;
-  write_cache(toolchain.cache_folder, key.str(), cubin);
+  write_cache(toolchain.cache_folder, key, cubin);
   return cubin;
+}
+
+bool is_cached(const std::string& source, int capability) {
+  Toolchain toolchain = current_toolchain();
+  return read_cache(toolchain.cache_folder, cache_key(toolchain, source, capability)).has_value();
 }
 
 long compilation_count() { return compilations; }

@@ -27,6 +27,7 @@ Compilation compile(const std::string& source, int capability);
 
 // The same through the disk cache.
 std::string find_or_compile(const std::string& source, int capability);
+bool is_cached(const std::string& source, int capability);
 
 // How many times this process has run the compiler.
 long compilation_count();

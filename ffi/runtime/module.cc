@@ -53,6 +53,9 @@ NB_MODULE(_ffi, module) {
         find_or_compile(kernel_source(Description(kernel)), capability);
       },
       nb::call_guard<nb::gil_scoped_release>());
+  module.def("is_cached", [](const std::string& kernel, int capability) {
+    return is_cached(kernel_source(Description(kernel)), capability);
+  });
   module.def("compilation_count", compilation_count);
   module.def("launch_counts", launch_counts);
 }

@@ -1,5 +1,6 @@
 """Connects the C++ runtime to JAX, and to the compiler and headers on this machine."""
 
+import contextvars
 import hashlib
 import os
 from collections.abc import Mapping
@@ -30,6 +31,9 @@ _ADVICE = (
     " (the packages nvidia-cuda-nvrtc and nvidia-cuda-runtime)."
 )
 
+# If it is set, it collects what is compiled of each kernel that is called.
+called: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("called", default=None)
+
 
 def target(family: str) -> str:
     """The custom-call target of a kernel family."""
@@ -50,6 +54,8 @@ def call_kernel(
     """
     slots = {"operands": ",".join(operands), "results": ",".join(results)}
     kernel = describe(family, constants, {**settings, **slots})
+    if (kernels := called.get()) is not None:
+        kernels.add(kernel.split(";")[0])
     aliases = {list(operands).index(x): list(results).index(y) for x, y in (reused or {}).items()}
     run = jax.ffi.ffi_call(target(family), list(results.values()), input_output_aliases=aliases)
     return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
@@ -67,8 +73,8 @@ def _digest(sources: Path, *others: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in [*paths, *others])).hexdigest()
 
 
-def find_toolchain() -> None:
-    """Tells the runtime how to compile. Whatever is missing is reported when a kernel needs it."""
+def toolchain() -> tuple[str, str, list[str], str, str]:
+    """The arguments of `_ffi.set_toolchain`."""
     folders = [_INCLUDE / "ffi" / "kernels", _INCLUDE / "cccl", _INCLUDE]
     try:
         nvrtc = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
@@ -77,7 +83,12 @@ def find_toolchain() -> None:
     if cuda_headers := pathfinder.find_nvidia_header_directory("cudart"):
         folders.append(Path(cuda_headers))
     digest = _digest(_INCLUDE / "ffi", _INCLUDE / "cutlass" / "version.h")
-    _ffi.set_toolchain(nvrtc, _ADVICE, list(map(str, folders)), digest, str(cache_folder()))
+    return nvrtc, _ADVICE, list(map(str, folders)), digest, str(cache_folder())
+
+
+def find_toolchain() -> None:
+    """Tells the runtime how to compile. Whatever is missing is reported when a kernel needs it."""
+    _ffi.set_toolchain(*toolchain())
 
 
 def start() -> None:

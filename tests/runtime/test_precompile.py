@@ -45,3 +45,21 @@ def test_failures_name_their_cause(tmp_path, shape, message):
     done = precompile(tmp_path / "file" / "cache", shape)
     assert done.returncode != 0
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_kernels_of_one_lowering_are_compiled_by_other_processes(tmp_path):
+    code = """
+        import jax, mircuda_jax as mx
+        from mircuda_jax import _ffi
+        from mircuda_jax._cuda import compiling, runtime
+        from mircuda_jax._planning.device import H100
+
+        runtime.find_toolchain()
+        x = jax.ShapeDtypeStruct((512, 256), "bfloat16")
+        step = jax.jit(lambda x: (mx.quantize(x, (1, 128)), mx.quantize(x, (128, 128))))
+        with compiling.compiling_together(H100):
+            step.trace(x).lower(lowering_platforms=("cuda",))
+        print(_ffi.compilation_count())
+    """
+    assert output_of(start_python(code, MIRCUDA_JAX_CACHE_DIR=tmp_path)) == "0"
+    assert len(list(tmp_path.iterdir())) == 2
