@@ -25,6 +25,7 @@ from mircuda_jax._layers import gated_linear, linear
 from mircuda_jax._loss.cross_entropy import linear_cross_entropy
 from mircuda_jax._models.accelerate import accelerate
 from mircuda_jax._models.explain import Explanation, Product, explain
+from mircuda_jax._models.fuse import fuse
 from mircuda_jax._options import options
 from mircuda_jax._placement import device_put, shard_map
 from mircuda_jax._primitives.product.lowering import FallbackError, FallbackWarning
@@ -51,6 +52,7 @@ __all__ = [
     "einsum",
     "explain",
     "export_checks",
+    "fuse",
     "gated_linear",
     "linear",
     "linear_cross_entropy",

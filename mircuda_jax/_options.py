@@ -26,6 +26,7 @@ class Options:
     device: Device | None = None
     plan: Plan | None = None
     dependent_launch: bool = True
+    epilogue_bonus: float = 0  # microseconds that `fuse` credits to every epilogue
 
     def target(self) -> Device:
         """The GPU to plan for. A lowering cannot learn it, so the handler checks the guess."""

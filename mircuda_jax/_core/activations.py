@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import core
 
 from mircuda_jax._core import steps as _steps
-from mircuda_jax._core.steps import Program, Step, Unfusable
+from mircuda_jax._core.steps import ROUNDINGS, Program, Step, Unfusable
 from mircuda_jax._jax.avals import Aval, types_of
 
 Activation = Callable[[jax.Array], Any]
@@ -31,7 +31,6 @@ _WRAPPERS = {
 }
 _IDENTITIES = ("copy", "copy_p", "name", "pvary", "stop_gradient", "broadcast_in_dim")
 _LOGIC = {"and": "min", "or": "max", "xor": "ne"}
-_ROUNDINGS = {np.dtype(jnp.bfloat16): "round_to_bf16", np.dtype(np.float16): "round_to_f16"}
 
 
 def is_jaxs_own(activation: Activation | None) -> bool:
@@ -42,7 +41,7 @@ def is_jaxs_own(activation: Activation | None) -> bool:
 def trace(activation: Activation, like: Aval) -> core.ClosedJaxpr:
     """The activation of an f32 array; traced in bf16, its constants would be rounded."""
     wide = _trace(activation, like.update(dtype=np.dtype(np.float32)))
-    if like.dtype not in _ROUNDINGS or is_jaxs_own(activation):
+    if like.dtype not in ROUNDINGS or is_jaxs_own(activation):
         return wide
     if _ingredients(wide, like.dtype) != _ingredients(_trace(activation, like), like.dtype):
         raise Unfusable("the activation depends on its operand's type")  # by `finfo`, say
@@ -55,7 +54,7 @@ def _ingredients(traced: core.ClosedJaxpr, dtype: np.dtype) -> set[str | bytes]:
     bits = np.array([step.operands[0] for step in steps if step.name == "constant"], np.uint32)
     with np.errstate(over="ignore"):
         constants = {x.tobytes() for x in bits.view(np.float32).astype(dtype)}
-    return {*constants, *(step.name for step in steps)} - {"copy", *_ROUNDINGS.values()}
+    return {*constants, *(step.name for step in steps)} - {"copy", *ROUNDINGS.values()}
 
 
 def _trace(activation: Activation, like: Aval) -> core.ClosedJaxpr:
@@ -114,7 +113,10 @@ def _translate(body: Any, program: Program, inputs: Sequence[int]) -> list[int]:
         if parameter := _WRAPPERS.get(equation.primitive.name):
             results = _translate(equation.params[parameter], program, operands)
         else:
-            results = [_equation(equation, program, operands)]
+            (result,) = types_of(equation.outvars[:1])
+            value = apply_equation(equation, program, operands)
+            is_computed = value not in operands and equation.primitive.name != "select_n"
+            results = [program.rounded(value, result.dtype) if is_computed else value]
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
@@ -129,8 +131,18 @@ def _constant(value: Any, program: Program) -> int:
     return program.constant(value)
 
 
-def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) -> int:
-    """Values of other types than f32, bf16, f16 and bool are only ever constants or truth values.
+def is_step(equation: core.JaxprEqn) -> bool:
+    try:
+        apply_equation(equation, Program(), [0] * len(equation.invars))
+    except Unfusable:
+        return False
+    return True
+
+
+def apply_equation(equation: core.JaxprEqn, program: Program, operands: list[int]) -> int:
+    """Adds an equation's steps. They round to its type only if it is a conversion.
+
+    Values of other types than f32, bf16, f16 and bool are only ever constants or truth values.
 
     They may be moved and selected, as in `where(x > 0, 1, -1)`, but not computed with.
     """
@@ -138,7 +150,10 @@ def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) ->
     unknown = Unfusable(f"the activation uses {name}, which is not one of the elementwise steps")
     if len(equation.outvars) != 1 or not operands or parameters.get("accuracy") is not None:
         raise unknown
-    source, result = (x.dtype for x in types_of([equation.invars[0], *equation.outvars]))
+    avals = types_of([equation.invars[0], *equation.outvars])
+    if not all(isinstance(getattr(x, "dtype", None), np.dtype) for x in avals):
+        raise unknown
+    source, result = (x.dtype for x in avals)
 
     if name in _IDENTITIES:
         axes = list(parameters.get("broadcast_dimensions", ()))
@@ -155,7 +170,7 @@ def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) ->
         if result == np.bool_:
             return program.apply("ne", operands[0], program.constant(0))
         if _is_float(result):
-            return _rounded(operands[0], result, program)
+            return program.rounded(operands[0], result)
         raise Unfusable(f"the activation computes in {result}")
     if source == np.bool_ and name in _LOGIC:
         return program.apply(_LOGIC[name], *operands)
@@ -168,7 +183,7 @@ def _equation(equation: core.JaxprEqn, program: Program, operands: list[int]) ->
     for dtype in source, result:
         if not (_is_float(dtype) or dtype == result == np.bool_):
             raise Unfusable(f"the activation computes in {dtype}")
-    return _rounded(value, result, program)
+    return value
 
 
 def _arithmetic(
@@ -178,6 +193,8 @@ def _arithmetic(
         # XLA selects too, so that `x * (x > 0)` is zero, and not NaN, at minus infinity.
         mask, x = operands if operands[0] in program.masks else operands[::-1]
         return program.apply("select", mask, program.constant(0), x)
+    if name == "add_any":
+        return program.apply("add", *operands)
     if name in _steps.ARITHMETIC:
         return program.apply(name, *operands)
     if name in ("square", "integer_pow"):
@@ -202,8 +219,4 @@ def _power(x: int, exponent: int, program: Program) -> int:
 
 
 def _is_float(dtype: np.dtype) -> bool:
-    return dtype == np.float32 or dtype in _ROUNDINGS
-
-
-def _rounded(value: int, dtype: np.dtype, program: Program) -> int:
-    return program.apply(_ROUNDINGS[dtype], value) if dtype in _ROUNDINGS else value
+    return dtype == np.float32 or dtype in ROUNDINGS

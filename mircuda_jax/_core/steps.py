@@ -57,6 +57,8 @@ OPERATIONS = {
     "round_to_f16": Operation(_rounded_to(np.float16), 2),
 }
 
+ROUNDINGS = {np.dtype(jnp.bfloat16): "round_to_bf16", np.dtype(np.float16): "round_to_f16"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -88,6 +90,16 @@ class Program:
             return self.apply(
                 "constant", np.asarray(value).astype(np.float32).view(np.uint32).item()
             )
+
+    def rounded(self, value: int, dtype: np.dtype) -> int:
+        """To a 16-bit type, unless it just was. Any other type leaves it as it is."""
+        is_due = dtype in ROUNDINGS and self.unrounded(value, dtype) == value
+        return self.apply(ROUNDINGS[dtype], value) if is_due else value
+
+    def unrounded(self, value: int, dtype: np.dtype) -> int:
+        """What a value was before, if its last step rounds it to this type."""
+        step = self.steps[value - self._inputs] if value >= self._inputs else None
+        return step.operands[0] if step and step.name == ROUNDINGS.get(dtype) else value
 
     @property
     def steps(self) -> tuple[Step, ...]:

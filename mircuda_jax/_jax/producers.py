@@ -56,3 +56,14 @@ def sliced_from(value: Any) -> tuple[Any, Any] | None:
     stack = cut.operands[0]
     is_one_entry = value.type.shape == [1, *stack.type.shape[1:]]
     return (stack, start) if is_one_entry and start is not None else None
+
+
+def is_donated(value: Any) -> bool:
+    """Whether a value is an argument of the program whose buffer a result may take."""
+    if not isinstance(value.owner, mlir.ir.Block):
+        return False
+    attributes = value.owner.owner.attributes
+    if "arg_attrs" not in attributes:
+        return False
+    own = attributes["arg_attrs"][mlir.ir.BlockArgument(value).arg_number]
+    return "tf.aliasing_output" in own or "jax.buffer_donor" in own

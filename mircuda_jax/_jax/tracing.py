@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
 
@@ -130,6 +131,25 @@ def with_dot(function: Callable[..., Any], dot: Dot) -> Callable[..., Any]:
         return rebuilders[0]([result.value for result in results])
 
     return replaced
+
+
+def traced_call(function: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Callable[..., Any]]:
+    """Traces a function that has closed over its arguments, so that none becomes a tracer.
+
+    Also returns what makes the function's result of the jaxpr's.
+    """
+    rebuilders = []
+
+    def flat() -> list[jax.Array]:
+        tracers, rebuild = split_leaves(function(), lambda x: isinstance(x, jax.core.Tracer))
+        rebuilders.append(rebuild)
+        return tracers
+
+    def result(arrays: Sequence[Any]) -> Any:
+        # One that is known while tracing comes back as a NumPy or Python value.
+        return rebuilders[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays])
+
+    return jax.make_jaxpr(flat)(), result
 
 
 def split_leaves(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax import _options
+from mircuda_jax._fusion.primitive import call_fused
 from mircuda_jax._jax.tracing import split_leaves
 from mircuda_jax._models.arguments import Arguments, positions_of
 from mircuda_jax._models.choices import Chooser, Plan, Settings
@@ -73,7 +74,10 @@ def accelerate(
             arguments.check_weights(program, arrays, chooser.roles)
             return chooser.plan
 
-        return keeping_updates(lambda f: rewriter.call(f, Site(), planner), arguments.call)
+        def transform(function: Callable[[], Any]) -> Any:
+            return call_fused(lambda: rewriter.call(function, Site(), planner))
+
+        return keeping_updates(transform, arguments.call)
 
     return functools.update_wrapper(Wrapper(Call.of(fn, (), {}), run), fn, updated=())
 

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from mircuda_jax._fusion.notes import key_of, with_notes
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._jax.tracing import split_leaves
 from mircuda_jax._jax.updates import updating_gradients
 from mircuda_jax._models.flow import Program, Value
-from mircuda_jax._models.kernels import our_products
+from mircuda_jax._models.kernels import our_products, with_note
 from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site, hiding_flags, plain_jaxpr
 from mircuda_jax._models.stateful import Call
@@ -30,6 +31,8 @@ class Explanation(tuple[Product, ...]):
             remark = f" ({p.reason})" if p.reason else ""
             kernel = p.kernel + remark if p.kernel else f"XLA: {p.reason}"
             notes = [f"no recipe: {p.why_no_recipe}"] if p.why_no_recipe else []
+            notes += [f"fused: {p.fused}"] if p.fused else []
+            notes += [f"not fused: {p.why_not_fused}"] if p.why_not_fused else []
             place = p.scope or "-", p.source, "; ".join([*notes, *p.copies])
             rows.append((batch, str(p.m), str(p.n), str(p.k), recipe, kernel, *place))
         if not any(row[-1] for row in rows[1:]):
@@ -58,6 +61,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
+    jaxpr, notes = with_notes(jaxpr)
     updates = _updates(jaxpr)
     for value in Program(jaxpr, Site()).equations:
         site, products = value.site, our_products(value, value.site)
@@ -66,6 +70,8 @@ def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
         if not updates.isdisjoint(value.equation.outvars):
             reason = "XLA does the update after this gradient inside its own kernel"
             products = [dataclasses.replace(products[0], kernel=None, reason=reason, copies=())]
+        if note := notes.get(key_of(value.equation)):
+            products = [with_note(product, note, value) for product in products]
         # A product's derivatives inherit its marks, but do not repeat its copy.
         copy = None if "transpose(" in site.names else site.marked("copy")
         for product in products:

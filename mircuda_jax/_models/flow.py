@@ -7,7 +7,6 @@ back to its start, so whatever a search reaches is the loop's fixed point.
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from jax.extend import core
 
 from mircuda_jax._core.operands import Axes, split_axes
 from mircuda_jax._jax.avals import Aval
+from mircuda_jax._jax.calls import carried
 from mircuda_jax._jax.equations import DENSE, RAGGED, is_library_wrapper
 from mircuda_jax._models.listing import Product, dense_product, ragged_product
 from mircuda_jax._models.programs import WITH_RULES, Site
@@ -153,7 +153,7 @@ class Program:
         boundary = name if name in ("scan", "while", "cond") else "call"
         results = [self._add(x.aval, boundary, (), equation) for x in equation.outvars]
         operands = list(call.inputs)
-        for position, carry in zip(_carried(call, bodies[0]), results, strict=False):
+        for position, carry in zip(carried(equation, bodies[0]), results, strict=False):
             _link(operands[position], carry)
             operands[position] = carry
         for body, given in zip(bodies, _shares(call, bodies, operands), strict=True):
@@ -175,22 +175,6 @@ class Program:
 def _link(source: Value, reader: Value) -> None:
     reader.inputs.append(source)
     source.readers.append(reader)
-
-
-def _carried(call: Value, body: core.Jaxpr) -> range:
-    """Which operands of a loop are its carry. They are its first results."""
-    results, end = call.equation.outvars, len(call.inputs)
-    if call.operation == "while":
-        return range(end - len(results), end)
-    if call.operation != "scan":
-        return range(0)
-
-    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        ranks = ([getattr(x.aval, "ndim", 0) for x in side] for side in (outer, inner))
-        return sum(map(operator.ne, *ranks))
-
-    end -= count_stacked(call.inputs, body.invars)
-    return range(end - len(results) + count_stacked(results, body.outvars), end)
 
 
 def _shares(call: Value, bodies: Sequence[Any], operands: list[Value]) -> list[list[Value]]:

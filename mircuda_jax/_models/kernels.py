@@ -1,5 +1,6 @@
 """For `explain`: the products of one of our own equations, and the kernel that runs each."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.choice import Choice, choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import copies_made
-from mircuda_jax._cuda.side_by_side import choose_joint
-from mircuda_jax._jax.avals import shapes_of, spans_devices, types_of
+from mircuda_jax._fusion.notes import Note
+from mircuda_jax._jax.avals import spans_devices, types_of
 from mircuda_jax._jax.producers import lies_swapped
 from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.listing import Product
@@ -22,7 +23,6 @@ from mircuda_jax._planning.device import cuda_device
 from mircuda_jax._primitives.plain_dot import as_product, obstacle_of, plain_dot_p
 from mircuda_jax._primitives.product import product_p, tangents
 from mircuda_jax._primitives.product.lowering import matrix_types
-from mircuda_jax._primitives.side_by_side import side_by_side_p
 from mircuda_jax._recipes import name_of
 from mircuda_jax._sharding.partitioning import obstacle
 
@@ -36,38 +36,12 @@ def our_products(value: Value, site: Site) -> list[Product]:
         types = types_of(equation.invars)
         traced = jax.make_jaxpr(lambda *xs: tangents.evaluate(*xs, **equation.params))(*types)
         return [p for x in Program(traced.jaxpr, site).equations for p in our_products(x, site)]
-    if equation.primitive is side_by_side_p:
-        return _side_by_side(value, site)
     if equation.primitive not in (plain_dot_p, product_p):
         return []
     shapes, spec = as_product(equation)
-    matrices, reordered = _as_laid(shapes, _memory_orders(value))
-    return _listed(shapes, matrices, spec, site, _verdict(equation, matrices, spec, reordered))
-
-
-def _side_by_side(value: Value, site: Site) -> list[Product]:
-    equation, tree, spec = value.equation, value.parameters["tree"], value.parameters["spec"]
-    types = types_of(equation.invars)
-    shapes, orders = tree.unflatten(shapes_of(types)), tree.unflatten(_axis_orders(value))
-    laid = [_as_laid(x, order.operands) for x, order in zip(shapes, orders, strict=True)]
-    joint = None if spans_devices(types) else choose_joint([x for x, _ in laid], spec)
-    listed = []
-    for i, (matrices, reordered) in enumerate(laid):
-        verdict = _verdict(equation, matrices, spec, reordered, joint and joint.each[i])
-        listed += _listed(shapes[i], matrices, spec, site, verdict)
-    return listed
-
-
-def _as_laid(shapes: Inputs, orders: Sequence[Operand]) -> tuple[Inputs, Sequence[bool]]:
-    """The merged operands, and whether each must be copied for its axes to merge."""
-    flips, reordered = zip(*map(_layout, shapes.operands, orders), strict=True)
-    return matrix_types(shapes.without_sources(), flips), reordered
-
-
-def _listed(
-    shapes: Inputs, matrices: Inputs, spec: Spec, site: Site, verdict: dict[str, Any]
-) -> list[Product]:
-    scope = site.scope
+    flips, reordered = zip(*map(_layout, shapes.operands, _memory_orders(value)), strict=True)
+    matrices = matrix_types(shapes.without_sources(), flips)
+    verdict, scope = _verdict(equation, matrices, spec, reordered), site.scope
     if mark := re.search(r"/?unfused\[(.*?)\]", scope):  # see `unfused_scope`
         scope, reasons = scope.replace(mark[0], "").lstrip("/"), [verdict.get("reason")]
         verdict["reason"] = "; ".join(filter(None, [*reasons, f"unfused: {mark[1]}"]))
@@ -79,11 +53,7 @@ def _listed(
 
 
 def _verdict(
-    equation: core.JaxprEqn,
-    matrices: Inputs,
-    spec: Spec,
-    reordered: Sequence[bool],
-    joint: Choice | None = None,
+    equation: core.JaxprEqn, matrices: Inputs, spec: Spec, reordered: Sequence[bool]
 ) -> dict[str, Any]:
     """The kernel and the copies that it needs, or the reason for none."""
     if matrices.is_empty:
@@ -91,36 +61,51 @@ def _verdict(
     types = types_of([*equation.invars, *equation.outvars])
     is_split, why = spans_devices(types), obstacle_of(equation.primitive, equation.params)
     try:
-        choice = joint or choose_for_whole(
-            matrices, spec, why or (obstacle(types) if is_split else None)
-        )
+        choice = choose_for_whole(matrices, spec, why or (obstacle(types) if is_split else None))
     except NoKernel as reason:
         return {"reason": str(reason)}
     first = [(side, "transposed") for side, is_copied in enumerate(reordered) if is_copied]
     made = dict.fromkeys([*first, *copies_made(matrices, choice)])
-    copies, kernel = tuple(f"{_SIDES[side]} is {what}" for side, what in made), str(choice)
-    if joint:
-        kernel += ", side by side with the other products of its tokens"
+    copies = tuple(f"{_SIDES[side]} is {what}" for side, what in made)
+    fused = _layer_text(matrices, spec) if choice.problem.fusion else None
+    return {**_kernel(choice, spec, is_split), "copies": copies, "fused": fused}
+
+
+def _kernel(choice: Choice, spec: Spec, is_split: bool) -> dict[str, Any]:
+    kernel = str(choice)
     if is_split:
         kernel += " if whole; each device plans for its own shard"
-        kernel += ", and the tail runs apart after a sum over a split K" if spec.epilogue else ""
+        kernel += ", and the tail follows the sum over a split K" if choice.problem.fusion else ""
     if spec.options.device is None and cuda_device() is None:
-        return {"reason": f"there is no CUDA device (an H100 would run {kernel})", "copies": copies}
-    return {"kernel": kernel, "copies": copies}
+        return {"kernel": None, "reason": f"there is no CUDA device (an H100 would run {kernel})"}
+    return {"kernel": kernel, "reason": None}
 
 
-def _axis_orders(product: Value) -> list[list[int]]:
-    """Each array's axes, from major to minor."""
-    orders = [list(range(x.aval.ndim)) for x in product.inputs]
-    for x, order in zip(product.inputs, orders, strict=True):
-        for transpose in reversed(x.origin({"transpose"})[:-1]):
-            order[:] = map(transpose.parameters["permutation"].index, order)
-    return orders
+def _layer_text(matrices: Inputs, spec: Spec) -> str:
+    """What `linear` or `gated_linear` put into a kernel."""
+    bias, residual = (x is not None for x in matrices.extras)
+    parts = {"a second product": matrices.weights[1:], "the bias": bias}
+    parts |= {"the activation": spec.activation, "the residual": residual}
+    return ", ".join(name for name, is_there in parts.items() if is_there)
+
+
+def with_note(product: Product, note: Note, value: Value) -> Product:
+    """A product as `fuse` leaves it."""
+    fused = "; ".join(filter(None, [product.fused, *note.fused])) or None
+    product = dataclasses.replace(product, fused=fused, why_not_fused=note.why_not)
+    if note.epilogue is None:
+        return product
+    is_split = spans_devices([x.aval for x in value.inputs])
+    kernel = _kernel(note.epilogue.choice, note.epilogue.products[0].spec, is_split)
+    return dataclasses.replace(product, **kernel)
 
 
 def _memory_orders(product: Value) -> Sequence[Operand]:
     """The operands, in which each array's place holds its axes from major to minor."""
-    orders = _axis_orders(product)
+    orders = [list(range(x.aval.ndim)) for x in product.inputs]
+    for x, order in zip(product.inputs, orders, strict=True):
+        for transpose in reversed(x.origin({"transpose"})[:-1]):
+            order[:] = map(transpose.parameters["permutation"].index, order)
     if product.equation.primitive is product_p:
         return product.parameters["tree"].unflatten(orders).operands
     arranged = []

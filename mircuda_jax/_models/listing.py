@@ -24,6 +24,8 @@ class Product:
         groups: how many groups a ragged product has, or else `None`.
         why_no_recipe: why `accelerate` did not give it the recipe, or else `None`.
         copies: each copy, conversion or widening of an array that our kernel needs, as text.
+        fused: what went into its kernel and its operands' quantizers, as text; or `None`.
+        why_not_fused: why `fuse` left the work after it to another kernel, or else `None`.
     """
 
     m: int
@@ -38,6 +40,8 @@ class Product:
     groups: int | None = None
     why_no_recipe: str | None = None
     copies: tuple[str, ...] = ()
+    fused: str | None = None
+    why_not_fused: str | None = None
 
 
 def dense_product(equation: core.JaxprEqn, site: Site) -> Product:

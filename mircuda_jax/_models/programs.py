@@ -18,7 +18,7 @@ WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 _WITH_BODIES = (
     *("jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map", "custom_linear_solve"),
     *("call", "closed_call", "eval_jaxpr", "custom_vmap_call", "linear_call", "remat_opt"),
-    *("compute_on", "xla_metadata_call", "run_state", *WITH_RULES),
+    *("compute_on", "xla_metadata_call", "run_state", "mircuda_fuse", *WITH_RULES),
 )
 
 # A product inside one of their layers is listed under the line that called the layer.

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core, linear_util, source_info_util
 
 from mircuda_jax._jax.avals import types_of
 from mircuda_jax._jax.equations import DENSE, RAGGED, is_library_wrapper
-from mircuda_jax._jax.tracing import split_leaves, transposed_products
+from mircuda_jax._jax.tracing import traced_call, transposed_products
 from mircuda_jax._models.choices import Choice, Chooser, Plan, Settings
 from mircuda_jax._models.flow import CONVERT, Program
 from mircuda_jax._models.programs import WITH_RULES, Site
@@ -36,19 +35,10 @@ class Rewriter:
 
     def call(self, function: Callable[[], Any], site: Site, planner: Planner) -> Any:
         """Runs a function that has closed over its arguments, so that none becomes a tracer."""
-        rebuilders = []
-
-        def flat() -> list[jax.Array]:
-            tracers, rebuild = split_leaves(function(), lambda x: isinstance(x, jax.core.Tracer))
-            rebuilders.append(rebuild)
-            return tracers
-
-        traced = jax.make_jaxpr(flat)()
+        traced, rebuild = traced_call(function)
         plan = planner(Program(traced.jaxpr, site), traced.consts)
         known = self._replay(traced.jaxpr, map(Known, traced.consts), site, plan)
-        results = [x.array for x in known]
-        # A result that is known while tracing comes back as a NumPy or Python value.
-        return rebuilders[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results])
+        return rebuild([x.array for x in known])
 
     def _replay(
         self, jaxpr: core.Jaxpr, inputs: Iterable[Known], site: Site, plan: Plan

@@ -1,0 +1,121 @@
+"""Runs a schedule under the current trace."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.product import Inputs
+from mircuda_jax._core.tail import Domain
+from mircuda_jax._fusion.graph import PENDING, Graph, Node, Value
+from mircuda_jax._fusion.products import type_of
+from mircuda_jax._fusion.reach import Source
+from mircuda_jax._fusion.regions import Region
+from mircuda_jax._fusion.schedule import Epilogue, SideBySide, Task
+from mircuda_jax._options import Options
+from mircuda_jax._primitives.plain_dot import inputs_of
+from mircuda_jax._primitives.pointwise import pointwise_p
+from mircuda_jax._primitives.product import product, product_p
+from mircuda_jax._primitives.side_by_side import side_by_side_p
+
+
+def replay(
+    graph: Graph,
+    tasks: Sequence[Task],
+    arrays: Sequence[Any],
+    options: Options,
+    equation_of: Callable[[Node], core.JaxprEqn],
+) -> list[Any]:
+    """`equation_of` gives what to bind for a node, whose bodies it may have rewritten."""
+    known: dict[Value, Any] = dict(zip(graph.inputs, arrays, strict=True))
+
+    def read(value: Value) -> Any:
+        return known[value] if value.literal is None else value.literal
+
+    for task in tasks:
+        if isinstance(task, Node):
+            results = _evaluate(task, list(map(read, task.inputs)), equation_of)
+            known.update(zip(task.outputs, results, strict=True))
+            continue
+        if isinstance(task, SideBySide):
+            nodes = [x.node for x in task.products]
+            with _context_of(nodes[0]):
+                each = [_inputs(x, list(map(read, x.inputs))) for x in nodes]
+                leaves, tree = jax.tree.flatten(
+                    tuple(x._replace(tokens=each[0].tokens) for x in each)
+                )
+                results = side_by_side_p.bind(*leaves, tree=tree, spec=task.products[0].spec)
+            known.update(zip((x.outputs[0] for x in nodes), results, strict=True))
+            continue
+        region = task.region if isinstance(task, Epilogue) else task
+        with _context_of([*region.products, *region.operations, *region.absorbed][0]):
+            extras = tuple(_as_input(read(x.value), x, region.domain) for x in region.sources)
+            if isinstance(task, Epilogue):
+                each = [_inputs(x, list(map(read, x.inputs))) for x in region.products]
+                inputs = each[0]._replace(weights=tuple(x.weight for x in each), extras=extras)
+                results = product(inputs, task.products[0].spec.replace(epilogue=region.tail))
+            else:
+                how = {"tail": region.tail, "domain": region.domain, "options": options}
+                results = pointwise_p.bind(*extras, **how)
+            known.update(_results(region, iter(results)))
+    return list(map(read, graph.outputs))
+
+
+@contextlib.contextmanager
+def _context_of(node: Node) -> Iterator[None]:
+    where = node.equation.source_info
+    names = source_info_util.current_name_stack() + node.scope + where.name_stack
+    with (
+        source_info_util.user_context(where.traceback, name_stack=names),
+        node.equation.ctx.manager,
+    ):
+        yield
+
+
+def _evaluate(node: Node, arrays: list[Any], equation_of: Callable[[Node], Any]) -> Sequence[Any]:
+    if node.equation is None:  # a pending operand is left to its product
+        return arrays[: len(node.outputs)]
+    equation = equation_of(node)
+    primitive = equation.primitive
+    with _context_of(node):
+        if primitive is product_p:
+            return product(_inputs(node, arrays), equation.params["spec"])
+        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _inputs(node: Node, arrays: Sequence[Any]) -> Inputs:
+    """In the place of a pending operand's values there may by now be its quantized copy."""
+    if node.equation.primitive is not product_p:
+        return inputs_of(node.parameters["dimension_numbers"], *map(jnp.asarray, arrays))
+    inputs = node.parameters["tree"].unflatten(arrays)
+    operands = [x.values if isinstance(x.values, Operand) else x for x in inputs.operands]
+    return inputs.with_operands(operands)
+
+
+def _as_input(x: Any, source: Source, domain: Domain) -> jax.Array:
+    like = type_of(source, domain)
+    x = jnp.asarray(x).astype(like.dtype)
+    if source.kind in ("row", "column"):
+        x = jnp.broadcast_to(x.reshape(source.shape), source.whole)
+    return x.reshape(like.shape)
+
+
+def _results(region: Region, arrays: Iterator[jax.Array]) -> Iterator[tuple[Value, Any]]:
+    for given, output in zip(region.gives, region.tail.outputs, strict=True):
+        own = list(itertools.islice(arrays, len(region.domain.types_of(output))))
+        if isinstance(given, Node) and given.name == PENDING:
+            assert given.request is not None
+            pairs = zip(own, jax.tree.leaves(given.request.copy_types()), strict=True)
+            copies = given.request.copies_from([y.reshape(like.shape) for y, like in pairs])
+            yield given.outputs[0], copies[0] or copies[1]
+            continue
+        for value, y in zip(
+            given.outputs if isinstance(given, Node) else [given], own, strict=True
+        ):
+            yield value, y.reshape(value.aval.shape).astype(value.aval.dtype)

@@ -1,0 +1,67 @@
+"""Primitives that hold a jaxpr: what JAX's say of their bodies, and how ours is seen through."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import checkify
+from jax.extend import core
+
+# The effects that need no rule of a primitive that holds them. References do, and `checkify`'s.
+_PLAIN_EFFECTS = ("NamedAxisEffect", "DebugEffect", "IOEffect")
+
+
+def _is_staging(trace: Any) -> bool:
+    return type(trace).__name__ == "DynamicJaxprTrace"
+
+
+def is_staging() -> bool:
+    """Whether the innermost transformation only records operations, as `jit` does."""
+    with core.take_current_trace() as trace:
+        return _is_staging(trace)
+
+
+def can_be_held(jaxpr: core.Jaxpr) -> bool:
+    """Whether nothing in it must be rewritten by JAX before it is lowered."""
+    are_plain = all(type(x).__name__.endswith(_PLAIN_EFFECTS) for x in jaxpr.effects)
+    return are_plain and not jaxpr.is_high
+
+
+def make_transparent(primitive: core.Primitive) -> None:
+    """Lets every transformation but staging see the operations of the primitive's `jaxpr`."""
+
+    def bind_with_trace(trace: Any, operands: Any, avals: Any, parameters: Any, /) -> Any:
+        if _is_staging(trace):
+            return usual(trace, operands, avals, parameters)
+        with core.set_current_trace(trace):
+            return core.jaxpr_as_fun(core.ClosedJaxpr(parameters["jaxpr"], ()))(*operands)
+
+    def check(*args: Any, jaxpr: core.Jaxpr, **_: Any) -> Any:
+        """As a `cond` with one branch."""
+        first, only = len(args) - len(jaxpr.invars), core.ClosedJaxpr(jaxpr, ())
+        as_cond = rules[core.primitives.cond_p]
+        return as_cond(*args[:first], np.int32(0), *args[first:], branches=(only,))
+
+    usual = primitive.bind_with_trace
+    primitive.bind_with_trace = bind_with_trace  # type: ignore[method-assign]
+    # `checkify` interprets jaxprs itself, by a table that it does not export.
+    rules = getattr(sys.modules[checkify.checkify.__module__], "error_checks", {})
+    rules[primitive] = check
+
+
+def carried(loop: core.JaxprEqn, body: core.Jaxpr) -> range:
+    """Which operands of an equation are its carry, if it is a loop. They are its first results."""
+    results, end = loop.outvars, len(loop.invars)
+    if loop.primitive.name == "while":
+        return range(end - len(results), end)
+    if loop.primitive.name != "scan":
+        return range(0)
+
+    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        ranks = ([getattr(x.aval, "ndim", 0) for x in side] for side in (outer, inner))
+        return sum(map(operator.ne, *ranks))
+
+    end -= count_stacked(loop.invars, body.invars)
+    return range(end - len(results) + count_stacked(results, body.outvars), end)

@@ -1,0 +1,86 @@
+"""What the planner fuses by itself at real sizes, and what `explain` says. Nothing runs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import F32, families, kernels, spec
+from support.fusion import rms_norm
+
+import mircuda_jax as mx
+from mircuda_jax._fusion.cut import cheapest_cut
+
+X, UP, DOWN = spec(8192, 2048), spec(2048, 8192), spec(8192, 2048)
+
+
+def mlp(x, gain, gate, up, down):
+    h = rms_norm(x, gain)
+    return x + (jax.nn.silu(h @ gate) * (h @ up)) @ down
+
+
+def training(recipe):
+    loss = mx.accelerate(lambda *xs: (mlp(*xs).astype(F32) ** 2).sum(), recipe=recipe)
+    return jax.grad(loss, range(5))
+
+
+def test_gate_and_up_become_one_kernel_that_stores_only_its_result():
+    first, *_ = kernels(mx.accelerate(mlp), X, spec(2048), UP, UP, DOWN)
+    assert "gated=true" in first
+    assert first.count("store.") == 1
+
+
+def test_fusing_keeps_the_list_of_products():
+    step, types = training("fp8"), (X, spec(2048), UP, UP, DOWN)
+    plain, fused = (mx.explain(f, *types) for f in (step, mx.fuse(step)))
+    assert [(p.m, p.n, p.k, p.source) for p in fused] == [(p.m, p.n, p.k, p.source) for p in plain]
+    assert not any(product.fused for product in plain)
+    assert "fused: " in repr(fused)
+
+
+def test_under_a_recipe_only_the_weights_need_a_plain_quantizer():
+    called = families(mx.fuse(training("fp8")), X, spec(2048), UP, UP, DOWN)
+    assert called.count("quantize") <= 4  # and perhaps the first cotangent
+
+
+def test_a_master_weight_is_quantized_with_no_copy_between():
+    def layer(x, w):
+        return mx.dot(x, w.astype(x.dtype), recipe="fp8")
+
+    types = X, spec(2048, 8192, dtype=F32)
+    (product,) = mx.explain(mx.fuse(layer), *types)
+    assert product.fused == "in an operand's quantizer: convert"
+    assert any("inputs=tile.f32" in kernel for kernel in kernels(mx.fuse(layer), *types))
+
+
+@pytest.mark.parametrize(
+    ("after", "reason"),
+    [
+        (lambda y: y[:, ::2], "no epilogue has the slice after it"),
+        (lambda y: y.max(-1), "no epilogue has the reduce_max after it"),
+        (lambda y: y * jnp.ones((8192, 8192), jnp.int32).cumsum(0), "the mul after it waits"),
+        (lambda y: functools.reduce(lambda y, _: jnp.sin(y), range(9), y), "too much for one"),
+    ],
+)
+def test_explain_says_why_nothing_is_fused(after, reason):
+    (product,) = mx.explain(mx.fuse(lambda x, w: after(mx.dot(x, w))), X, UP)
+    assert product.fused is None
+    assert reason in product.why_not_fused
+
+
+def test_batch_invariant_products_are_left_alone():
+    with mx.options(batch_invariant=True):
+        (product,) = mx.explain(mx.fuse(lambda x, w: jnp.tanh(mx.dot(x, w))), X, UP)
+    assert product.fused is None
+    assert "number of rows" in product.why_not_fused
+
+
+def test_a_layer_says_what_is_in_its_kernel():
+    (product,) = mx.explain(functools.partial(mx.linear, activation=jax.nn.gelu), X, UP, spec(8192))
+    assert product.fused == "the bias, the activation"
+
+
+def test_the_cheapest_cut_is_the_earliest_of_its_price():
+    operands = {"sum": ["a", "b"], "twice": ["sum"], "square": ["sum"], "half": ["c"]}
+    cut = cheapest_cut(["twice", "square", "half"], operands.get, lambda _: 1)
+    assert sorted(cut) == ["c", "sum"]
