@@ -126,8 +126,10 @@ def _for_shardy(rule: Rule, shapes: Sequence[Sequence[int]]) -> tuple[str, list[
 
     def name(array: int, position: int, axis: Axis) -> str:
         size = shapes[array][position]
-        follows = axis.factor and size * axis.block == sizes[axis.factor]
-        if axis.factor and (axis.is_plain or (follows and size > 1)):
+        if axis.follows:  # such axes do take each other's, as a bias's gradient does the bias's
+            return f"after_{axis.factor}"
+        is_exact = axis.factor and size * axis.block == sizes[axis.factor]
+        if axis.factor and (axis.is_plain or (is_exact and size > 1)):
             return axis.factor
         return f"own{array}_{position}"
 

@@ -55,9 +55,7 @@ def product_rule(inputs: Inputs, spec: Spec) -> Rule:
 
 
 def pointwise_rule(shared: SharedTail, arrays: Sequence[Any]) -> Rule:
-    """Small inputs have no say in the split."""
-    small = tuple(i for i, x in enumerate(shared.tail.inputs) if x and x.kind != "tile")
-    return Rule(shared.input_axes(arrays), shared.result_axes(), late=small, work=_ONE_PASS)
+    return Rule(shared.input_axes(arrays), shared.result_axes(), work=_ONE_PASS)
 
 
 def on_device(shard: Shard, matrices: Inputs, whole: Inputs, options: Options) -> Inputs:

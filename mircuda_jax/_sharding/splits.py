@@ -21,11 +21,15 @@ class Axis:
 
     Each entry stands for `block` indices of the factor, as a scale does. A block that runs through
     further factors names them as `inner`. If shards cut through blocks, devices get every entry.
+
+    An axis that `follows` is split as its factor is, but has no say in that. Nor does Shardy give
+    it the factor's sharding, which may be that of a weight that is about to be gathered.
     """
 
     factor: str | None = None
     block: int | Fraction = 1
     inner: Names = ()
+    follows: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -165,15 +169,9 @@ def choose_split(rule: Rule, arrays: Sequence[Placed], mesh: Mesh, unreduced: Na
 
 def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
     """Each combination of `_choices`, and again with its sum scattered if the results suit."""
-    results = [
-        {
-            axis.factor or "": names
-            for axis, names in zip(axes, x.spec, strict=True)
-            if axis.is_plain
-        }
-        for axes, x in zip(rule.results, arrays[len(rule.operands) :], strict=True)
-    ]
-    wanted = max(results, key=len)
+    late = [*range(len(rule.operands), len(arrays)), *rule.late]
+    each = [zip(rule.arrays[i], arrays[i].spec, strict=True) for i in late]
+    wanted = max(({x.factor or "": names for x, names in y if x.is_plain} for y in each), key=len)
     for choice in itertools.product(*(_choices(rule, arrays, whole, f) for f in whole.sizes)):
         used = [name for names in choice for name in names]
         if len(used) != len(set(used)):
@@ -193,10 +191,10 @@ def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) ->
     """Every prefix of the mesh axes that some array splits a factor over, unless all agree."""
     found = [
         names
-        for i, (axes, x) in enumerate(zip(rule.arrays, arrays, strict=True))
-        if i not in rule.late and all(axis.is_plain for axis in axes)
+        for axes, x in zip(rule.arrays, arrays, strict=True)
+        if all(axis.is_plain for axis in axes)
         for axis, names in zip(axes, x.spec, strict=True)
-        if axis.factor == factor
+        if axis.factor == factor and not axis.follows
     ]
     if factor not in rule.summed:
         found = [tuple(name for name in names if name not in whole.unreduced) for names in found]

@@ -24,7 +24,7 @@ from mircuda_jax._sharding.cut_blocks import Factors, quantize_shard, shares_blo
 from mircuda_jax._sharding.partitioning import follow_types
 from mircuda_jax._sharding.resharding import Names, window_of
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Axis, Rule, plain_axes
+from mircuda_jax._sharding.splits import Axis, Rule
 
 _Axes = tuple[Axis, ...]
 
@@ -57,11 +57,11 @@ class SharedTail:
 
     def input_axes(self, arrays: Sequence[Any]) -> tuple[_Axes, ...]:
         """For each input that is not absent."""
-        batch, columns, matrix = self.factors.batch, self.factors.depth, self.factors.plain
+        columns, matrix = self.factors.depth, self.factors.plain
 
         def axes(input: Input, x: Any) -> _Axes:
             if input.kind == "column":
-                return plain_axes(*batch[: x.ndim - len(columns)], *columns)
+                return self._column_axes(x.ndim)
             if input.first_column is not None:
                 return *matrix[:-1], Axis(columns[0], Fraction(self.domain.columns[0], x.shape[-1]))
             return matrix[: x.ndim]
@@ -73,8 +73,10 @@ class SharedTail:
         def axes(output: Output) -> Sequence[_Axes]:
             if isinstance(output, Quantized):
                 return self.factors.copies_axes(self._request(output))
-            summed = self._summed(output) if isinstance(output, Sums) else ()
-            return [plain_axes(*(name for name in self.factors.names if name not in summed))]
+            if isinstance(output, Store):
+                return [self.factors.plain]
+            rank = len(self.domain.types_of(output)[0].shape)
+            return [self.factors.plain[:rank] if output.per == "row" else self._column_axes(rank)]
 
         return tuple(x for output in self.tail.outputs for x in axes(output))
 
@@ -105,6 +107,10 @@ class SharedTail:
             )
         types = enumerate(zip(results, self.tail.result_types(self.domain), strict=True))
         return [y.reshape(shard.part_of(like.shape, i)) for i, (y, like) in types]
+
+    def _column_axes(self, rank: int) -> _Axes:
+        columns = tuple(Axis(name, follows=True) for name in self.factors.depth)
+        return self.factors.plain[: rank - len(columns)] + columns
 
     def _summed(self, output: Sums) -> Names:
         return self.factors.depth if output.per == "row" else self.factors.rows
