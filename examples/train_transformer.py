@@ -11,6 +11,7 @@ import functools
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Settings:
     steps: int = 800
     rate: float = 1e-3
     evaluations: int = 10
-    seeds: int = 4
+    seeds: int = 3
     recipes: tuple[str | None, ...] = (None, "fp8")
 
 
@@ -126,7 +127,7 @@ def compare(text: bytes, settings: Settings) -> dict[str, dict[str, list[Any]]]:
 
         @nnx.jit
         def step(model: Transformer, optimizer: nnx.Optimizer, text: jax.Array) -> jax.Array:
-            value, gradients = nnx.value_and_grad(fast_loss)(model, text)
+            value, gradients = mx.fuse(nnx.value_and_grad(fast_loss))(model, text)
             optimizer.update(model, gradients)
             return value
 
@@ -148,25 +149,33 @@ def compare(text: bytes, settings: Settings) -> dict[str, dict[str, list[Any]]]:
             "finals": scores[:, -1].mean(1).round(5).tolist(),
         }
 
-    return {recipe or "bf16": train(recipe) for recipe in settings.recipes}
+    with ThreadPoolExecutor() as threads:  # so that one compiles while the other does
+        runs = {recipe or "bf16": threads.submit(train, recipe) for recipe in settings.recipes}
+    return {name: run.result() for name, run in runs.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("opticks.txt"))
     parser.add_argument("--steps", type=int, default=Settings.steps)
+    parser.add_argument("--seeds", type=int, default=Settings.seeds)
     parser.add_argument("--output", type=Path, default=Path("losses.json"))
     arguments, began = parser.parse_args(), time.perf_counter()
     if arguments.steps < Settings.evaluations:
         parser.error(f"--steps must be at least {Settings.evaluations}")
+    if arguments.seeds < 1:
+        parser.error("--seeds must be at least 1")
 
-    curves = compare(arguments.text.read_bytes(), Settings(steps=arguments.steps))
+    settings = Settings(steps=arguments.steps, seeds=arguments.seeds)
+    curves = compare(arguments.text.read_bytes(), settings)
     arguments.output.write_text(json.dumps(curves) + "\n")
     plot(curves).savefig(arguments.output.with_suffix(".svg"))
     bf16, fp8 = (curve["held_out"][-1][1] for curve in curves.values())
     print(f"{jax.devices()[0].device_kind}, {time.perf_counter() - began:.0f} s")
     for name, curve in curves.items():
         print(f"{name}, each seed:", *(f"{final:.4f}" for final in curve["finals"]))
+    gaps = np.divide(curves["fp8"]["finals"], curves["bf16"]["finals"]) - 1
+    print("fp8 over bf16, each seed:", *(f"{gap:+.2%}" for gap in gaps))
     print(f"Held-out loss: bf16 {bf16:.4f}, fp8 {fp8:.4f} ({fp8 / bf16 - 1:+.2%})")
     sys.exit(not abs(fp8 / bf16 - 1) <= 0.01)
 
