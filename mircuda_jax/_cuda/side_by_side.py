@@ -67,7 +67,7 @@ def call_side_by_side(
     calls = [kernel_call(inputs, spec, choice, [stack]) for inputs, choice, stack in each]
     first = calls[0]
     operands = {name: x for name, x in first.operands.items() if name in _SHARED_SLOTS}
-    results = {}
+    results: dict[str, jax.ShapeDtypeStruct] = {}
     for i, call in enumerate(calls):
         assert (call.constants, call.settings) == (first.constants, first.settings)
         operands |= {f"p{i}_{k}": x for k, x in call.operands.items() if k not in _SHARED_SLOTS}
