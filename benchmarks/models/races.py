@@ -88,7 +88,7 @@ def _training(loss: Callable[..., jax.Array]) -> dict[str, Contender]:
     for label, recipe in ("bf16", None), ("fp8", "fp8"):
         unfused = jax.value_and_grad(mx.accelerate(loss, recipe=recipe), (0, 1))
         steps[f"{label} unfused"] = unfused
-        steps[label] = lambda *arguments, step=unfused: mx.fuse(step)(*arguments)
+        steps[label] = mx.fuse(unfused)
     return {label: Contender(step) for label, step in steps.items()}
 
 

@@ -1,14 +1,12 @@
 """Races whole steps against plain JAX in bf16, by the wall clock at the card's power limit."""
 
 import dataclasses
-import multiprocessing
 import os
-import re
 import statistics
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,8 +17,9 @@ from benchmarks.harness import wall_clock
 from benchmarks.harness.clock import Thunk
 from benchmarks.models import races
 from benchmarks.models.races import PLAIN
-from mircuda_jax import _ffi, _options
+from mircuda_jax import _options
 from mircuda_jax._cuda import runtime
+from mircuda_jax._cuda.compiling import fill_cache
 
 ROUNDS = 4
 TRAINING_BURST, DECODING_BURST = 0.15, 0.05  # seconds, for the fastest contender
@@ -38,29 +37,31 @@ class Results:
 
 
 class _Compilers:
-    """XLA compiles in threads. NVRTC takes one kernel at a time, so it gets processes."""
+    """Compiles programs, and their kernels, while the next ones are being lowered."""
 
     def __init__(self) -> None:
-        cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+        cores = len(os.sched_getaffinity(0))
         self.threads = ThreadPoolExecutor(cores)
-        self.processes = ProcessPoolExecutor(max(1, cores * 3 // 4), context)
+        self.for_kernels = ThreadPoolExecutor(max(1, cores * 3 // 4))
         self.kernels: set[str] = set()
 
-    def start(self, lowered: Any) -> Future[Any]:
-        kernels = set(re.findall(r'kernel = "([^";]*);', lowered.as_text()))
+    def start(self, name: str, config: Any, contender: races.Contender) -> Future[Any]:
+        kernels: set[str] = set()
+        token = runtime.called.set(kernels)  # which also keeps `fuse` from waiting for them
+        try:
+            with mx.options(fallback="error"):
+                lowered = contender.jitted().lower(*races.types_of(name, config, contender))
+        finally:
+            runtime.called.reset(token)
+        capability = _options.current().target().capability
         for kernel in kernels - self.kernels:  # one that fails does so again in its first call
-            self.processes.submit(_compile_kernel, kernel, _options.current().target().capability)
+            self.for_kernels.submit(list, fill_cache([kernel], capability))
         self.kernels |= kernels
         return self.threads.submit(lowered.compile)
 
     def finish(self) -> None:
         self.threads.shutdown()
-        self.processes.shutdown()
-
-
-def _compile_kernel(kernel: str, capability: int) -> None:
-    runtime.find_toolchain()
-    _ffi.fill_cache(kernel, capability)
+        self.for_kernels.shutdown()
 
 
 def _attempt(results: Results, title: str, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -85,11 +86,6 @@ def _worst_difference(ours: Any, plain: Any) -> tuple[float, str]:
     found = {jax.tree_util.keystr(path): _relative_difference(x, y) for (path, x), y in pairs}
     # Softmax ignores the keys' bias, so its gradient is nothing but rounding.
     return max((float(x), path) for path, x in found.items() if "k_bias" not in path)
-
-
-def _lower(name: str, config: Any, contender: races.Contender) -> Any:
-    with mx.options(fallback="error"):
-        return contender.jitted().lower(*races.types_of(name, config, contender))
 
 
 @dataclasses.dataclass
@@ -163,8 +159,10 @@ def run(names: Sequence[str], tiny: bool = False, leave_out: Sequence[str] = ())
         for label, contender in races.contenders(name, config).items():
             if set(label.split()) & set(leave_out):
                 continue
-            if lowered := _attempt(results, f"{name}, {label}", _lower, name, config, contender):
-                jobs[name][label] = contender, compilers.start(lowered)
+            if job := _attempt(
+                results, f"{name}, {label}", compilers.start, name, config, contender
+            ):
+                jobs[name][label] = contender, job
     lowering = time.perf_counter() - start
     compilers.finish()
     with ThreadPoolExecutor(3) as threads:  # more might not fit in the GPU's memory

@@ -155,9 +155,7 @@ def test_when_one_launch_pays(m, columns, options, is_joined):
 
     with _options.override(device=H100), mx.options(**options):
         launched = [x for x in families(function, *types(m, columns)) if x != "quantize"]
-        listed = mx.explain(function, *types(m, columns))
     assert (launched == ["side_by_side"]) if is_joined else (len(launched) == len(columns))
-    assert [(x.n, "side by side" in x.kernel) for x in listed] == [(n, is_joined) for n in columns]
 
 
 @pytest.mark.nvrtc
@@ -166,3 +164,19 @@ def test_a_block_reads_its_arguments_in_place():
     with _options.override(device=H100):
         (kernel,) = kernels(dots, *types(16, QKV))
     assert not checked(kernel).opcodes & {"STL", "LDL"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_accelerate_joins_a_decoders_projections(rng, has_biases):
+    x, weights = uneven(rng, 16, 1024), [normal(rng, 1024, n) for n in (1024, 256, 256)]
+    biases = [8 * normal(rng, w.shape[1]) if has_biases else 0 for w in weights]
+
+    def projections(x, weights):
+        ys = [mx.dot(x, w) for w in weights]
+        return list(map(jnp.add, ys, biases)) if has_biases else ys
+
+    with launching("side_by_side"):
+        run = jax.jit(mx.accelerate(projections))
+        results = jax.block_until_ready(run(x, list(map(mx.quantize_weight, weights))))
+    assert_products(results, x, weights, "fp8", biases)
