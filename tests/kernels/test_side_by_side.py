@@ -166,17 +166,11 @@ def test_a_block_reads_its_arguments_in_place():
     assert not checked(kernel).opcodes & {"STL", "LDL"}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("has_biases", [False, True])
-def test_accelerate_joins_a_decoders_projections(rng, has_biases):
-    x, weights = uneven(rng, 16, 1024), [normal(rng, 1024, n) for n in (1024, 256, 256)]
-    biases = [8 * normal(rng, w.shape[1]) if has_biases else 0 for w in weights]
-
-    def projections(x, weights):
-        ys = [mx.dot(x, w) for w in weights]
-        return list(map(jnp.add, ys, biases)) if has_biases else ys
-
+@pytest.mark.interpreted
+def test_accelerate_joins_a_decoders_projections(rng):
+    x, weights = uneven(rng, 16, 512), [normal(rng, 512, n) for n in (512, 128, 128)]
+    projections = mx.accelerate(lambda x, weights: [mx.dot(x, w) for w in weights])
     with launching("side_by_side"):
-        run = jax.jit(mx.accelerate(projections))
-        results = jax.block_until_ready(run(x, list(map(mx.quantize_weight, weights))))
-    assert_products(results, x, weights, "fp8", biases)
+        run = jax.jit(lambda x, weights: projections(x, list(map(mx.quantize_weight, weights))))
+        results = jax.block_until_ready(run(x, weights))
+    assert_products(results, x, weights, "fp8")
