@@ -73,7 +73,6 @@ struct InputStages {
   template <class Ring>
   static __forceinline__ void release(Ring& ring, int chunk) {
     if (!ends_stage(chunk)) return;
-    publish_shared_stores();  // which also keeps the reads before TMA's next writes
     __syncwarp();
     ring.release(ring.stage);
     ring.advance();
