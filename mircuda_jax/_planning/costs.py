@@ -66,6 +66,7 @@ class Rates:
     # A tail, for a full tile. But for the first, these are counted from instructions, not fitted.
     tail_instruction: float = 0.12  # one for each element
     tail_read: float = 0.75  # a byte for each element of a tile input, which waits in L2
+    staged_read: float = 0.25  # the same, if it waits in a stage
     tail_line: float = 0.12  # an input that has a value for each column
     row_sums: float = 0.2
     column_sums: float = 0.6
@@ -235,14 +236,14 @@ def _ending(problem: Problem, plan: HopperPlan, rates: Rates) -> float:
     store = rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
     if fusion := problem.fusion:
         store *= sum(fusion.stores) / BYTES[problem.result]
-    return _area(plan) / problem.weights * (store + (_tail(fusion, rates) if fusion else 0))
+    return _area(plan) / problem.weights * (store + (_tail(fusion, plan, rates) if fusion else 0))
 
 
-def _tail(fusion: Fusion, rates: Rates) -> float:
+def _tail(fusion: Fusion, plan: HopperPlan, rates: Rates) -> float:
     """All but its stores, for a full tile."""
     return (
         fusion.instructions * rates.tail_instruction
-        + sum(fusion.tiles) * rates.tail_read
+        + sum(fusion.tiles) * (rates.staged_read if plan.staged_inputs else rates.tail_read)
         + fusion.columns * rates.tail_line
         + fusion.row_sums * rates.row_sums
         + fusion.column_sums * rates.column_sums

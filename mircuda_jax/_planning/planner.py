@@ -27,7 +27,7 @@ from mircuda_jax._planning.plans import (
     SplitPlan,
     ceil_div,
 )
-from mircuda_jax._planning.registers import has_registers
+from mircuda_jax._planning.registers import can_split, has_registers
 
 # A Hopper multiprocessor's shared memory, of which each resident block gives 1 KiB to the system.
 _SHARED_BYTES = 228 * 1024
@@ -107,9 +107,10 @@ def can_stage_inputs(problem: Problem, plan: HopperPlan) -> bool:
     return has_panels and sum(tiles) // size <= 1 + plan.tile_n // plan.tile_m
 
 
-def _wants_staging(fusion: Fusion) -> bool:
+def _wants_staging(problem: Problem, fusion: Fusion) -> bool:
     """A layer's 16-bit residual can wait in registers, which is the way that has been timed."""
-    return not (fusion.tiles == (2,) and fusion.only_stores and not fusion.rows)
+    is_residual = fusion.tiles == (2,) and fusion.only_stores and not fusion.rows
+    return not is_residual or problem.scaling == "column_scaled"
 
 
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
@@ -137,7 +138,7 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             band = 4 if is_tall else 2048 // (tile_m * cluster_m)
             plan = HopperPlan(tile_m, tile_n, stages, cluster_m, band=band, head_start=head_start)
             plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
-            if _wants_staging(fusion) and can_stage_inputs(problem, plan):
+            if _wants_staging(problem, fusion) and can_stage_inputs(problem, plan):
                 plan = dataclasses.replace(plan, staged_inputs=True)
             if not has_registers(problem, plan):
                 continue
@@ -160,14 +161,14 @@ def ragged_plans(problem: Problem, groups: int, axis: Axis, device: Device) -> I
 
 def _takes_scales_by_tma(problem: Problem, tile_m: int, tile_n: int) -> bool:
     """Large tiles lack the shared-memory cycles for a warp's own loads, and small ones a stage."""
-    if problem.fusion and problem.scaling == "column_scaled":
+    if problem.fusion and problem.scaling == "column_scaled" and not problem.fusion.is_light:
         return False  # the registers go to the epilogue
     return tile_m * tile_n > 128 * 128
 
 
 def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan | None:
     """The plan with its last wave shared among all clusters, if that should be faster."""
-    if problem.fusion or problem.result == "s32" or _has_few_rows(problem):
+    if problem.result == "s32" or _has_few_rows(problem) or not can_split(problem, plan):
         return None
     clusters = device.multiprocessors // plan.cluster_m
     tiles = plan.tiles(problem) % clusters
@@ -180,7 +181,7 @@ def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan
     ):
         return None
     helpers, handover = clusters - tiles, _costs.handover_blocks(problem, plan)
-    plans = [plan]
+    plans, unstaged = [plan], dataclasses.replace(plan, staged_inputs=False)
     # With one piece more than there are helpers for, each takes a second turn.
     for pieces in range(1, min(helpers // tiles + 1, _MOST_PIECES) + 1):
         # So deep that the helpers end when the owners do.
@@ -188,7 +189,7 @@ def _best_split(problem: Problem, plan: HopperPlan, device: Device) -> SplitPlan
         blocks = int((problem.k_blocks - turns * handover) / (turns + pieces))
         blocks -= blocks % BOX_BLOCKS * plan.boxed_scales
         if blocks >= 2:
-            plans.append(SplitPlan.of(plan, tiles, helpers, pieces, blocks))
+            plans.append(SplitPlan.of(unstaged, tiles, helpers, pieces, blocks))
     times = {each: _costs.microseconds(problem, each, device) for each in plans}
     best = min(plans, key=times.__getitem__)
     pays = times[best] < (1 - _LEAST_SPLIT_GAIN) * times[plan]

@@ -71,6 +71,16 @@ class Fusion:
         return not (self.row_sums or self.column_sums or self.copies)
 
     @property
+    def is_light(self) -> bool:
+        """Whether it is hardly more than a bare product, as a gradient that is cast or added is."""
+        has_one_of_each = len(self.stores) == 1 and len(self.tiles) <= 1 and self.only_stores
+        return (
+            has_one_of_each
+            and self.instructions <= 4
+            and not (self.gated or self.columns or self.rows)
+        )
+
+    @property
     def column_step(self) -> int:
         """A tile's columns, for each weight, must be a multiple of this."""
         if self.straight_copies:

@@ -16,7 +16,19 @@ def has_registers(problem: Problem, plan: HopperPlan) -> bool:
     if plan.tile_n > _widest(problem, fusion, plan):
         return False
     needed = _for_inputs(problem, fusion, plan) + _for_outputs(problem, fusion)
+    if problem.a.type == "s8" and len(fusion.tiles) > 1:
+        needed += plan.tile_n // 2  # the integer sums are still being converted
     return plan.tile_n // 2 + needed <= _SPARE[plan.tile_m]
+
+
+def can_split(problem: Problem, plan: HopperPlan) -> bool:
+    """The sums that are handed over take the registers of all but a light tail."""
+    fusion = problem.fusion
+    if fusion is None:
+        return True
+    if not (fusion.is_light and problem.aligned_result) or problem.scaling == "outer_scaled":
+        return False
+    return not (fusion.tiles == (2,) and problem.scaling == "column_scaled" and plan.tile_n > 192)
 
 
 def _widest(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
@@ -25,6 +37,8 @@ def _widest(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
     if is_int8 and fusion.batched and not fusion.gated:
         return 160 if plan.tile_m < 192 else 0
     if problem.is_fp8 and problem.scaling in ("column_scaled", "outer_scaled"):
+        if plan.bulk_scales and (plan.staged_inputs or not fusion.tiles):
+            return 256
         if not fusion.gated:
             return 160
         return 192 if len(fusion.stores) > 1 or problem.scaling == "column_scaled" else 256
@@ -37,9 +51,10 @@ def _for_inputs(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
     lines = fusion.columns * plan.tile_n // problem.weights // 32 + 2 * fusion.rows
     if plan.staged_inputs:
         return lines + 4 * len(fusion.tiles)
-    # A chunk of each, and the addresses of its rows. Unless it comes in lines, the next chunk too.
-    chunks = 1 if problem.aligned_result else 2
-    return lines + sum(8 + chunks * size * 16 // BYTES[problem.result] for size in fusion.tiles)
+    if not problem.aligned_result:  # two chunks of each, an element to a register
+        return lines + len(fusion.tiles) * (8 + 128 // BYTES[problem.result])
+    # A chunk of each, and the addresses of its rows.
+    return lines + sum(8 + size * 16 // BYTES[problem.result] for size in fusion.tiles)
 
 
 def _for_outputs(problem: Problem, fusion: Fusion) -> int:

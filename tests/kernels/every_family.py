@@ -17,7 +17,7 @@ from support.tails import SAMPLES, pointwise_program
 import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._core.tail import Domain
-from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, SplitPlan
+from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, RaggedPlan, SplitPlan
 
 
 def normal(*shape, dtype=BF16):
@@ -67,12 +67,14 @@ def pointwise(name, m):
     return pointwise_program(sample, domain), *sample.arrays(np.random.default_rng(0), domain)
 
 
-def epilogue(name, *how):
-    case = Case(SAMPLES[name], Domain((), (336,), (272,)), 648, *how)
+def epilogue(name, form="dense"):
+    """In FP8 every lane releases a stage, without which racecheck cannot follow staged inputs."""
+    case = Case(SAMPLES[name], Domain((), (336,), (272,)), 1024, form, "fp8")
     return case.__call__, *case.arrays
 
 
-STAGED = HopperPlan(128, 256, 4, cluster_m=2, staged_inputs=True)
+STAGED = HopperPlan(128, 256, 4, cluster_m=2, bulk_scales=True, staged_inputs=True)
+STAGED_GROUPS = RaggedPlan(128, 256, 4, cluster_m=2, boxed_scales=True, staged_inputs=True)
 WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
 BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
@@ -111,8 +113,8 @@ PROGRAMS = {
     "ensemble": (["hopper"], HopperPlan(128, 128, 4), ensemble(300)),
     "ensemble in decoding": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), ensemble(13)),
     "epilogue with copies": (["hopper"], STAGED, epilogue("gelu backward fp8")),
-    "epilogue with sums": (["hopper"], STAGED, epilogue("norm backward sums", "dense", "fp8")),
-    "epilogue of experts": (["ragged"], None, epilogue("swiglu backward", "rows")),
+    "epilogue with sums": (["hopper"], STAGED, epilogue("norm backward sums")),
+    "epilogue of experts": (["ragged"], STAGED_GROUPS, epilogue("swiglu backward", "rows")),
     "pointwise norm": (["pointwise"], None, pointwise("norm backward fp8", 131)),
     "pointwise sums": (["pointwise"], None, pointwise("norm backward sums", 131)),
     "pointwise swiglu": (["pointwise"], None, pointwise("swiglu backward fp8", 144)),

@@ -139,7 +139,9 @@ CASES = {
     "transposed": (TRANSPOSED, domain(272, 200), 128, HopperPlan(128, 64, 4)),
     "transposed staged": (TRANSPOSED, domain(272, 328), 128, STAGED),
     "split": (BY_ROWS, domain(600, 432), 1168, SPLIT),
+    "split in place": (SAMPLES["accumulated gradient"], domain(600, 432), 1168, SPLIT),
     "ragged rows": (BY_ROWS, domain(2500, 400), 384, "rows", None, RAGGED),
+    "ragged rows skipped": (STORES, domain(2500, 200), 128, "rows", None, 141, RAGGED),
     "ragged rows fp8": (BY_ROWS, domain(200, 144), 512, "rows", "fp8", None),
     "ragged gated": (SAMPLES["swiglu"], domain(200, 136), 128, "rows", None, None),
     "ragged gated fp8": (SAMPLES["swiglu serving fp8"], EDGES, 512, "rows", "fp8", None),
@@ -168,6 +170,18 @@ def test_a_tail_in_a_plan(name):
 def test_a_sample_in_its_widest_tile(name, recipe):
     case = Case(SAMPLES[name], EDGES, 640, recipe=recipe)
     check(case, dataclasses.replace(widest_plan(case), band=2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["dense", "depth"])
+def test_a_weight_gradient_is_added_in_the_bare_products_tile(form):
+    """Both of its operands have a scale for each row."""
+    shape = domain(512, 656, 4) if form == "depth" else domain(512, 656)
+    recipe = mx.Recipe(weight_block=(128, 1))
+    case = Case(SAMPLES["accumulated gradient"], shape, 1024, form, recipe)
+    plan = widest_plan(case)
+    assert (plan.tile_n, plan.bulk_scales, plan.staged_inputs) == (256, True, True)
+    check(case, RaggedPlan(**vars(plan), ragged="along_depth") if form == "depth" else plan)
 
 
 @pytest.mark.gpu

@@ -44,6 +44,7 @@ class Case:
     depth: int = 128
     form: str = "dense"
     recipe: str | None = None
+    skipped: int | None = None  # the tokens before the first group
 
     def __post_init__(self):
         rng, domain, count = np.random.default_rng(0), self.domain, self.sample.products
@@ -69,13 +70,14 @@ class Case:
         of_weights = of_tokens if self.form == "depth" else recipe and weight_format(recipe)
         a = Operand(operands[0], format=of_tokens, row_axes=len(self.domain.rows))
         weight = functools.partial(Operand, format=of_weights, row_axes=len(self.domain.columns))
-        groups = None if self.form == "dense" else Groups(self.sizes, None, self.tokens)
+        skipped = self.skipped and np.int32(self.skipped)
+        groups = None if self.form == "dense" else Groups(self.sizes, skipped, self.tokens)
         spec = Spec(np.dtype(BF16), _options.current(), recipe, None, sharding, self.tail)
         return product(Inputs(a, tuple(map(weight, operands[1:])), groups, extras), spec)
 
     def _product(self, a, b):
-        is_in = np.searchsorted(self.sizes.cumsum(), np.arange(self.tokens), "right")
-        is_in = is_in == np.arange(4)[:, None]
+        ends = np.cumsum([self.skipped or 0, *self.sizes])
+        is_in = np.searchsorted(ends, np.arange(self.tokens), "right") == np.arange(1, 5)[:, None]
         if self.form == "rows":
             return np.einsum("gm,gmn->mn", is_in, f64(a) @ f64(b).swapaxes(1, 2))
         if self.form == "depth":
