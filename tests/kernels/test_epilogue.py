@@ -105,6 +105,7 @@ BY_ROWS = with_every_input(lambda x: [quantized(x, LINE, None), store(x), sums(x
 COPIES = with_every_input(lambda x: [quantized(x), store(x), sums(x, "column")])
 TRANSPOSED = with_every_input(lambda x: [quantized(x, None, LINE), store(x)], "tile tile.f32")
 WINDOWS = with_every_input(lambda x: [store(x)], "tile.bf16.1 tile.bf16.0")
+WIDENED = with_every_input(lambda x: [store(x, F32)])
 
 WIDE = HopperPlan(128, 256, 4, cluster_m=2)
 STAGED = dataclasses.replace(WIDE, staged_inputs=True)
@@ -118,6 +119,8 @@ CASES = {
     "stores unaligned": (STORES, domain(77, 331, 2), 384, HopperPlan(64, 128, 4)),
     "stores few rows": (STORES, domain(13, 331, 2), 384, FewRowsPlan(16, 64, 4, split=2)),
     "stores 64 rows": (STORES, domain(50, 200), 384, FewRowsPlan(64, 128, 4)),
+    # Rows of the result are whole vectors, and those of the inputs are not.
+    "stores wider than inputs": (WIDENED, domain(77, 204), 128, HopperPlan(128, 96, 4)),
     "windows staged": (WINDOWS, domain(200, 328, 2), 128, STAGED),
     "windows in registers": (WINDOWS, domain(200, 328), 128, HopperPlan(128, 96, 4)),
     "windows few rows": (WINDOWS, domain(5, 328), 128, FewRowsPlan(8, 64, 4)),

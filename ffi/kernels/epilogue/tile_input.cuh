@@ -16,8 +16,10 @@ struct TileInput : NoInput<Chunks> {
   static constexpr int kWords = Chunks::kValues * size_of(kType) / 4;  // of a chunk
 
   // Where it can be, it is read in whole lines, and put in the accumulators' order through the
-  // store buffers. Reading it in that order takes eight times the cache accesses.
-  static constexpr bool kReadsLines = Config::aligned_result && Chunks::template kHolds<kType>;
+  // store buffers. Reading it in that order takes eight times the cache accesses. The rows of a
+  // type that is narrower than the result may not be whole vectors.
+  static constexpr bool kReadsLines = Config::aligned_result && Chunks::template kHolds<kType> &&
+                                      size_of(kType) >= size_of(Config::result);
 
   // How many chunks of it the registers hold, and whether they can while the products run.
   static constexpr bool kIsAlone = count_inputs<Config>(InputKind::tile) == 1;
