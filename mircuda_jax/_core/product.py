@@ -90,6 +90,7 @@ class Spec:
         recipe: if there is one, every operand is quantized or pending; if not, none is.
         sharding: the bare products', on a mesh with Explicit axes.
         activation: a layer's, as the user wrote it. The epilogue's steps run it; this derives it.
+        is_stacked: whether a `scan` stacks each result, on 16 bytes, and nothing else reads it.
     """
 
     dtype: np.dtype
@@ -99,6 +100,7 @@ class Spec:
     sharding: jax.NamedSharding | None = None
     epilogue: Tail | None = None
     activation: core.ClosedJaxpr | None = dataclasses.field(default=None, repr=False)
+    is_stacked: bool = False
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -95,18 +95,19 @@ def kernel_call(
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
 
+    guard = (lambda y: y) if spec.is_stacked else safe_to_update
     if problem.fusion and spec.epilogue:
         tail = _tail_slots(inputs, spec.epilogue, choice)
-        fields = {**constants, **tail.constants}, {**settings, **tail.settings}
-        finish = functools.partial(tail_results, spec.epilogue, inputs.domain)
-        buffers = operands | tail.operands, tail.results | results, tail.reused
-        return KernelCall(*fields, *buffers, finish)
+        constants, settings = {**constants, **tail.constants}, {**settings, **tail.settings}
+        finish = functools.partial(tail_results, spec.epilogue, inputs.domain, guard=guard)
+        operands, results = operands | tail.operands, tail.results | results
+        return KernelCall(constants, settings, operands, results, tail.reused, finish)
     # CUTLASS stores whole vectors, so N itself must be aligned.
     n = round_up(problem.n, 8) if _is_cutlass_on_tensor_cores(choice) else problem.n
     result = jax.ShapeDtypeStruct((*inputs.batch, problem.m, n), DTYPES[problem.result])
 
     def product(ys: dict[str, jax.Array]) -> list[jax.Array]:
-        return [safe_to_update(ys["result"])[..., : problem.n].astype(spec.dtype)]
+        return [guard(ys["result"])[..., : problem.n].astype(spec.dtype)]
 
     return KernelCall(constants, settings, operands, {"result": result, **results}, {}, product)
 

@@ -1,7 +1,7 @@
 """A tail as a kernel's description and slots have it; see ffi/runtime/description.h."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -90,10 +90,15 @@ def tail_slots(
     return TailSlots(tail_constants(tail, arrays), settings, operands, results, reused)
 
 
-def tail_results(tail: Tail, domain: Domain, written: Mapping[str, jax.Array]) -> list[jax.Array]:
+def tail_results(
+    tail: Tail,
+    domain: Domain,
+    written: Mapping[str, jax.Array],
+    guard: Callable[[Any], Any] = safe_to_update,
+) -> list[jax.Array]:
     """Those of `Tail.result_types`, from what the kernel wrote."""
     results = [
-        written[slot].sum(1) if isinstance(output, Sums) else safe_to_update(written[slot])
+        written[slot].sum(1) if isinstance(output, Sums) else guard(written[slot])
         for i, output in enumerate(tail.outputs)
         for slot in _slots_of(f"output{i}", output)
     ]

@@ -1,5 +1,6 @@
 """Rewrites the jaxprs that an equation holds, without tracing them."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ CALLS = {
 }
 # The pass looks into no other body, such as a Pallas kernel's.
 ENTERED = {*CALLS, "scan", "while", "cond", "shard_map"}
+
+# Reasons from `_models/neighbours.py`, as they are marked.
+_LENT = re.compile(r"(after it|an operand's convert) inside its own kernel]")
 
 Rewrite = Callable[[core.Jaxpr], core.Jaxpr]
 
@@ -55,9 +59,10 @@ def holds_ours(jaxpr: core.Jaxpr) -> bool:
 
 
 def is_lent_to_xla(equation: core.JaxprEqn) -> bool:
-    """Whether `accelerate` left a product, or its origin, to XLA only for what follows it."""
+    """Whether `accelerate` left a product, or the one that it derives from, to XLA for work that we
+    could do as well."""
     is_dot = equation.primitive is core.primitives.dot_general_p
-    return is_dot and "after it inside its own kernel]" in str(equation.source_info.name_stack)
+    return is_dot and bool(_LENT.search(str(equation.source_info.name_stack)))
 
 
 def without_barrier(body: core.Jaxpr) -> core.Jaxpr:

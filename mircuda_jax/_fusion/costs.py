@@ -69,8 +69,10 @@ def in_xla(region: Region) -> float:
     stores = {x: None for x in stores if x.maker in region.operations}
     directions = {x.per for x in region.tail.outputs if isinstance(x, Sums)}
     passes = max(len(directions), 1 if region.operations else 0)
-    passing = passes * (LAUNCH + _reading(region)) + sum(map(moving, stores))
-    return passing + by_themselves(quantizers)
+    memory = passes * _reading(region) + sum(map(moving, stores))
+    instructions = steps.instructions(region.tail.steps) * (2 if region.tail.rough else 1)  # exact
+    arithmetic = instructions * math.prod(region.domain.shape) * _PER_INSTRUCTION
+    return passes * LAUNCH + max(memory, arithmetic) + by_themselves(quantizers)
 
 
 def in_pointwise_kernel(region: Region) -> float:
@@ -86,11 +88,16 @@ def in_pointwise_kernel(region: Region) -> float:
     return LAUNCH + max(memory, instructions * math.prod(region.domain.shape) * _PER_INSTRUCTION)
 
 
-def folded_by_xla(region: Region) -> float:
+def folded_by_xla(region: Region, done: set[Node]) -> float:
     """What XLA saves by doing the region's first operations inside its own product."""
     product = region.products[0].outputs[0]
-    tiles = sum(x.kind == "tile" for x in region.sources)
-    if len(region.gives) == 1 and tiles <= 1:
-        return LAUNCH + 2 * moving(product)
-    is_added = [x.name for x in product.all_readers] in (["add"], ["add_any"], ["sub"])
-    return 2 * moving(product) if is_added and tiles else 0
+    tiles = [x.value for x in region.sources if x.kind == "tile"]
+    if len(product.all_readers) > 1 or len(region.products) > 1:
+        return 0
+    # It adds to an array in place, and so has to copy one that is still needed.
+    readers = {x for tile in tiles for x in tile.all_readers} - done - set(region.operations)
+    is_in_place = bool(tiles) and not readers
+    if len(region.gives) == 1 and len(tiles) <= 1:
+        return LAUNCH + (0 if readers else 2 * moving(product))
+    is_added = product.all_readers[0].name in ("add", "add_any", "sub")
+    return 2 * moving(product) if is_added and is_in_place else 0

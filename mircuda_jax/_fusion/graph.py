@@ -14,14 +14,17 @@ from jax.extend import core, source_info_util
 
 from mircuda_jax._core import activations
 from mircuda_jax._core.quantization import Quantization
-from mircuda_jax._fusion.bodies import CALLS
+from mircuda_jax._fusion.bodies import CALLS, is_lent_to_xla
 from mircuda_jax._jax.avals import Aval, shapes_of
+from mircuda_jax._jax.tracing import without_transposes
 from mircuda_jax._planning.planner import MOST_ROWS_TO_QUANTIZE
 from mircuda_jax._primitives.product import product_p
 from mircuda_jax._primitives.quantizer import quantize_p
 
-# Nodes that are no equation. XLA does the elementwise work before a lazy result as it stores it.
-PENDING, RESULT, LAZY_RESULT = "pending", "result", "lazy result"
+# Nodes that are no equation. What follows a body does the elementwise work before a lazy result
+# as it reads it, and so does a `scan` as it stacks one.
+PENDING = "pending"
+RESULTS = RESULT, LAZY_RESULT, STACKED_RESULT = "result", "lazy result", "stacked result"
 
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "copy", "name", "stop_gradient"}
 # Beside steps and views, what costs XLA no pass of its own, and may be done at any time.
@@ -62,6 +65,7 @@ class Node:
     equation: Any = None
     scope: Any = None
     request: Quantization | None = None
+    is_lent: bool = False
     index: int = 0
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
@@ -109,15 +113,17 @@ def _is_inlined(equation: core.JaxprEqn) -> bool:
 
 
 class Graph:
-    """`lazy` says which of the jaxpr's results are."""
+    """`results` has one of `RESULTS` for each of the jaxpr's. Only if the pass `takes_back`
+    products from XLA does any node count as lent."""
 
-    def __init__(self, jaxpr: core.Jaxpr, lazy: Sequence[bool]) -> None:
+    def __init__(self, jaxpr: core.Jaxpr, results: Sequence[str], takes_back: bool) -> None:
+        self._is_lent = lambda equation: takes_back and is_lent_to_xla(equation)
         self.nodes: list[Node] = []
         self._merged: dict[Any, Node] = {}
         self.inputs = [Value(x.aval) for x in jaxpr.invars]
         self.outputs = self._write_out(jaxpr, self.inputs, source_info_util.NameStack())
-        for value, is_lazy in zip(self.outputs, lazy, strict=True):
-            self._add(Node(LAZY_RESULT if is_lazy else RESULT, [value]), [])
+        for value, kind in zip(self.outputs, results, strict=True):
+            self._add(Node(kind, [value]), [])
 
     def _write_out(self, body: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
         jaxpr = getattr(body, "jaxpr", body)
@@ -128,13 +134,13 @@ class Graph:
         def read(var: Any) -> Value:
             return Value(var.aval, literal=var.val) if isinstance(var, core.Literal) else known[var]
 
-        for equation in jaxpr.eqns:
+        for equation in without_transposes(jaxpr, self._is_lent):
             name, operands = equation.primitive.name, list(map(read, equation.invars))
             if _is_inlined(equation):
                 inner = scope + equation.source_info.name_stack
                 results = self._write_out(equation.params[CALLS[name]], operands, inner)
             else:
-                node = Node(name, operands, equation, scope)
+                node = Node(name, operands, equation, scope, is_lent=self._is_lent(equation))
                 if equation.primitive is quantize_p:
                     node.request = _types(equation)
                 elif equation.primitive is product_p:

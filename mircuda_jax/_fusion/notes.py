@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from jax.extend import core
 
+from mircuda_jax._core.product import Spec
 from mircuda_jax._core.tail import Quantized, Sums
+from mircuda_jax._cuda.choice import Choice
 from mircuda_jax._fusion import bodies
 from mircuda_jax._fusion.graph import Node
 from mircuda_jax._fusion.primitive import fuse_p, scheduled, with_fused_bodies
+from mircuda_jax._fusion.products import Bare, choice_for
 from mircuda_jax._fusion.regions import Region
 from mircuda_jax._fusion.schedule import Epilogue, SideBySide
 from mircuda_jax._jax.avals import spans_devices, types_of
@@ -18,7 +21,7 @@ from mircuda_jax._jax.avals import spans_devices, types_of
 class Note:
     fused: list[str] = dataclasses.field(default_factory=list)
     why_not: str | None = None
-    epilogue: Epilogue | None = None
+    kernel: tuple[Choice, Spec] | None = None  # if it is not the product's own
 
 
 Notes = dict[int, Note]
@@ -59,11 +62,14 @@ def _annotate(call: core.JaxprEqn, notes: Notes) -> None:
         if isinstance(task, Epilogue):
             for node in task.region.products:
                 note(node).fused.append(described(task.region))
-                note(node).epilogue = task
+                note(node).kernel = task.choice, task.products[0].spec
+        elif isinstance(task, Bare):
+            note(task.node).kernel = choice_for([task]), task.spec
         elif isinstance(task, SideBySide):
             for product in task.products:
                 note(product.node).fused.append(f"{len(task.products)} products in one launch")
                 note(product.node).why_not = None
+                note(product.node).kernel = choice_for([product]), product.spec
         elif isinstance(task, Region):
             copies = [y for x in task.absorbed if x.request for y in x.outputs]
             for reader in dict.fromkeys(x for y in copies for x in y.readers if x.equation):

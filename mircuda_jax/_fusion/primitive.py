@@ -16,7 +16,7 @@ from jax.interpreters import mlir, partial_eval
 from mircuda_jax import _options
 from mircuda_jax._cuda.compiling import compiling_together
 from mircuda_jax._fusion import bodies
-from mircuda_jax._fusion.graph import Graph, Node
+from mircuda_jax._fusion.graph import LAZY_RESULT, RESULT, STACKED_RESULT, Graph, Node
 from mircuda_jax._fusion.reach import needs_array
 from mircuda_jax._fusion.replay import replay
 from mircuda_jax._fusion.schedule import Schedule, Setting
@@ -30,21 +30,21 @@ fuse_p = core.Primitive(bodies.FUSE)
 fuse_p.multiple_results = True
 
 
-def call_fused(function: Callable[[], Any]) -> Any:
-    """Calls a function that has closed over its arguments."""
+def call_fused(function: Callable[[], Any], takes_back: bool = True) -> Any:
+    """Calls a function that has closed over its arguments. See `Setting`."""
     if not calls.is_staging():
         return function()
     traced, rebuild = traced_call(function)
     jaxpr = bodies.opened(traced.jaxpr)
     if not (bodies.holds_ours(traced.jaxpr) and calls.can_be_held(traced.jaxpr)):
         return rebuild(core.jaxpr_as_fun(traced)())
-    lazy, reusable = (False,) * len(jaxpr.outvars), (False,) * len(jaxpr.invars)
-    setting = Setting(_options.current(), lazy, reusable)
+    results, reusable = (RESULT,) * len(jaxpr.outvars), (False,) * len(jaxpr.invars)
+    setting = Setting(_options.current(), takes_back, results, reusable)
     return rebuild(fuse_p.bind(*traced.consts, jaxpr=jaxpr, setting=setting))
 
 
 def scheduled(jaxpr: core.Jaxpr, setting: Setting) -> tuple[Graph, Schedule]:
-    graph = Graph(bodies.without_dead_code(jaxpr), setting.lazy)
+    graph = Graph(bodies.without_dead_code(jaxpr), setting.results, setting.takes_back)
     return graph, Schedule(graph, setting)
 
 
@@ -67,16 +67,18 @@ def with_fused_bodies(node: Node, setting: Setting) -> core.JaxprEqn:
 
 
 def _inner_setting(node: Node, body: core.Jaxpr, outer: Setting) -> Setting:
-    lazy, carried = [False] * len(body.outvars), range(0)
+    results, carried = [RESULT] * len(body.outvars), range(0)
     if node.name in ("scan", "while") and len(body.outvars) == len(node.outputs):
         carried = calls.carried(node.equation, body)
-        lazy = [i >= len(carried) for i in range(len(lazy))]
+        results[len(carried) :] = [STACKED_RESULT] * (len(results) - len(carried))
     elif node.name in bodies.CALLS:
-        lazy = [not any(map(needs_array, x.all_readers)) for x in node.outputs]
+        results = [
+            RESULT if any(map(needs_array, x.all_readers)) else LAZY_RESULT for x in node.outputs
+        ]
     # A `while` passes its body only some of its operands, but those end alike.
     reusable = [i in carried for i in range(len(node.inputs))][-len(body.invars) :]
     reusable = [False] * (len(body.invars) - len(reusable)) + reusable[: len(body.invars)]
-    return dataclasses.replace(outer, lazy=tuple(lazy), reusable=tuple(reusable))
+    return dataclasses.replace(outer, results=tuple(results), reusable=tuple(reusable))
 
 
 def _run_fused(jaxpr: core.Jaxpr, setting: Setting, *arrays: Any) -> Sequence[Any]:
@@ -100,11 +102,11 @@ def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], core.Jaxp
     if not jaxpr.eqns and not jaxpr.outvars:
         return needed, None
     setting = equation.params["setting"]
-    lazy, reusable = (
-        itertools.compress(setting.lazy, used),
+    results, reusable = (
+        itertools.compress(setting.results, used),
         itertools.compress(setting.reusable, needed),
     )
-    setting = dataclasses.replace(setting, lazy=tuple(lazy), reusable=tuple(reusable))
+    setting = dataclasses.replace(setting, results=tuple(results), reusable=tuple(reusable))
     return needed, equation.replace(
         invars=list(itertools.compress(equation.invars, needed)),
         outvars=list(itertools.compress(equation.outvars, used)),

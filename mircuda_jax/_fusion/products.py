@@ -1,6 +1,7 @@
 """What the pass needs to know of a product's node, whichever primitive it has."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,19 +12,21 @@ from mircuda_jax._core.operands import split_axes
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.tail import Domain
 from mircuda_jax._cuda.choice import Choice, choose_for_whole
-from mircuda_jax._fusion.bodies import is_lent_to_xla
 from mircuda_jax._fusion.graph import Node, Value, is_plain
 from mircuda_jax._fusion.reach import FLOATS, Source
 from mircuda_jax._fusion.regions import Region
+from mircuda_jax._jax.equations import DENSE
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.plain_dot import as_product, obstacle_of, plain_dot_p
 from mircuda_jax._primitives.product import product_p
 from mircuda_jax._primitives.product.lowering import matrix_types
 
+_ROWS_TO_HIDE_A_CONVERT = 2048  # then its pass takes a third of the time of one product
+
 
 @dataclasses.dataclass(frozen=True)
 class Bare:
-    """A product that has no epilogue yet. One that `is_lent` stays XLA's unless it gets one."""
+    """A product that has no epilogue yet. One that `is_lent` is so far XLA's."""
 
     node: Node
     types: Inputs
@@ -35,7 +38,14 @@ class Bare:
         return self.node.inputs[: len(jax.tree.leaves(self.types.tokens))]
 
     @property
-    def shared(self) -> Any:
+    def shares_an_operand(self) -> bool:
+        """With another product, as in any training step. XLA would join such products by a copy,
+        or compute the operand once for each."""
+        others = (x for value in self.node.inputs for x in value.origin.all_readers)
+        return any(x.name in (DENSE, plain_dot_p.name) for x in others if x is not self.node)
+
+    @property
+    def kind(self) -> Any:
         """Products with the same tokens, and equal in this, can share a kernel."""
         groups = self.node.inputs[len(jax.tree.leaves(self.types.operands)) :]
         numbers = self.node.parameters.get("dimension_numbers")
@@ -46,7 +56,7 @@ def bare_product(node: Node, options: Options) -> Bare | None:
     equation = node.equation
     if equation is None or not is_plain(equation):
         return None
-    if is_lent := is_lent_to_xla(equation) and _is_as_fast_as_xlas(node):
+    if is_lent := node.is_lent and _is_as_fast_as_xlas(node):
         equation = equation.replace(
             primitive=plain_dot_p, params={**equation.params, "options": options}
         )
@@ -68,14 +78,31 @@ def _is_as_fast_as_xlas(dot: Node) -> bool:
     orders = [[sum(x.groups(k_major), ()) for k_major in (True, False)] for x in axes]
     are_matrices = all(tuple(range(x.ndim)) in each for x, each in zip(avals, orders, strict=True))
     is_narrow = {x.dtype for x in (*avals, dot.outputs[0].aval)} in ({FLOATS[0]}, {FLOATS[1]})
-    return is_narrow and are_matrices and not axes[0].batch
+    if not (is_narrow and are_matrices) or axes[0].batch:
+        return False
+    # Where few rows meet a converted weight, XLA converts it as it reads.
+    rows = [
+        math.prod(x.shape[axis] for axis in own.free) for x, own in zip(avals, axes, strict=True)
+    ]
+    pairs = zip(dot.inputs, reversed(rows), strict=True)
+    return all(count >= _ROWS_TO_HIDE_A_CONVERT for x, count in pairs if _is_converted_weight(x))
+
+
+def _is_converted_weight(value: Value) -> bool:
+    node = value.origin.maker
+    while node and node.name == "transpose":
+        node = node.inputs[0].origin.maker
+    if node is None or node.name != "convert_element_type":
+        return False
+    before = node.inputs[0].origin.maker
+    return before is None or not before.is_step
 
 
 def siblings(product: Bare, options: Options) -> Iterator[Bare]:
     """The later products of the same tokens."""
     for reader in dict.fromkeys(product.tokens[0].readers):
         other = reader.index > product.node.index and bare_product(reader, options)
-        if other and other.shared == product.shared:
+        if other and other.kind == product.kind:
             yield other
 
 

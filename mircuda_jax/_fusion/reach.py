@@ -15,15 +15,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._core.tail import Domain, Kind
-from mircuda_jax._fusion.graph import LAZY_RESULT, Node, Value
+from mircuda_jax._fusion.graph import LAZY_RESULT, STACKED_RESULT, Node, Value
 from mircuda_jax._jax.avals import Aval, spec_entries
+from mircuda_jax._planning.plans import ALIGNMENT
 
 FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 _MOST_VALUES = 256
 _DEEPEST = 48
 _SPREADS = ("broadcast_in_dim", "iota")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_FUSED_BY_XLA = ("reduce_", "arg", "gather", "dynamic_update_slice", "cum", LAZY_RESULT)
+_FUSED_BY_XLA = (
+    "reduce_",
+    "arg",
+    "gather",
+    "dynamic_update_slice",
+    "cum",
+    LAZY_RESULT,
+    STACKED_RESULT,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +73,12 @@ class Moment:
 def needs_array(reader: Node) -> bool:
     """Whether an operation reads from memory, where XLA would not compute its operand afresh."""
     return not (reader.is_cheap or reader.name.startswith(_FUSED_BY_XLA))
+
+
+def is_only_stacked(value: Value) -> bool:
+    """Whether a kernel could write it straight into a `scan`'s stack, whose entries are aligned."""
+    is_aligned = value.aval.size * value.aval.dtype.itemsize % ALIGNMENT == 0
+    return [x.name for x in value.all_readers] == [STACKED_RESULT] and is_aligned
 
 
 def constant_of(value: Value) -> Constant | None:
@@ -148,7 +163,8 @@ class Reach:
         found: dict[Operand, None] = dict.fromkeys(values)
         queue = list(found)
         for x in queue:
-            new = [y for y in self.computed.get(x, ()) if y not in found]  # type: ignore[call-overload]
+            operands = self.computed.get(x, ()) if isinstance(x, Value) else ()
+            new = [y for y in operands if y not in found]
             found.update(dict.fromkeys(new))
             queue += new
         return found

@@ -19,6 +19,7 @@ from mircuda_jax._fusion.reach import (
     Reach,
     Source,
     is_compared,
+    is_only_stacked,
     needs_array,
 )
 
@@ -110,13 +111,14 @@ def region_of(
 
     def operands(value: Value) -> list[Value] | None:
         found = reach.computed.get(value)
-        return found and [x for x in found if isinstance(x, Value)]
+        return None if found is None else [x for x in found if isinstance(x, Value)]
 
+    later = [x for x in later if x not in whole]
     kept = [x for x in cheapest_cut(later, operands, price) if x not in reach.tiles]
     gives: list[Value | Node] = [*dict.fromkeys([*whole, *kept]), *runs]
     needed = reach.upstream(x if isinstance(x, Value) else x.inputs[0].origin for x in gives)
     operations = [x.maker for x in reach.computed if x in needed and x.maker]
-    sources = [reach.tiles[x] for x in needed if x in reach.tiles]  # type: ignore[index]
+    sources = [reach.tiles[x] for x in needed if x in reach.tiles]
     tiles, sources = len(sources), sources + [x for x in needed if isinstance(x, Source)]
     if not (operations or len(runs) > (first is not None)) or any(
         x not in needed for x in reach.products
@@ -147,7 +149,7 @@ def _demands(reach: Reach, sums: bool, quantizers: bool) -> _Demands:
     later: list[Value] = []
     for value in reach.own:
         can_store = value.aval.dtype in FLOATS and value not in reach.tiles
-        if can_store and is_compared(value):
+        if can_store and (is_compared(value) or _is_converted_for_stack(value, reach)):
             whole.append(value)
         for reader in value.all_readers:
             if reader in reach.moment.done or any(y in reach.own for y in reader.outputs):
@@ -160,6 +162,13 @@ def _demands(reach: Reach, sums: bool, quantizers: bool) -> _Demands:
                 left.append(reader)
             (whole if can_store and needs_array(reader) else later).append(value)
     return sorted(runs, key=lambda node: node.index), left, whole, later
+
+
+def _is_converted_for_stack(value: Value, reach: Reach) -> bool:
+    """Whether a product is converted for a loop's stack, and is not read otherwise."""
+    is_convert = value.maker is not None and value.maker.name == "convert_element_type"
+    is_alone = len(reach.products) == 1 and len(reach.own) == 2 and not reach.moment.is_partitioned
+    return is_convert and is_alone and is_only_stacked(value)
 
 
 def _alike(
@@ -224,9 +233,10 @@ def _tail(
         if isinstance(x, Value):
             is_result = any(reader.name == RESULT for reader in value.all_readers)
             old = next((y for y in free if is_result and y.value.aval.dtype == dtype), None)
-            if old is not None:
-                free.remove(old)
-            return Store(exact, dtype, old and sources.index(old))
+            if old is None:
+                return Store(exact, dtype)
+            free.remove(old)
+            return Store(exact, dtype, sources.index(old))
         if (request := x.request) is None:
             return Sums(numbers[value], summed_per(x, reach))
         return Quantized(exact, dtype, request.straight, request.transposed, request.scales_k_major)

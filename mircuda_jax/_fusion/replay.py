@@ -13,7 +13,7 @@ from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.tail import Domain
 from mircuda_jax._fusion.graph import PENDING, Graph, Node, Value
-from mircuda_jax._fusion.products import type_of
+from mircuda_jax._fusion.products import Bare, type_of
 from mircuda_jax._fusion.reach import Source
 from mircuda_jax._fusion.regions import Region
 from mircuda_jax._fusion.schedule import Epilogue, SideBySide, Task
@@ -41,6 +41,11 @@ def replay(
         if isinstance(task, Node):
             results = _evaluate(task, list(map(read, task.inputs)), equation_of)
             known.update(zip(task.outputs, results, strict=True))
+            continue
+        if isinstance(task, Bare):
+            with _context_of(task.node):
+                inputs = _inputs(task.node, list(map(read, task.node.inputs)))
+                (known[task.node.outputs[0]],) = product(inputs, task.spec)
             continue
         if isinstance(task, SideBySide):
             nodes = [x.node for x in task.products]

@@ -13,9 +13,9 @@ from mircuda_jax._cuda.choice import Choice
 from mircuda_jax._cuda.pointwise import why_no_kernel
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._fusion import costs
-from mircuda_jax._fusion.graph import Graph, Node, Value
+from mircuda_jax._fusion.graph import RESULTS, Graph, Node, Value
 from mircuda_jax._fusion.products import Bare, bare_product, choice_for, siblings, type_of
-from mircuda_jax._fusion.reach import Moment, Reach, needs_array
+from mircuda_jax._fusion.reach import Moment, Reach, is_only_stacked, needs_array
 from mircuda_jax._fusion.regions import (
     Region,
     domain_of,
@@ -28,6 +28,7 @@ from mircuda_jax._primitives.side_by_side import pays
 
 _MOST_PUT_OFF = 256
 _MOST_SIBLINGS = 7
+_SLOWER = "the work after it is faster in a pass of its own"
 _DOUBT = 0.15  # the share by which an epilogue may cost more than the planner expects
 _XLAS_LEAD = 0.03  # the share by which its bare product may be faster than ours
 
@@ -37,12 +38,14 @@ class Setting:
     """What a body does not say of itself.
 
     Attributes:
-        lazy: the results that XLA would compute as it stores them, as into a loop's stack.
+        takes_back: whether it may take the products that `accelerate` lent to XLA.
+        results: what becomes of each; see `graph.RESULTS`.
         reusable: the arguments whose buffers the results may take.
     """
 
     options: Options
-    lazy: tuple[bool, ...]
+    takes_back: bool
+    results: tuple[str, ...]
     reusable: tuple[bool, ...]
     is_partitioned: bool = False
 
@@ -58,7 +61,7 @@ class SideBySide(NamedTuple):
     products: Sequence[Bare]
 
 
-Task = Node | Region | Epilogue | SideBySide
+Task = Node | Bare | Region | Epilogue | SideBySide
 
 
 class Schedule:
@@ -96,6 +99,8 @@ class Schedule:
             task = self._epilogue(product, others)
             is_free = task is None or not task.region.is_needed
             if is_free and self._run_side_by_side([product, *others]):
+                return
+            if task is None and self._run_as_ours(product):
                 return
         elif node.request or node.name == "reduce_sum":
             task = self._pointwise(node)
@@ -165,6 +170,29 @@ class Schedule:
         beside = costs.beside_the_kernel(region, self._moment.stored)
         return costs.in_pointwise_kernel(region) + beside
 
+    def _run_as_ours(self, product: Bare) -> bool:
+        """With no epilogue, if it is taken back from XLA or writes into a loop's stack."""
+        node, placed = product.node, self._placed(product, product.node.outputs)
+        if product.is_lent:
+            has_work_for_xla = self.why_not.get(node) == _SLOWER
+            if has_work_for_xla or not product.shares_an_operand:
+                return False
+        elif placed is product:
+            return False
+        try:
+            choice_for([product])
+        except NoKernel:
+            return False
+        self._moment.stored.update(x.origin for x in node.inputs)
+        self._finish(placed, [node], node.outputs)
+        return True
+
+    def _placed(self, product: Bare, results: Sequence[Value | Node]) -> Bare:
+        are_stacked = all(isinstance(x, Value) and is_only_stacked(x) for x in results)
+        if not are_stacked or self._moment.is_partitioned:
+            return product
+        return dataclasses.replace(product, spec=product.spec.replace(is_stacked=True))
+
     def _ready_siblings(self, product: Bare) -> list[Bare]:
         pending = (x for x in siblings(product, self._options) if x.node not in self._moment.done)
         ready = (x for x in pending if all(map(self._is_ready, x.node.inputs)))
@@ -197,9 +225,11 @@ class Schedule:
         best = max(found, key=lambda x: x.gain, default=None)
         if best and best.gain > 0:
             self.why_not.pop(node, None)
-            return best
+            return best._replace(
+                products=[self._placed(x, best.region.gives) for x in best.products]
+            )
         if best:
-            self.why_not[node] = "the work after it is faster in a pass of its own"
+            self.why_not[node] = _SLOWER
         return None
 
     def _epilogues(self, products: Sequence[Bare]) -> Iterator[Epilogue]:
@@ -226,8 +256,8 @@ class Schedule:
         if any(x.request for x in fullest.absorbed):
             apart = min(apart, self._in_pointwise_kernel(fullest))
         apart += costs.by_themselves(fullest.left)
-        if products[0].is_lent:
-            apart -= costs.folded_by_xla(fullest) + _XLAS_LEAD * bare
+        if products[0].is_lent and not products[0].shares_an_operand:
+            apart -= costs.folded_by_xla(fullest, self._moment.done) + _XLAS_LEAD * bare
         for region in regions.values():
             choice = choice_for(products, region)
             if choice.problem.fusion is None:
@@ -242,6 +272,7 @@ class Schedule:
 def _why_nothing(reach: Reach) -> str | None:
     """For a product that gets no epilogue, if there is work after it."""
     readers = [x for value in reach.own for x in value.all_readers if not needs_array(x)]
+    readers = [x for x in readers if x.name not in RESULTS]
     beyond = [x for x in readers if not any(y in reach.own for y in x.outputs)]
     if not beyond:
         return "the work after it is too much for one kernel" if reach.computed else None

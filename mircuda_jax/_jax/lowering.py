@@ -86,6 +86,7 @@ def safe_to_update(results: Any) -> Any:
     """Keeps XLA from fusing a custom call with an update of its result, as in `y.at[0].set(0)`.
 
     Its dynamic-slice fusion mistakes the result for the update, and then fails to compile (seen in
-    jax 0.11.2). The barrier costs a copy where a `scan` stacks the result.
+    jax 0.11.2). The barrier costs a copy where a `scan` stacks the result, so `fuse` leaves it
+    out there.
     """
     return jax.lax.optimization_barrier(results)

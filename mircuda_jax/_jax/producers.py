@@ -62,7 +62,7 @@ def is_donated(value: Any) -> bool:
     """Whether a value is an argument of the program whose buffer a result may take."""
     if not isinstance(value.owner, mlir.ir.Block):
         return False
-    attributes = value.owner.owner.attributes
+    attributes: Any = value.owner.owner.attributes
     if "arg_attrs" not in attributes:
         return False
     own = attributes["arg_attrs"][mlir.ir.BlockArgument(value).arg_number]

@@ -50,7 +50,7 @@ def replay(
     def read(var: Any) -> Traced:
         return Traced(var.val) if isinstance(var, core.Literal) else known[var]
 
-    for equation in _without_result_transposes(jaxpr):
+    for equation in without_transposes(jaxpr):
         operands = list(map(read, equation.invars))
         position = max((operand.position for operand in operands), default=-1)
         with equation.ctx.manager:
@@ -66,8 +66,11 @@ def replay(
     return list(map(read, jaxpr.outvars))
 
 
-def _without_result_transposes(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
-    swapped = transposed_products(jaxpr)
+def without_transposes(
+    jaxpr: core.Jaxpr, where: Callable[[core.JaxprEqn], bool] = lambda _: True
+) -> list[core.JaxprEqn]:
+    """The equations, with `dot(y, x)` for each `dot(x, y).T`."""
+    swapped = {i: x for i, x in transposed_products(jaxpr).items() if where(x[0])}
     absorbed = {transpose for _, transpose in swapped.values()}
     equations = [swapped[i][0] if i in swapped else eqn for i, eqn in enumerate(jaxpr.eqns)]
     return [equation for i, equation in enumerate(equations) if i not in absorbed]

@@ -75,7 +75,7 @@ def accelerate(
             return chooser.plan
 
         def transform(function: Callable[[], Any]) -> Any:
-            return call_fused(lambda: rewriter.call(function, Site(), planner))
+            return call_fused(lambda: rewriter.call(function, Site(), planner), takes_back=False)
 
         return keeping_updates(transform, arguments.call)
 

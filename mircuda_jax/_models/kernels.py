@@ -93,11 +93,10 @@ def with_note(product: Product, note: Note, value: Value) -> Product:
     """A product as `fuse` leaves it."""
     fused = "; ".join(filter(None, [product.fused, *note.fused])) or None
     product = dataclasses.replace(product, fused=fused, why_not_fused=note.why_not)
-    if note.epilogue is None:
+    if note.kernel is None:
         return product
     is_split = spans_devices([x.aval for x in value.inputs])
-    kernel = _kernel(note.epilogue.choice, note.epilogue.products[0].spec, is_split)
-    return dataclasses.replace(product, **kernel)
+    return dataclasses.replace(product, **_kernel(*note.kernel, is_split))
 
 
 def _memory_orders(product: Value) -> Sequence[Operand]:

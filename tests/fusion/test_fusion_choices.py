@@ -1,11 +1,12 @@
 """What the planner fuses by itself at real sizes, and what `explain` says. Nothing runs."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from support import F32, families, kernels, spec
+from support import F32, families, kernels, lower_for_cuda, spec
 from support.fusion import rms_norm
 
 import mircuda_jax as mx
@@ -84,3 +85,25 @@ def test_the_cheapest_cut_is_the_earliest_of_its_price():
     operands = {"sum": ["a", "b"], "twice": ["sum"], "square": ["sum"], "half": ["c"]}
     cut = cheapest_cut(["twice", "square", "half"], operands.get, lambda _: 1)
     assert sorted(cut) == ["c", "sum"]
+
+
+def master_step(tokens):
+    def loss(stack, x):
+        def layer(x, w):
+            return x + jax.nn.gelu(x @ w[0].astype(x.dtype)) @ w[1].astype(x.dtype), None
+
+        return (jax.lax.scan(jax.checkpoint(layer), x, stack)[0].astype(F32) ** 2).sum()
+
+    stack = spec(2, 2048, 2048, dtype=F32)
+    return mx.fuse(jax.grad(mx.accelerate(loss))), (stack, stack), spec(tokens, 2048)
+
+
+def test_a_training_step_takes_back_the_products_of_master_weights():
+    module = lower_for_cuda(*master_step(8192))
+    assert module.count("stablehlo.dot_general") <= 1  # of the forward loop, with its residual
+    assert "optimization_barrier %" in module and not re.search(r"barrier.*2048x2048xf32", module)
+
+
+def test_a_few_tokens_leave_the_cast_of_their_weights_to_xla():
+    forward, *_ = mx.explain(*master_step(64))
+    assert "an operand's convert" in forward.reason

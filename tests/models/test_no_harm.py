@@ -15,6 +15,7 @@ from support import (
     f64,
     families,
     h100,
+    kernels,
     launching,
     lower_for_cuda,
     normal,
@@ -111,7 +112,8 @@ def test_which_products_are_taken(case):
         assert words in product.reason if words else product.kernel
         assert "mircuda" not in product.scope
     # The tests run under `fallback="error"`, which a choice does not trouble.
-    assert len(families(mx.accelerate(model), *arguments)) == reasons.count(None)
+    called = kernels(mx.accelerate(model), *arguments)
+    assert sum(2 if "gated=true" in kernel else 1 for kernel in called) == reasons.count(None)
 
 
 DECODED = "own int8", "master weights", "KV cache", "f32", "bias", "bias in decoding", "ReLU"
