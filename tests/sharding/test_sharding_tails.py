@@ -54,6 +54,13 @@ def test_with_k_split_the_tail_runs_on_a_part_of_the_sum():
     assert "bf16[1,128,128]" in dict(kernel_calls(compiled.as_text()))["pointwise"]
 
 
+def test_column_sums_do_not_take_the_split_of_a_weight_that_is_gathered():
+    sample = Sample(lambda y, x: [sums(y * y + x, "column")], 1, "tile")
+    case = Case(sample, Domain((), (512,), (64,)))
+    (total,), compiled = checked_on(cpu_mesh(x=4), case, [P("x")] * 2, P("x", None))
+    assert total.sharding.is_fully_replicated and kinds(compiled) == ["all-gather", "all-reduce"]
+
+
 def test_shards_that_cut_blocks_change_no_scale():
     rowwise = Format(np.dtype(E4M3), 1, None)
     sample = Sample(lambda g, u: [quantized(g * u), quantized(g + u, rowwise, None)], 2)
