@@ -19,24 +19,24 @@ import numpy as np
 
 from benchmarks.harness.clock import race
 from benchmarks.harness.contenders import normal
-from benchmarks.planner.sweep import compile_kernels
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import Quantization
-from mircuda_jax._core.tail import Domain
+from mircuda_jax._core.tail import Domain, Store
 from mircuda_jax._cuda.choice import Choice, choose
+from mircuda_jax._cuda.compiling import compiling_together
 from mircuda_jax._cuda.product import call_product
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._options import Options
 from mircuda_jax._planning import costs, planner
 from mircuda_jax._planning.device import H100
 from mircuda_jax._planning.plans import HopperPlan
-from mircuda_jax._primitives.pointwise import apply_tail
 from mircuda_jax._xla.tail import tail_in_xla
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from support.tails import LINE, SAMPLES, SQUARE  # type: ignore[import-not-found]
+from support.tails import LINE, SAMPLES, SQUARE, Sample, pointwise_program, store  # type: ignore[import-not-found]
 
+TAILS = {**SAMPLES, "residual alone": Sample(lambda y, x: [store(y + x)], 1, "tile")}
 # The tokens, the model's width and the hidden layer's.
 MODELS = [(8192, 4096, 14336), (16384, 768, 3072)]
 _OPTIONS = Options(device=H100)
@@ -62,7 +62,7 @@ class Case(NamedTuple):
         return Domain((), self.shape[:1], self.shape[1:2])
 
     def inputs(self) -> Inputs:
-        (m, n, k), sample = self.shape, SAMPLES[self.name]
+        (m, n, k), sample = self.shape, TAILS[self.name]
         formats = LINE, LINE if self.name.endswith("gradient") else SQUARE
         of_tokens, of_weights = formats if self.is_fp8 else (None, None)
         weights = tuple(_operand(n, k, of_weights, 1 + i) for i in range(sample.products))
@@ -98,9 +98,8 @@ def _choices(inputs: Inputs, spec: Spec) -> dict[str, Choice]:
 
 def _programs(case: Case, inputs: Inputs) -> dict[str, tuple[Any, float | None]]:
     """Each contender as a function of the inputs, with its estimate if it has one."""
-    domain, tail = case.domain, SAMPLES[case.name].tail(case.domain)
-    outputs = [x if not hasattr(x, "overwrites") else _apart(x) for x in tail.outputs]
-    tail = tail.replace(outputs=tuple(outputs))
+    domain, sample = case.domain, _not_in_place(TAILS[case.name])
+    tail = sample.tail(domain)
     spec = Spec(np.dtype(jnp.bfloat16), _OPTIONS, epilogue=tail)
     bare = choose(inputs.bare_products()[0], spec.bare)
 
@@ -108,7 +107,7 @@ def _programs(case: Case, inputs: Inputs) -> dict[str, tuple[Any, float | None]]
         return [call_product(each, spec.bare, bare)[0] for each in x.bare_products()]
 
     def pointwise(x: Inputs) -> list[jax.Array]:
-        return apply_tail(tail, domain, products(x), x.extras, _OPTIONS)
+        return list(pointwise_program(sample.pointwise(), domain)(*products(x), *x.extras))
 
     def xla(x: Inputs) -> list[jax.Array]:
         return tail_in_xla(tail, domain, products(x), x.extras, _quantize)
@@ -121,14 +120,21 @@ def _programs(case: Case, inputs: Inputs) -> dict[str, tuple[Any, float | None]]
     return {"bare": alone, **fused, "pointwise": (pointwise, None), "XLA": (xla, None)}
 
 
-def _apart(store: Any) -> Any:
+def _not_in_place(sample: Any) -> Any:
     """An input that is not donated would be copied before it is overwritten."""
-    return dataclasses.replace(store, overwrites=None)
+
+    def outputs(*values: Any) -> list[Any]:
+        each = sample.function(*values)
+        return [
+            dataclasses.replace(x, overwrites=None) if isinstance(x, Store) else x for x in each
+        ]
+
+    return dataclasses.replace(sample, function=outputs)
 
 
 def cases_named(word: str) -> list[Case]:
     """Only FP8 products have tails that quantize."""
-    names = [name for name, sample in SAMPLES.items() if sample.products and word in name]
+    names = [name for name, sample in TAILS.items() if sample.products and word in name]
     return [
         Case(name, model, is_fp8)
         for model in MODELS
@@ -141,12 +147,12 @@ def cases_named(word: str) -> list[Case]:
 def main(word: str = "") -> None:
     inputs = {case: case.inputs() for case in cases_named(word)}
     programs = {case: _programs(case, x) for case, x in inputs.items()}
-    lowered = {
-        (case, label): jax.jit(function).lower(inputs[case])
-        for case, each in programs.items()
-        for label, (function, _) in each.items()
-    }
-    compile_kernels(lowered.values())
+    with compiling_together(H100):
+        lowered = {
+            (case, label): jax.jit(function).lower(inputs[case])
+            for case, each in programs.items()
+            for label, (function, _) in each.items()
+        }
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
         compiled = dict(
             zip(lowered, pool.map(lambda x: x.compile(), lowered.values()), strict=True)

@@ -15,6 +15,10 @@ from mircuda_jax._planning.plans import Fusion, Problem
 
 _MOST_TILES = 4  # with the operands, as many as a kernel can copy to align them
 
+# The instructions of a step that is rough, and how many of them are special functions.
+_ROUGH = {"tanh": (1, 1), "exp2": (1, 1), "exp": (2, 1), "logistic": (4, 2), "erfc": (12, 1)}
+_SPECIAL_CYCLES = 8
+
 
 def why_unfused(problem: Problem, inputs: Inputs, tail: Tail, options: Options) -> str | None:
     """`problem` is the bare product's."""
@@ -81,12 +85,28 @@ def _why_not_these_copies(problem: Problem, tail: Tail) -> str | None:
     return None
 
 
+def _instructions(tail: Tail) -> int:
+    """For each element. Special functions have a unit of their own, which works meanwhile."""
+    numbered = dict(enumerate(tail.steps, FIRST_INPUT + len(tail.inputs)))
+    computed = [step for step in tail.steps if step.name != "constant"]
+    products = {value for value, step in numbered.items() if step.name == "mul"}
+    added = {value for step in computed if step.name in ("add", "sub") for value in step.operands}
+    issued, special = -len(products & added), 0  # a product and its sum are one instruction
+    for step in computed:
+        if tail.rough and step.name in _ROUGH:
+            own, functions = _ROUGH[step.name]
+            issued, special = issued + own, special + functions
+        else:
+            issued += steps.instructions([step])
+    return max(issued, _SPECIAL_CYCLES * special)
+
+
 def _fusion(inputs: Inputs, tail: Tail) -> Fusion:
     sums = [x.per for x in tail.outputs if isinstance(x, Sums)]
     quantized = [x for x in tail.outputs if isinstance(x, Quantized)]
     stores = [(x.value, np.dtype(x.dtype).itemsize) for x in tail.outputs if isinstance(x, Store)]
     return Fusion(
-        steps.instructions(tail.steps),
+        _instructions(tail),
         gated=len(inputs.weights) == 2,
         batched=bool(inputs.batch),
         tiles=tuple(x.dtype.itemsize for x in _arrays(inputs, tail, "tile")),

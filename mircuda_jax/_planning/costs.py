@@ -63,10 +63,12 @@ class Rates:
     tile_store: float = 3.1  # of a full tile
     narrow_store: float = 0.088  # the share that is added if it is stored 64 bytes a row at a time
 
-    # A tail, for a full tile. But for the first, these are counted from instructions, not fitted.
+    # A tail, for a full tile. The first three follow the timings of fused layers. The others are
+    # counted from instructions; `python -m benchmarks.products.tails` shows how far off they are.
     tail_instruction: float = 0.12  # one for each element
-    tail_read: float = 0.75  # a byte for each element of a tile input, which waits in L2
-    staged_read: float = 0.25  # the same, if it waits in a stage
+    tail_store: float = 2.0  # more, or less, than a bare product makes
+    tail_read: float = 1.2  # a byte for each element of a tile input
+    staged_read: float = 0.6  # the same through the stages
     tail_line: float = 0.12  # an input that has a value for each column
     row_sums: float = 0.2
     column_sums: float = 0.6
@@ -235,8 +237,9 @@ def _ending(problem: Problem, plan: HopperPlan, rates: Rates) -> float:
     has_narrow_stores = plan.tile_n // problem.weights * BYTES[problem.result] % 128 > 0
     store = rates.tile_store * (1 + has_narrow_stores * rates.narrow_store)
     if fusion := problem.fusion:
-        store *= sum(fusion.stores) / BYTES[problem.result]
-    return _area(plan) / problem.weights * (store + (_tail(fusion, plan, rates) if fusion else 0))
+        more_stores = sum(fusion.stores) / BYTES[problem.result] / problem.weights - 1
+        store += more_stores * rates.tail_store + _tail(fusion, plan, rates) / problem.weights
+    return _area(plan) * store
 
 
 def _tail(fusion: Fusion, plan: HopperPlan, rates: Rates) -> float:

@@ -111,25 +111,6 @@ struct Chunks {
   }
 };
 
-// Of a tile input. Rows past the edge read the last.
-template <int Index, class Chunks>
-__forceinline__ auto row_start(const Chunks& at, int row) {
-  return input_array<typename Chunks::Config, Index>(at.arguments, at.tile) +
-         1ll * min(row, at.rows() - 1) * at.arguments.tail.inputs[Index].pitch;
-}
-
-// Brings a tile input as far as L2.
-template <int Index, class Chunks>
-__forceinline__ void prefetch_tile(const Chunks& at) {
-  const auto* start = row_start<Index>(at, at.tile.a_row + threadIdx.x / 2);
-  constexpr int kLine = 128 / sizeof(*start);
-#pragma unroll
-  for (int column = 0; column < Chunks::kTileColumns; column += 2 * kLine) {
-    int wanted = min(column + lane_index() % 2 * kLine, Chunks::kTileColumns - 1);
-    prefetch_to_l2(start + min(at.tile.b_row + wanted, at.columns() - 1));
-  }
-}
-
 // Rounds four values to two words here and now. The compiler would rather put that off, with all
 // the steps before it, and hold their inputs in registers meanwhile.
 template <Type T>

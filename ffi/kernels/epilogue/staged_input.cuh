@@ -35,8 +35,46 @@ struct InputStages {
   }
 
   template <int I>
-  struct Source {
-    static constexpr int kFirst = panels_before(I), kCount = panels_before(I + 1) - kFirst;
+  struct Panels {
+    static constexpr int kFirst = panels_before(I), kEnd = panels_before(I + 1);
+    static constexpr int kMap = count_inputs<Tail>(InputKind::tile, I);
+  };
+
+  // Calls `action` with the map and the corner of one of a chunk's panels.
+  template <class Action>
+  static __forceinline__ void find(const FusedArguments& arguments, const Tile& tile, int chunk,
+                                   int index, Action action) {
+    Parts<Panels, Tail::input_count>{}.each([&]<int I>(Panels<I>&, int) {
+      if (index < Panels<I>::kFirst || index >= Panels<I>::kEnd) return;
+      // Only an f32 input has a second.
+      int column = tile.b_row + chunk * Chunks::kColumns + (index - Panels<I>::kFirst) * 32;
+      action(arguments.input_maps[Panels<I>::kMap],
+             Corner{column, tile.a_row, result_matrix<Config>(tile)});
+    });
+  }
+
+  // A source, as in load/sources.cuh, that brings the panels as far as L2, spread evenly over the
+  // tile's last blocks. All at once they would keep DRAM from the operands for several stages.
+  struct Prefetcher {
+    static constexpr int kAll = Chunks::kCount * kPanels;
+    static constexpr int kBlocksEach = 4, kLeadBlocks = 2;
+
+    const FusedArguments& arguments;
+    const Tile& tile;
+    int span = min(max(tile.k_end - tile.k_begin - kLeadBlocks, 1), kAll* kBlocksEach);
+    mutable int credit = span - 1;
+    mutable int done = 0;
+
+    __forceinline__ int bytes(int) const { return 0; }
+
+    __forceinline__ void load(int k, int, Barrier&) const {
+      if (k < tile.k_end - kLeadBlocks - span) return;
+#pragma unroll 1
+      for (credit += kAll; credit >= span && done < kAll; credit -= span, ++done) {
+        find(arguments, tile, done / kPanels, done % kPanels,
+             [](const TensorMap& map, Corner at) { tma_prefetch_to_l2(map, at); });
+      }
+    }
   };
 
   // By the thread that drives TMA, after a tile's last block.
@@ -50,15 +88,12 @@ struct InputStages {
         int chunks = min(kChunksEach, Chunks::kCount - chunk);
         ring.full().arrive_expecting(chunks * kPanels * kPanelBytes);
       }
-      Parts<Source, Tail::input_count>{}.each([&]<int I>(Source<I>&, int) {
-        constexpr int kMap = count_inputs<Tail>(InputKind::tile, I);
-        for (int i = 0; i < Source<I>::kCount; ++i) {
-          int column = tile.b_row + chunk * Chunks::kColumns + i * 32;
-          tma_load(panel(at(first, ring.stage), chunk, Source<I>::kFirst + i),
-                   arguments.input_maps[kMap], {column, tile.a_row, result_matrix<Config>(tile)},
-                   ring.full(), Reuse::never);
-        }
-      });
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i) {
+        find(arguments, tile, chunk, i, [&](const TensorMap& map, Corner corner) {
+          tma_load(panel(at(first, ring.stage), chunk, i), map, corner, ring.full(), Reuse::never);
+        });
+      }
       if (ends_stage(chunk)) ring.advance();
     }
   }
@@ -103,9 +138,6 @@ struct StagedInput : NoInput<Chunks> {
   static_assert(Chunks::template kHolds<kType> && Lines::kRowBytes == 128);
 
   Word words[4];
-
-  // So that DRAM works during the products, and not all at their end.
-  __forceinline__ void start(const Chunks& at) { prefetch_tile<Index>(at); }
 
   __forceinline__ float4 four(const Chunks& at, int chunk, int i) {
     const Byte* slab =

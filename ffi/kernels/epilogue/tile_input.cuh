@@ -38,7 +38,7 @@ struct TileInput : NoInput<Chunks> {
   // Where there are no registers to spare, it only comes as far as L2.
   __forceinline__ void start(const Chunks& at) {
     if constexpr (kReadsEarly) load_first_chunks(at);
-    if constexpr (!(kReadsEarly && kAhead == kChunks)) prefetch_tile<Index>(at);
+    if constexpr (!(kReadsEarly && kAhead == kChunks)) prefetch(at);
   }
 
   __forceinline__ void resume(const Chunks& at) {
@@ -67,6 +67,22 @@ struct TileInput : NoInput<Chunks> {
   }
 
  private:
+  // Rows past the edge read the last.
+  static __forceinline__ const Bits<kType>* row_start(const Chunks& at, int row) {
+    return input_array<Config, Index>(at.arguments, at.tile) +
+           1ll * min(row, at.rows() - 1) * at.arguments.tail.inputs[Index].pitch;
+  }
+
+  static __forceinline__ void prefetch(const Chunks& at) {
+    constexpr int kLine = 128 / size_of(kType);
+    const auto* start = row_start(at, at.tile.a_row + threadIdx.x / 2);
+#pragma unroll
+    for (int column = 0; column < Chunks::kTileColumns; column += 2 * kLine) {
+      int wanted = min(column + lane_index() % 2 * kLine, Chunks::kTileColumns - 1);
+      prefetch_to_l2(start + min(at.tile.b_row + wanted, at.columns() - 1));
+    }
+  }
+
   __forceinline__ void load_first_chunks(const Chunks& at) {
 #pragma unroll
     for (int chunk = 0; chunk < kAhead; ++chunk) load(at, chunk);
@@ -89,7 +105,7 @@ struct TileInput : NoInput<Chunks> {
 #pragma unroll
     for (int i = 0; i < Lines::kAcross / 2; ++i) {
       int row = at.tile.a_row + warp_index() * 16 + (i * 32 + lane_index()) / Lines::kAcross;
-      load_vector(row_start<Index>(at, row) + first + column, words + i * 4,
+      load_vector(row_start(at, row) + first + column, words + i * 4,
                   column < at.columns() - first);
     }
   }
@@ -98,7 +114,7 @@ struct TileInput : NoInput<Chunks> {
     int first = at.tile.b_row + lane_index() % 4 * 2, room = at.columns() - first;
 #pragma unroll
     for (int pair = 0; pair < Chunks::kValues / 2; ++pair) {
-      const auto* start = row_start<Index>(at, at.row(pair % 2)) + first;
+      const auto* start = row_start(at, at.row(pair % 2)) + first;
       int offset = column + pair / 2 * 8;
       auto element = [&](int i) { return load_bits<kType>(start, i, i < room); };
       if constexpr (kType == f32) {

@@ -126,16 +126,27 @@ struct Hopper {
     return {reinterpret_cast<Byte*>(&storage.tokens), reinterpret_cast<Byte*>(&storage.weights)};
   }
 
+  template <class... Others>
+  static __forceinline__ void load_blocks(const Arguments& arguments, Storage& storage,
+                                          const Tile& tile, Stages& ring, int rank,
+                                          const Others&... others) {
+    load_stages(tile, ring, Scales{arguments, storage.scales, tile},
+                Tokens{arguments, storage.tokens, tile},
+                Weights{arguments, storage.weights, tile, rank}, others...);
+  }
+
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage) {
     int rank = Scheduler::cluster_row();
     Stages ring{storage.barriers};
     Scheduler tiles = scheduler(arguments, storage, Readers::thread);
     for (Tile tile; tiles.next(tile);) {
-      load_stages(tile, ring, Scales{arguments, storage.scales, tile},
-                  Tokens{arguments, storage.tokens, tile},
-                  Weights{arguments, storage.weights, tile, rank});
       if constexpr (Ending::kStaged) {
-        Ending::Stages::load(arguments, tile, ring, first_stage(storage));
+        using Inputs = typename Ending::Stages;
+        load_blocks(arguments, storage, tile, ring, rank,
+                    typename Inputs::Prefetcher{arguments, tile});
+        Inputs::load(arguments, tile, ring, first_stage(storage));
+      } else {
+        load_blocks(arguments, storage, tile, ring, rank);
       }
     }
     if constexpr (kBlocks > 1) ring.drain();

@@ -148,6 +148,12 @@ __forceinline__ void tma_load(void* target, const TensorMap& map, Corner at, Bar
       : "memory");
 }
 
+__forceinline__ void tma_prefetch_to_l2(const TensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.inner), "r"(at.outer), "r"(at.matrix)
+               : "memory");
+}
+
 // Loads into the same place, and signals the same barrier, in every block whose bit is set.
 __forceinline__ void tma_multicast(void* target, const TensorMap& map, Corner at, Barrier& barrier,
                                    unsigned short blocks) {
