@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 from mircuda_jax._core import activations
@@ -181,5 +182,7 @@ def _types(equation: core.JaxprEqn) -> Any:
 
 
 def _identity(value: Value) -> Any:
-    is_number = value.literal is not None and not value.aval.shape
-    return (value.aval, repr(value.literal)) if is_number else value
+    is_number = value.literal is not None and isinstance(value.aval.dtype, np.dtype)
+    if not is_number or value.aval.shape:
+        return value
+    return value.aval, np.asarray(value.literal).tobytes()

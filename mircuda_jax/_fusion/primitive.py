@@ -21,6 +21,7 @@ from mircuda_jax._fusion.reach import needs_array
 from mircuda_jax._fusion.replay import replay
 from mircuda_jax._fusion.schedule import Schedule, Setting
 from mircuda_jax._jax import calls
+from mircuda_jax._jax.equations import mark
 from mircuda_jax._jax.lowering import is_exported, is_partitioned
 from mircuda_jax._jax.producers import is_donated
 from mircuda_jax._jax.tracing import traced_call
@@ -36,8 +37,11 @@ def call_fused(function: Callable[[], Any], takes_back: bool = True) -> Any:
         return function()
     traced, rebuild = traced_call(function)
     jaxpr = bodies.opened(traced.jaxpr)
-    if not (bodies.holds_ours(traced.jaxpr) and calls.can_be_held(traced.jaxpr)):
+    if not bodies.holds_ours(traced.jaxpr):
         return rebuild(core.jaxpr_as_fun(traced)())
+    if reason := calls.why_not_held(traced.jaxpr):
+        with mark("whole", reason):
+            return rebuild(core.jaxpr_as_fun(traced)())
     results, reusable = (RESULT,) * len(jaxpr.outvars), (False,) * len(jaxpr.invars)
     setting = Setting(_options.current(), takes_back, results, reusable)
     return rebuild(fuse_p.bind(*traced.consts, jaxpr=jaxpr, setting=setting))
@@ -70,7 +74,8 @@ def _inner_setting(node: Node, body: core.Jaxpr, outer: Setting) -> Setting:
     results, carried = [RESULT] * len(body.outvars), range(0)
     if node.name in ("scan", "while") and len(body.outvars) == len(node.outputs):
         carried = calls.carried(node.equation, body)
-        results[len(carried) :] = [STACKED_RESULT] * (len(results) - len(carried))
+        kind = STACKED_RESULT if node.parameters.get("length") != 1 else LAZY_RESULT
+        results[len(carried) :] = [kind] * (len(results) - len(carried))
     elif node.name in bodies.CALLS:
         results = [
             RESULT if any(map(needs_array, x.all_readers)) else LAZY_RESULT for x in node.outputs

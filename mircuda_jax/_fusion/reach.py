@@ -89,7 +89,7 @@ def constant_of(value: Value) -> Constant | None:
     ):
         value = value.maker.inputs[0]
         types.append(value.aval.dtype)
-    if value.literal is None or value.aval.size != 1 or np.dtype(np.complex64) in types:
+    if value.literal is None or value.aval.size != 1 or any(x.kind == "c" for x in types):
         return None
     number: Any = np.asarray(value.literal).reshape(())
     with np.errstate(all="ignore"):

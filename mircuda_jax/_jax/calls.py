@@ -23,10 +23,13 @@ def is_staging() -> bool:
         return _is_staging(trace)
 
 
-def can_be_held(jaxpr: core.Jaxpr) -> bool:
-    """Whether nothing in it must be rewritten by JAX before it is lowered."""
-    are_plain = all(type(x).__name__.endswith(_PLAIN_EFFECTS) for x in jaxpr.effects)
-    return are_plain and not jaxpr.is_high
+def why_not_held(jaxpr: core.Jaxpr) -> str | None:
+    """If JAX must still rewrite something in it before it is lowered."""
+    if jaxpr.is_high:
+        return "the function has hijax operations, as jax_remat3 and its kin make"
+    names = {type(x).__name__ for x in jaxpr.effects}
+    other = min((x for x in names if not x.endswith(_PLAIN_EFFECTS)), default=None)
+    return other and f"the function uses references or checks ({other})"
 
 
 def make_transparent(primitive: core.Primitive) -> None:

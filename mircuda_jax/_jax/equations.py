@@ -14,6 +14,11 @@ from mircuda_jax._jax.versions import INLINE_LATE
 DENSE, RAGGED = "dot_general", "ragged_dot_general"
 
 
+def mark(kind: str, text: str) -> Any:
+    """A scope that tells `explain` of a choice. A product's derivatives inherit it."""
+    return jax.named_scope(f"mircuda_{kind}[{text}]")
+
+
 def is_library_wrapper(equation: core.JaxprEqn) -> bool:
     """Whether this is the `jit` around a `jax.numpy` function, whose trace all callers share."""
     if equation.primitive is not primitives.jit_p or equation.params["inline"] is not INLINE_LATE:

@@ -72,6 +72,8 @@ def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
             products = [dataclasses.replace(products[0], kernel=None, reason=reason, copies=())]
         if note := notes.get(key_of(value.equation)):
             products = [with_note(product, note, value) for product in products]
+        elif reason := site.marked("whole"):
+            products = [dataclasses.replace(product, why_not_fused=reason) for product in products]
         # A product's derivatives inherit its marks, but do not repeat its copy.
         copy = None if "transpose(" in site.names else site.marked("copy")
         for product in products:

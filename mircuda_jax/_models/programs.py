@@ -27,11 +27,6 @@ _LIBRARIES = ("jax", "mircuda_jax", "flax", "equinox", "haiku")
 _MARK = re.compile(r"/?mircuda_(\w+)\[(.*?)\]")
 
 
-def mark(kind: str, text: str) -> Any:
-    """A scope that tells `explain` of a choice. A product's derivatives inherit it."""
-    return jax.named_scope(f"mircuda_{kind}[{text}]")
-
-
 @dataclasses.dataclass(frozen=True)
 class Site:
     """Where an equation is in the program."""

@@ -12,10 +12,9 @@ from jax.extend import core
 
 from mircuda_jax._jax import updates
 from mircuda_jax._jax.avals import types_of
-from mircuda_jax._jax.equations import RAGGED
+from mircuda_jax._jax.equations import RAGGED, mark
 from mircuda_jax._jax.tracing import Traced
 from mircuda_jax._models.choices import Choice
-from mircuda_jax._models.programs import mark
 from mircuda_jax._models.roles import Role
 from mircuda_jax._options import Options
 from mircuda_jax._quantized_dot import any_dot

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 from support import F32, assert_all_close, assert_same_bits, kernels, normal, spec
+from support.flax import import_nnx
 from support.fusion import eagerly_fusing
 
 import mircuda_jax as mx
@@ -138,6 +139,8 @@ def test_references_are_updated(arrays):
     reference = jax.new_ref(jnp.ones((40, 128)))
     jax.jit(mx.fuse(function))(reference, *arrays)
     assert_all_close(reference[...], layer(*arrays) + 1)
+    (product,) = mx.explain(mx.fuse(lambda x, w: function(jax.new_ref(x), x, w)), *arrays)
+    assert "references" in product.why_not_fused
 
 
 def test_checkify_sees_the_operations(arrays):
@@ -167,3 +170,27 @@ def test_a_donated_array_is_updated_in_place():
     assert (
         "output_operand_alias<" in step.trace(*types).lower(lowering_platforms=("cuda",)).as_text()
     )
+
+
+def test_numbers_that_print_alike_are_kept_apart(arrays):
+    def function(x, w):
+        y = mx.dot(x, w)
+        return y * np.array(1.001, np.float32) - y * np.array(1.002, np.float32)
+
+    with np.printoptions(precision=1):
+        assert_all_close(jax.jit(mx.fuse(function))(*arrays), function(*arrays))
+
+
+def test_an_nnx_model_takes_its_updates():
+    nnx = import_nnx()
+    model = nnx.Sequential(nnx.Linear(128, 128, rngs=nnx.Rngs(0)), jax.nn.gelu)
+    before = model.layers[0].bias[...]
+
+    def step(model, x):
+        loss = mx.accelerate(lambda model: model(x).sum(), recipe="fp8")
+        model.layers[0].bias[...] -= nnx.grad(loss)(model)["layers"][0]["bias"][...]
+
+    x = jnp.ones((64, 128))
+    assert mx.explain(mx.fuse(step), model, x)[0].fused
+    nnx.jit(mx.fuse(step))(model, x)
+    assert not np.allclose(model.layers[0].bias[...], before)
