@@ -27,6 +27,7 @@ from mircuda_jax._primitives.quantizer import quantize_p
 PENDING = "pending"
 RESULTS = RESULT, LAZY_RESULT, STACKED_RESULT = "result", "lazy result", "stacked result"
 
+CONSTRAINT = "sharding_constraint"
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "copy", "name", "stop_gradient"}
 # Beside steps and views, what costs XLA no pass of its own, and may be done at any time.
 _MOVES = {
@@ -89,7 +90,9 @@ class Node:
         """Whether a tail can compute it, element by element."""
         if self.equation is None or self.name in ("pvary", "broadcast_in_dim") or self.is_view:
             return False
-        return is_plain(self.equation) and activations.is_step(self.equation)
+        return is_plain(self.equation) and (
+            self.name == CONSTRAINT or activations.is_step(self.equation)
+        )
 
     @property
     def is_cheap(self) -> bool:

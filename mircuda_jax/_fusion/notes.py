@@ -9,7 +9,7 @@ from mircuda_jax._core.product import Spec
 from mircuda_jax._core.tail import Quantized, Sums
 from mircuda_jax._cuda.choice import Choice
 from mircuda_jax._fusion import bodies
-from mircuda_jax._fusion.graph import Node
+from mircuda_jax._fusion.graph import CONSTRAINT, Node
 from mircuda_jax._fusion.primitive import fuse_p, scheduled, with_fused_bodies
 from mircuda_jax._fusion.products import Bare, choice_for
 from mircuda_jax._fusion.regions import Region
@@ -83,7 +83,7 @@ def _annotate(call: core.JaxprEqn, notes: Notes) -> None:
 def described(region: Region) -> str:
     names = {"add_any": "add", "convert_element_type": "convert", "select_n": "select"}
     parts = ["a second product"] if len(region.products) == 2 else []
-    parts += [names.get(x.name, x.name) for x in region.operations]
+    parts += [names.get(x.name, x.name) for x in region.operations if x.name != CONSTRAINT]
     for output in region.tail.outputs:
         if isinstance(output, Sums):
             parts.append(f"{output.per} sums")

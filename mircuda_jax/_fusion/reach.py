@@ -232,7 +232,7 @@ class Reach:
     def _window(self, value: Value) -> Source | None:
         """Some of a wider array's columns, which the pointwise kernel reads in place."""
         node, shape = value.maker, value.aval.shape
-        if not node or self.products or self.moment.is_partitioned or value in self.moment.stored:
+        if not node or self.products or value in self.moment.stored:
             return None
         if node.name == "split":
             first = sum(node.parameters["sizes"][: node.outputs.index(value)])

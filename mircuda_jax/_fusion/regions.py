@@ -11,7 +11,7 @@ from mircuda_jax._core import activations, steps
 from mircuda_jax._core.tail import FIRST_INPUT, Domain, Input, Output, Quantized, Store, Sums, Tail
 from mircuda_jax._cuda.tail import MOST_INPUTS, MOST_OUTPUTS, extent_of
 from mircuda_jax._fusion.cut import cheapest_cut
-from mircuda_jax._fusion.graph import RESULT, Node, Value
+from mircuda_jax._fusion.graph import CONSTRAINT, RESULT, Node, Value
 from mircuda_jax._fusion.reach import (
     FLOATS,
     Constant,
@@ -120,7 +120,8 @@ def region_of(
     operations = [x.maker for x in reach.computed if x in needed and x.maker]
     sources = [reach.tiles[x] for x in needed if x in reach.tiles]
     tiles, sources = len(sources), sources + [x for x in needed if isinstance(x, Source)]
-    if not (operations or len(runs) > (first is not None)) or any(
+    computes = any(x.name != CONSTRAINT for x in operations)
+    if not (computes or len(runs) > (first is not None)) or any(
         x not in needed for x in reach.products
     ):
         return None
@@ -222,7 +223,10 @@ def _tail(
             program.constant(x.number) if isinstance(x, Constant) else numbers[x]
             for x in reach.computed[node.outputs[0]]
         ]
-        define(node.outputs[0], activations.apply_equation(node.equation, program, operands))
+        if node.name == CONSTRAINT:
+            define(node.outputs[0], operands[0])
+        else:
+            define(node.outputs[0], activations.apply_equation(node.equation, program, operands))
 
     free = [x for x in sources if x.value in reusable and _is_last_use(x, operations, reach)]
 

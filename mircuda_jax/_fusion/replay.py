@@ -12,16 +12,19 @@ from jax.extend import core, source_info_util
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.tail import Domain
-from mircuda_jax._fusion.graph import PENDING, Graph, Node, Value
+from mircuda_jax._fusion.graph import CONSTRAINT, PENDING, Graph, Node, Value
 from mircuda_jax._fusion.products import Bare, type_of
 from mircuda_jax._fusion.reach import Source
 from mircuda_jax._fusion.regions import Region
 from mircuda_jax._fusion.schedule import Epilogue, SideBySide, Task
+from mircuda_jax._jax.tracing import bind
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.plain_dot import inputs_of
 from mircuda_jax._primitives.pointwise import pointwise_p
 from mircuda_jax._primitives.product import product, product_p
 from mircuda_jax._primitives.side_by_side import side_by_side_p
+
+Read = Callable[[Value], Any]
 
 
 def replay(
@@ -41,44 +44,56 @@ def replay(
         if isinstance(task, Node):
             results = _evaluate(task, list(map(read, task.inputs)), equation_of)
             known.update(zip(task.outputs, results, strict=True))
-            continue
-        if isinstance(task, Bare):
-            with _context_of(task.node):
-                inputs = _inputs(task.node, list(map(read, task.node.inputs)))
-                (known[task.node.outputs[0]],) = product(inputs, task.spec)
-            continue
-        if isinstance(task, SideBySide):
-            nodes = [x.node for x in task.products]
-            with _context_of(nodes[0]):
-                each = [_inputs(x, list(map(read, x.inputs))) for x in nodes]
-                leaves, tree = jax.tree.flatten(
-                    tuple(x._replace(tokens=each[0].tokens) for x in each)
-                )
-                results = side_by_side_p.bind(*leaves, tree=tree, spec=task.products[0].spec)
-            known.update(zip((x.outputs[0] for x in nodes), results, strict=True))
-            continue
-        region = task.region if isinstance(task, Epilogue) else task
-        with _context_of([*region.products, *region.operations, *region.absorbed][0]):
-            extras = tuple(_as_input(read(x.value), x, region.domain) for x in region.sources)
-            if isinstance(task, Epilogue):
-                each = [_inputs(x, list(map(read, x.inputs))) for x in region.products]
-                inputs = each[0]._replace(weights=tuple(x.weight for x in each), extras=extras)
-                results = product(inputs, task.products[0].spec.replace(epilogue=region.tail))
-            else:
-                how = {"tail": region.tail, "domain": region.domain, "options": options}
-                results = pointwise_p.bind(*extras, **how)
-            known.update(_results(region, iter(results)))
+        elif isinstance(task, Bare | SideBySide):
+            products = [task] if isinstance(task, Bare) else task.products
+            results = _bare_products(products, read)
+            known.update(zip((x.node.outputs[0] for x in products), results, strict=True))
+        else:
+            known.update(_region(task, read, options))
     return list(map(read, graph.outputs))
 
 
+def _bare_products(products: Sequence[Bare], read: Read) -> Sequence[jax.Array]:
+    with _context_of([x.node for x in products]):
+        first, *others = (_inputs(x.node, list(map(read, x.node.inputs))) for x in products)
+        if not others:
+            return product(first, products[0].spec)
+        leaves, tree = jax.tree.flatten((first, *(x._replace(tokens=first.tokens) for x in others)))
+        return side_by_side_p.bind(*leaves, tree=tree, spec=products[0].spec)
+
+
+def _region(task: Region | Epilogue, read: Read, options: Options) -> dict[Value, Any]:
+    """A sharding constraint inside it holds for what it stores, or with no product for what it
+    reads: all of those have the same shape."""
+    region = task.region if isinstance(task, Epilogue) else task
+    constraints = [x.equation for x in region.operations if x.name == CONSTRAINT]
+
+    def constrained(x: Any) -> Any:
+        is_alike = constraints and x.shape == constraints[-1].outvars[0].aval.shape
+        return bind(constraints[-1], [x])[0] if is_alike else x
+
+    with _context_of([*region.products, *region.operations, *region.absorbed]):
+        extras = tuple(_as_input(read(x.value), x, region.domain) for x in region.sources)
+        if isinstance(task, Epilogue):
+            each = [_inputs(x, list(map(read, x.inputs))) for x in region.products]
+            inputs = each[0]._replace(weights=tuple(x.weight for x in each), extras=extras)
+            results = product(inputs, task.products[0].spec.replace(epilogue=region.tail))
+        else:
+            how = {"tail": region.tail, "domain": region.domain, "options": options}
+            results = pointwise_p.bind(*map(constrained, extras), **how)
+        found = dict(_results(region, iter(results)))
+        return found | {x: constrained(found[x]) for x in region.stored}
+
+
 @contextlib.contextmanager
-def _context_of(node: Node) -> Iterator[None]:
-    where = node.equation.source_info
-    names = source_info_util.current_name_stack() + node.scope + where.name_stack
-    with (
-        source_info_util.user_context(where.traceback, name_stack=names),
-        node.equation.ctx.manager,
-    ):
+def _context_of(nodes: Sequence[Node]) -> Iterator[None]:
+    """That of the first which is an equation, if any is."""
+    with contextlib.ExitStack() as stack:
+        if node := next((x for x in nodes if x.equation), None):
+            where = node.equation.source_info
+            names = source_info_util.current_name_stack() + node.scope + where.name_stack
+            stack.enter_context(source_info_util.user_context(where.traceback, name_stack=names))
+            stack.enter_context(node.equation.ctx.manager)
         yield
 
 
@@ -87,7 +102,7 @@ def _evaluate(node: Node, arrays: list[Any], equation_of: Callable[[Node], Any])
         return arrays[: len(node.outputs)]
     equation = equation_of(node)
     primitive = equation.primitive
-    with _context_of(node):
+    with _context_of([node]):
         if primitive is product_p:
             return product(_inputs(node, arrays), equation.params["spec"])
         results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))

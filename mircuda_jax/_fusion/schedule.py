@@ -13,7 +13,7 @@ from mircuda_jax._cuda.choice import Choice
 from mircuda_jax._cuda.pointwise import why_no_kernel
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._fusion import costs
-from mircuda_jax._fusion.graph import RESULTS, Graph, Node, Value
+from mircuda_jax._fusion.graph import CONSTRAINT, RESULTS, Graph, Node, Value
 from mircuda_jax._fusion.products import Bare, bare_product, choice_for, siblings, type_of
 from mircuda_jax._fusion.reach import Moment, Reach, is_only_stacked, needs_array
 from mircuda_jax._fusion.regions import (
@@ -275,7 +275,11 @@ def _why_nothing(reach: Reach) -> str | None:
     readers = [x for x in readers if x.name not in RESULTS]
     beyond = [x for x in readers if not any(y in reach.own for y in x.outputs)]
     if not beyond:
-        return "the work after it is too much for one kernel" if reach.computed else None
+        return (
+            "the work after it is too much for one kernel"
+            if any(x.maker.name != CONSTRAINT for x in reach.computed if x.maker)
+            else None
+        )
     if not all(x.origin in reach.own or reach.moment.is_ready(x) for x in beyond[0].inputs):
         return f"the {beyond[0].name} after it waits for a later result"
     if beyond[0].is_step:

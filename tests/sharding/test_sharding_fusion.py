@@ -102,3 +102,18 @@ def test_training_steps(block, layout, kind, recipe):
 def test_a_training_step_in_shard_map():
     step = jax.shard_map(training_step(encoder, None), in_specs=(P(), P("x")), out_specs=P())
     assert "_sums." in compare(cpu_mesh(EXPLICIT, x=2), step, "data", None)
+
+
+def test_work_is_fused_across_a_sharding_constraint_which_still_holds():
+    mesh = cpu_mesh(AUTO, x=2)
+    by_columns = jax.NamedSharding(mesh, P(None, "x"))
+
+    def layer(x, w):
+        return jnp.tanh(jax.lax.with_sharding_constraint(mx.dot(x, w), by_columns))
+
+    x = np.eye(WIDTH, dtype=BF16)
+    with eagerly_fusing():
+        assert mx.explain(mx.fuse(layer), x, x)[0].fused == "tanh"
+        y = jax.jit(mx.fuse(layer))(*jax.device_put((x, x), jax.NamedSharding(mesh, P())))
+    assert y.sharding.is_equivalent_to(by_columns, 2)
+    np.testing.assert_allclose(f64(y), np.tanh(f64(x)), rtol=2**-8)
