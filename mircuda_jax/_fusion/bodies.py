@@ -82,7 +82,7 @@ def _multiplies(equation: core.JaxprEqn) -> bool:
 def opened(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """With its constants as its first arguments."""
     variables, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
-    return core.Jaxpr((), variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
+    return core.Jaxpr((), variables, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names, jaxpr.is_high)
 
 
 def without_dead_code(jaxpr: core.Jaxpr) -> core.Jaxpr:

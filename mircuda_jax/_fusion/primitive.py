@@ -24,7 +24,7 @@ from mircuda_jax._jax import calls
 from mircuda_jax._jax.equations import mark
 from mircuda_jax._jax.lowering import is_exported, is_partitioned
 from mircuda_jax._jax.producers import is_donated
-from mircuda_jax._jax.tracing import traced_call
+from mircuda_jax._jax.tracing import plain_jaxpr, traced_call
 from mircuda_jax._planning.device import cuda_device
 
 fuse_p = core.Primitive(bodies.FUSE)
@@ -37,7 +37,7 @@ def call_fused(function: Callable[[], Any], takes_back: bool = True) -> Any:
         return function()
     traced, rebuild = traced_call(function)
     jaxpr = bodies.opened(traced.jaxpr)
-    if not bodies.holds_ours(traced.jaxpr):
+    if not (traced.jaxpr.is_high or bodies.holds_ours(traced.jaxpr)):
         return rebuild(core.jaxpr_as_fun(traced)())
     if reason := calls.why_not_held(traced.jaxpr):
         with mark("whole", reason):
@@ -101,6 +101,13 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, jaxpr: Any, setting:
         return mlir.lower_fun(functools.partial(_run_fused, jaxpr, setting))(context, *values)
 
 
+def _without_hidden_bodies(*arrays: Any, jaxpr: core.Jaxpr, setting: Setting) -> Any:
+    """JAX asks for this before it lowers a program that has hijax operations."""
+    plain = plain_jaxpr(core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ())), arrays)
+    setting = dataclasses.replace(setting, reusable=(False,) * len(plain.consts) + setting.reusable)
+    return fuse_p.bind(*plain.consts, *arrays, jaxpr=bodies.opened(plain.jaxpr), setting=setting)
+
+
 def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
     equation = rest[-1]  # jax 0.12 passes one more argument before it
     jaxpr, needed = partial_eval.dce_jaxpr(equation.params["jaxpr"], used)
@@ -123,6 +130,8 @@ def _drop_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], core.Jaxp
 fuse_p.def_effectful_abstract_eval(
     lambda *_, jaxpr, setting: ([x.aval for x in jaxpr.outvars], jaxpr.effects)
 )
+fuse_p.is_high = lambda *_, jaxpr, setting: jaxpr.is_high  # type: ignore[method-assign]
+fuse_p.to_lojax = _without_hidden_bodies  # type: ignore[method-assign, assignment]
 calls.make_transparent(fuse_p)
 partial_eval.dce_rules[fuse_p] = _drop_dead_code
 mlir.register_lowering(fuse_p, _lower, cacheable=False)

@@ -5,9 +5,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import checkify
 from jax.extend import core
+
+from mircuda_jax._jax.avals import types_of
 
 # The effects that need no rule of a primitive that holds them. References do, and `checkify`'s.
 _PLAIN_EFFECTS = ("NamedAxisEffect", "DebugEffect", "IOEffect")
@@ -25,8 +28,9 @@ def is_staging() -> bool:
 
 def why_not_held(jaxpr: core.Jaxpr) -> str | None:
     """If JAX must still rewrite something in it before it is lowered."""
-    if jaxpr.is_high:
-        return "the function has hijax operations, as jax_remat3 and its kin make"
+    variables = *jaxpr.constvars, *jaxpr.outvars
+    if not all(isinstance(x, jax.core.ShapedArray) and not x.is_high for x in types_of(variables)):
+        return "the function takes or gives references, or other things that are no plain arrays"
     names = {type(x).__name__ for x in jaxpr.effects}
     other = min((x for x in names if not x.endswith(_PLAIN_EFFECTS)), default=None)
     return other and f"the function uses references or checks ({other})"

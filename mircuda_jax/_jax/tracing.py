@@ -169,3 +169,8 @@ def split_leaves(
         return jax.tree.unflatten(structure, [next(fresh) if new else x for x, new in pairs])
 
     return list(itertools.compress(leaves, wanted)), rebuild
+
+
+def plain_jaxpr(function: Callable[..., Any], arguments: Sequence[Any]) -> core.ClosedJaxpr:
+    """A function's trace, with the bodies that flags such as `jax_remat3` hide written out."""
+    return jax.jit(function).trace(*arguments).lojax.jaxpr

@@ -10,12 +10,12 @@ from jax.extend import core
 
 from mircuda_jax._fusion.notes import key_of, with_notes
 from mircuda_jax._jax.equations import DENSE, RAGGED
-from mircuda_jax._jax.tracing import split_leaves
+from mircuda_jax._jax.tracing import plain_jaxpr, split_leaves
 from mircuda_jax._jax.updates import updating_gradients
 from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.kernels import our_products, with_note
 from mircuda_jax._models.listing import Product
-from mircuda_jax._models.programs import Site, hiding_flags, plain_jaxpr
+from mircuda_jax._models.programs import Site, hiding_flags
 from mircuda_jax._models.stateful import Call
 
 
@@ -57,7 +57,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     def call(*tracers: jax.Array) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(rebuild(tracers)()) if isinstance(x, jax.Array)]
 
-    return Explanation(_products(plain_jaxpr(call, arrays)))
+    return Explanation(_products(plain_jaxpr(call, arrays).jaxpr))
 
 
 def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -74,8 +73,3 @@ def hiding_flags() -> list[str]:
     """The experimental flags now set that turn a body into a Python object, which stays closed."""
     names = "jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"
     return [name for name in names if getattr(jax.config, name, False)]
-
-
-def plain_jaxpr(function: Callable[..., Any], arguments: Sequence[Any]) -> core.Jaxpr:
-    """A function's trace, with the bodies that those flags hide written out."""
-    return jax.jit(function).trace(*arguments).lojax.jaxpr.jaxpr

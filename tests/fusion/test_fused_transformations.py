@@ -184,13 +184,25 @@ def test_numbers_that_print_alike_are_kept_apart(arrays):
 def test_an_nnx_model_takes_its_updates():
     nnx = import_nnx()
     model = nnx.Sequential(nnx.Linear(128, 128, rngs=nnx.Rngs(0)), jax.nn.gelu)
-    before = model.layers[0].bias[...]
+    before = model.layers[0].kernel[...]
 
     def step(model, x):
         loss = mx.accelerate(lambda model: model(x).sum(), recipe="fp8")
-        model.layers[0].bias[...] -= nnx.grad(loss)(model)["layers"][0]["bias"][...]
+        model.layers[0].kernel[...] -= nnx.grad(loss)(model)["layers"][0]["kernel"][...]
 
     x = jnp.ones((64, 128))
     assert mx.explain(mx.fuse(step), model, x)[0].fused
     nnx.jit(mx.fuse(step))(model, x)
-    assert not np.allclose(model.layers[0].bias[...], before)
+    assert not np.allclose(model.layers[0].kernel[...], before)
+
+
+def test_work_is_found_in_what_jax_remat3_hides(arrays):
+    step, before = jax.grad(total(jax.checkpoint(layer)), 1), jax.config.jax_remat3
+    expected = jax.jit(step)(*arrays)
+    jax.config.update("jax_remat3", True)
+    try:
+        step = mx.fuse(lambda *xs: jax.grad(total(jax.checkpoint(layer)), 1)(*xs))
+        assert is_fused(step, *arrays)
+        assert_all_close(jax.jit(step)(*arrays), expected)
+    finally:
+        jax.config.update("jax_remat3", before)
