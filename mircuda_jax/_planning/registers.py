@@ -41,6 +41,8 @@ def _widest(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
             return 256
         if not fusion.gated:
             return 160
+        if problem.scaling == "column_scaled" and fusion.batched and len(fusion.stores) > 1:
+            return 128
         return 192 if len(fusion.stores) > 1 or problem.scaling == "column_scaled" else 256
     if plan.tile_m == 192:
         return 160 if fusion.tiles or is_int8 else 192

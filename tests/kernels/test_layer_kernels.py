@@ -246,9 +246,9 @@ def test_tiles_whose_scales_come_in_boxes(rng, gated):
     ("kind", "gated", "n", "addends", "plan"),
     [
         ("nt", False, 331, BF16, HopperPlan(128, 256, 3, cluster_m=2)),
-        ("nt", False, 331, F32, HopperPlan(64, 96, 4)),
+        ("nt", False, 331, F32, HopperPlan(64, 64, 4)),
         ("nn", False, 332, F16, HopperPlan(192, 192, 3, store_buffers=1)),
-        ("block", False, 328, F32, HopperPlan(128, 160, 4, head_start=2)),
+        ("block", False, 328, F32, HopperPlan(128, 192, 4, head_start=2)),
         ("nt", True, 331, None, HopperPlan(128, 64, 4, 2)),
         ("nn", True, 328, None, HopperPlan(128, 128, 4, 2, head_start=2)),
         ("block", True, 331, None, HopperPlan(128, 192, 4, cluster_m=2)),
