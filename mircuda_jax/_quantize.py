@@ -15,10 +15,12 @@ from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._jax.avals import spec_entries, with_auto_axes
 from mircuda_jax._jax.lowering import safe_to_update
 from mircuda_jax._jax.versions import INLINE_EARLY
+from mircuda_jax._packed_array import PackedArray, from_codes
 from mircuda_jax._primitives import quantizer
 from mircuda_jax._quantized_array import QuantizedArray, fit_block, with_recipe
-from mircuda_jax._recipes import E4M3, Block, RecipeLike, as_recipe, as_storage
+from mircuda_jax._recipes import E4M3, Block, Recipe, RecipeLike, as_recipe, as_storage
 from mircuda_jax._xla.blocks import quantize_blocks
+from mircuda_jax._xla.four_bits import round_to_codes
 
 
 def quantize(
@@ -60,9 +62,28 @@ def quantize_weight(w: ArrayLike, recipe: RecipeLike = "fp8") -> QuantizedArray:
     w = _as_floats(w, "quantize_weight")
     if w.ndim < 2:
         raise ValueError(f"quantize_weight needs a weight of shape [..., K, N], not {w.shape}")
+    if chosen.is_packed:
+        return quantize_packed(w, chosen, (w.ndim - 2,), tuple(range(w.ndim - 2)))
     block = tuple(chosen.weight_block)
     values, scales = _quantize(w, block, np.dtype(chosen.storage), chosen.power_of_two_scales, True)
     return with_recipe(QuantizedArray(values, scales, block[::-1], w.dtype).mT, chosen)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def quantize_packed(
+    w: jax.Array, recipe: Recipe, contracted: tuple[int, ...], stacked: tuple[int, ...] = ()
+) -> PackedArray:
+    """A 4-bit weight of `w`'s shape, whose groups run through the `contracted` axes, merged.
+
+    The `stacked` axes part matrices, which `scan`, `vmap`, indexing and `ragged_dot` can tell
+    apart. The others are the outputs.
+    """
+    rows = tuple(axis for axis in range(w.ndim) if axis not in (*stacked, *contracted))
+    stored = lax.stop_gradient(w).transpose((*stacked, *rows, *contracted))
+    depth_shape = stored.shape[w.ndim - len(contracted) :]
+    parts = round_to_codes(lax.collapse(stored, w.ndim - len(contracted)), recipe, len(rows))
+    array = from_codes(*parts, recipe=recipe, dtype=w.dtype, row_axes=len(rows), depth=depth_shape)
+    return array.transpose(np.argsort((*stacked, *rows, *contracted)).tolist())
 
 
 def _as_floats(x: ArrayLike, function: str) -> jax.Array:

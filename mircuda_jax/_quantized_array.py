@@ -93,7 +93,7 @@ class QuantizedArray:
         block = fit_block(block, self._values.shape)
         shapes = self._values.shape, self._scales.shape
         remainders = _remainders(shapes[0], block)
-        self._static = Static(block, remainders, (), _as_float(dtype), shapes=shapes)
+        self._static = Static(block, remainders, (), as_float(dtype), shapes=shapes)
         self.check()
 
     def tree_flatten(self) -> tuple[Any, Static]:
@@ -116,13 +116,17 @@ class QuantizedArray:
         return array
 
     def _with(self, **changes: Any) -> Self:
-        return self.tree_unflatten(self._static._replace(**changes), (self._values, self._scales))
+        return self.tree_unflatten(self._static._replace(**changes), self.tree_flatten()[0])
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
+        return self._values.shape
 
     @property
     def stored_axes(self) -> tuple[int, ...]:
         """For each axis, the axis of the pytree's leaves that holds it."""
         order = self._static.order
-        if order and self._values.shape[-len(order) :] != self._static.reordered_sizes:
+        if order and self._stored_shape[-len(order) :] != self._static.reordered_sizes:
             raise ValueError(_WRONG_AXIS)
         return (*range(self.ndim - len(order)), *(self.ndim + axis for axis in order))
 
@@ -157,15 +161,20 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._values.shape[axis] for axis in self.stored_axes)
+        return tuple(self._stored_shape[axis] for axis in self.stored_axes)
 
     @property
     def ndim(self) -> int:
-        return len(self._values.shape)
+        return len(self._stored_shape)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the leaves take."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.tree_flatten()[0])
 
     @property
     def dtype(self) -> np.dtype:
@@ -195,27 +204,30 @@ class QuantizedArray:
         axes = everything[::-1] if axes is None else [everything[axis] for axis in axes]
         if sorted(axes) != list(everything):
             raise ValueError(f"{tuple(axes)} is not a permutation of {self.ndim} axes")
-        block = [self.full_block[axis] for axis in axes]
-        while len(block) > len(self.block) and block[0] == 1:
-            del block[0]
         order = [self.stored_axes[axis] - self.ndim for axis in axes]
         while order and order[0] == -len(order):
             del order[0]
+        return self._transposed(axes, tuple(order))
+
+    def _transposed(self, axes: Sequence[int], order: tuple[int, ...]) -> Self:
+        block = [self.full_block[axis] for axis in axes]
+        while len(block) > len(self.block) and block[0] == 1:
+            del block[0]
         remainders = (0,) * self.ndim + self._static.remainders
         moved = [remainders[axis - self.ndim] for axis in axes][self.ndim - len(block) :]
         sizes = tuple(self._values.shape[self.ndim - len(order) :])
         return self._with(
-            block=tuple(block), remainders=tuple(moved), order=tuple(order), reordered_sizes=sizes
+            block=tuple(block), remainders=tuple(moved), order=order, reordered_sizes=sizes
         )
 
     def astype(self, dtype: DTypeLike) -> Self:
         """The same values and scales, standing for another floating-point type."""
-        return self._with(dtype=_as_float(dtype))
+        return self._with(dtype=as_float(dtype))
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """`values * scales`, computed in f32 and rounded to `dtype` or else to the array's own."""
         self.check()
-        dtype = self.dtype if dtype is None else _as_float(dtype)
+        dtype = self.dtype if dtype is None else as_float(dtype)
 
         def multiply(values: jax.Array, scales: jax.Array) -> jax.Array:
             return dequantize_blocks(values, scales, self.block, dtype)
@@ -374,7 +386,7 @@ def _remainders(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     return tuple(0 if extent in (1, None) else size % extent for size, extent in pairs)
 
 
-def _as_float(dtype: DTypeLike) -> np.dtype:
+def as_float(dtype: DTypeLike) -> np.dtype:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"a QuantizedArray stands for a floating-point type, not {np.dtype(dtype)}")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))

@@ -20,6 +20,8 @@ _VERSION = 1
 
 def encode(static: Static) -> bytes:
     recipe = static.recipe and dataclasses.asdict(static.recipe)
+    if recipe and not recipe["weight_only"]:
+        del recipe["weight_only"], recipe["zero_points"]
     fields = {"version": _VERSION, **static._asdict(), "recipe": recipe}
     del fields["shapes"]
     return json.dumps(fields, default=str).encode()  # types are written by name

@@ -8,20 +8,25 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from mircuda_jax._core.packing import PER_WORD
 from mircuda_jax._planning.plans import ceil_div
-from mircuda_jax._recipes import Recipe
+from mircuda_jax._recipes import E4M3, Recipe
 
 STATIC = {"static": True}  # marks a field of a pytree that holds no array
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """A quantized type: one scale covers `rows` by `depth` values, `None` meaning all of them."""
+    """A quantized type: one scale covers `rows` by `depth` values, `None` meaning all of them.
+
+    A 4-bit type has a `packing`, which is a key of `packing.NIBBLES`.
+    """
 
     storage: np.dtype
     rows: int | None
     depth: int | None
     power_of_two: bool = False
+    packing: str | None = None
 
     @property
     def T(self) -> Self:
@@ -29,13 +34,21 @@ class Format:
 
 
 def activation_format(recipe: Recipe) -> Format:
+    """For a recipe that is not weight-only."""
     rows, depth = recipe.activation_block
-    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales)
+    storage = E4M3 if recipe.is_packed else np.dtype(recipe.storage)
+    return Format(storage, rows, depth, recipe.power_of_two_scales)
+
+
+def tokens_format(recipe: Recipe | None) -> Format | None:
+    """`None` if the recipe leaves activations as they are."""
+    return None if recipe is None or recipe.weight_only else activation_format(recipe)
 
 
 def weight_format(recipe: Recipe) -> Format:
     depth, rows = recipe.weight_block
-    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales)
+    packing = ("pairs" if recipe.weight_only else "quads") if recipe.is_packed else None
+    return Format(np.dtype(recipe.storage), rows, depth, recipe.power_of_two_scales, packing)
 
 
 def block_count(size: int, block: int | None) -> int:
@@ -85,6 +98,11 @@ class Operand:
     A copy that a derivative made keeps its `source`, the array that it was quantized from. No
     kernel reads that, but derivatives of the derivative flow through it.
 
+    A weight that `is_packed` stands for `(level - zero_points) * scales * tensor_scale`. Its values
+    are words `[..., N, K / 8]`, and its scales and zero points lie `[..., groups, N]`; see
+    `packing.py`. They never move: `.T` only says that N is contracted. K is a multiple of 32 and
+    one axis, since the tokens have been merged, reordered and padded to suit it.
+
     A primitive's operand may keep its rows, depth and batch as any number of axes each, because two
     sharded axes cannot be merged without moving data. Kernels take `merged()` operands.
     """
@@ -98,18 +116,26 @@ class Operand:
     row_axes: int = dataclasses.field(default=1, metadata=STATIC)
     depth_axes: int = dataclasses.field(default=1, metadata=STATIC)
     source: "Operand | None" = None
+    zero_points: Any = None  # uint8; without them, the zero of int4 is 8
+    tensor_scale: Any = None  # f32, of the batch's shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the values, if they were unpacked."""
+        shape = tuple(self.values.shape)
+        return (*shape[:-1], shape[-1] * PER_WORD) if self.is_packed else shape
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return self._parts(self.values, self.k_major)[0]
+        return self._parts(self.shape, self.k_major)[0]
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        return self._parts(self.values, self.k_major)[1 if self.k_major else 2]
+        return self._parts(self.shape, self.k_major)[1 if self.k_major else 2]
 
     @property
     def depth_shape(self) -> tuple[int, ...]:
-        return self._parts(self.values, self.k_major)[2 if self.k_major else 1]
+        return self._parts(self.shape, self.k_major)[2 if self.k_major else 1]
 
     @property
     def rows(self) -> int:
@@ -123,8 +149,8 @@ class Operand:
         """How many axes each side of the matrix has, if it lies that way."""
         return (self.row_axes, self.depth_axes) if k_major else (self.depth_axes, self.row_axes)
 
-    def _parts(self, x: Any, k_major: bool) -> list[tuple[int, ...]]:
-        shape, (first, second) = tuple(x.shape), self.ranks(k_major)
+    def _parts(self, shape: tuple[int, ...], k_major: bool) -> list[tuple[int, ...]]:
+        first, second = self.ranks(k_major)
         start, middle = len(shape) - first - second, len(shape) - second
         return [shape[:start], shape[start:middle], shape[middle:]]
 
@@ -132,12 +158,21 @@ class Operand:
         """The same memory, with one axis each for the rows, the depth and any batch."""
 
         def merge(x: Any, k_major: bool) -> Any:
-            batch, *matrix = self._parts(x, k_major)
+            batch, *matrix = self._parts(tuple(x.shape), k_major)
             return x.reshape(list(map(math.prod, [batch, *matrix] if batch else matrix)))
 
         scales = merge(self.scales, self.scales_k_major) if self.is_quantized else None
         values = merge(self.values, self.k_major)
-        return self.replace(values=values, scales=scales, row_axes=1, depth_axes=1)
+        merged = self.replace(values=values, scales=scales, row_axes=1, depth_axes=1)
+        if self.zero_points is not None:
+            merged = merged.replace(zero_points=merge(self.zero_points, self.scales_k_major))
+        if self.tensor_scale is not None:
+            merged = merged.replace(tensor_scale=self.tensor_scale.reshape(merged.batch))
+        return merged
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format is not None and self.format.packing is not None
 
     @property
     def is_quantized(self) -> bool:
@@ -173,12 +208,14 @@ class Operand:
         """The operand with its values lying that way, which is a copy if they did not."""
         if k_major == self.k_major:
             return self
+        assert not self.is_packed
         values = swap_trailing(self.values, *self.ranks(self.k_major))
         return self.replace(values=values, k_major=k_major)
 
     def scales_laid(self, k_major: bool) -> Self:
         if k_major == self.scales_k_major or self.scales is None:
             return self
+        assert not self.is_packed
         scales = swap_trailing(self.scales, *self.ranks(self.scales_k_major))
         return self.replace(scales=scales, scales_k_major=k_major)
 

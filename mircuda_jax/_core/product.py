@@ -42,6 +42,14 @@ class Inputs(NamedTuple):
         return self.weights[0]
 
     @property
+    def is_decoded(self) -> bool:
+        """Whether the weights are narrower than the tokens, and are widened as they are read.
+
+        They have four bits, or the recipe is weight-only. They are never pending.
+        """
+        return self.weight.is_packed or (self.weight.is_quantized and self.tokens.format is None)
+
+    @property
     def groups_divide_depth(self) -> bool:
         return self.groups is not None and not self.weight.batch
 
@@ -87,7 +95,8 @@ class Spec:
 
     Attributes:
         dtype: of the bare products.
-        recipe: if there is one, every operand is quantized or pending; if not, none is.
+        recipe: if there is one, every operand is quantized or pending, but for the tokens of one
+            that is weight-only; if not, none is.
         sharding: the bare products', on a mesh with Explicit axes.
         activation: a layer's, as the user wrote it. The epilogue's steps run it; this derives it.
         is_stacked: whether a `scan` stacks each result, on 16 bytes, and nothing else reads it.

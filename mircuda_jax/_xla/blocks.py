@@ -16,20 +16,20 @@ from mircuda_jax._core.operands import block_count, covers
 _SIGN, _EXPONENT, _MANTISSA = np.uint32(1 << 31), np.uint32(0x7F800000), np.uint32(0x007FFFFF)
 
 
-def _bits(x: jax.Array) -> jax.Array:
+def bits_of(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.uint32)
 
 
-def _floats(bits: jax.Array) -> jax.Array:
+def floats_of(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, np.float32)
 
 
-def _flush_subnormals(x: jax.Array) -> jax.Array:
-    bits = _bits(x)
-    return _floats(jnp.where(bits & _EXPONENT == 0, bits & _SIGN, bits))
+def flush_subnormals(x: jax.Array) -> jax.Array:
+    bits = bits_of(x)
+    return floats_of(jnp.where(bits & _EXPONENT == 0, bits & _SIGN, bits))
 
 
-def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
     """The correctly rounded f32 quotient: f64 has bits enough to hide the reciprocal's error."""
     one = jnp.ones_like(y)
     with jax.enable_x64():
@@ -41,14 +41,14 @@ def _largest(storage: np.dtype) -> float:
     return 127.0 if storage == np.int8 else float(jnp.finfo(storage).max)
 
 
-def _round(x: jax.Array, storage: np.dtype) -> jax.Array:
+def round_to(x: jax.Array, storage: np.dtype) -> jax.Array:
     """Rounds to nearest even in f32, which leaves the conversion nothing to round."""
     if storage == np.int8:
         return jnp.round(x).astype(storage)
     info = jnp.finfo(storage)
-    binade = jnp.maximum(_floats(_bits(x) & _EXPONENT), np.float32(info.smallest_normal))
+    binade = jnp.maximum(floats_of(bits_of(x) & _EXPONENT), np.float32(info.smallest_normal))
     step = binade * np.float32(info.eps)
-    inverse_step = _floats(np.uint32(254 << 23) - _bits(step))
+    inverse_step = floats_of(np.uint32(254 << 23) - bits_of(step))
     return (jnp.round(x * inverse_step) * step).astype(storage)
 
 
@@ -62,7 +62,7 @@ def spread(scales: jax.Array, axis: int, times: int | None, size: int) -> jax.Ar
 
 def block_maxima(x: jax.Array, block: tuple[int | None, ...]) -> jax.Array:
     """The largest magnitude in each block of the trailing axes, NaN if the block has one."""
-    magnitudes = _bits(x.astype(np.float32)) & ~_SIGN
+    magnitudes = bits_of(x.astype(np.float32)) & ~_SIGN
     leading = x.ndim - len(block)
     shape, padding = list(x.shape[:leading]), [(0, 0)] * leading
     for size, extent in zip(x.shape[leading:], block, strict=True):
@@ -71,13 +71,13 @@ def block_maxima(x: jax.Array, block: tuple[int | None, ...]) -> jax.Array:
         shape += [count, length]
         padding.append((0, count * length - size))
     blocks = jnp.pad(magnitudes, padding).reshape(shape)
-    return _floats(blocks.max(tuple(range(leading + 1, len(shape), 2)), initial=0))
+    return floats_of(blocks.max(tuple(range(leading + 1, len(shape), 2)), initial=0))
 
 
 def scales_of(maxima: jax.Array, storage: np.dtype, power_of_two: bool) -> jax.Array:
-    scales = _flush_subnormals(_divide(maxima, jnp.full_like(maxima, _largest(storage))))
+    scales = flush_subnormals(divide(maxima, jnp.full_like(maxima, _largest(storage))))
     if power_of_two:
-        rounded = _floats(_bits(scales) + _MANTISSA & _EXPONENT)
+        rounded = floats_of(bits_of(scales) + _MANTISSA & _EXPONENT)
         scales = jnp.where(jnp.isfinite(scales), rounded, scales)
     return scales
 
@@ -85,9 +85,9 @@ def scales_of(maxima: jax.Array, storage: np.dtype, power_of_two: bool) -> jax.A
 def scaled_down(x: jax.Array, each: jax.Array, storage: np.dtype) -> jax.Array:
     """The quantized values, given the scale of each."""
     largest = _largest(storage)
-    quotients = _divide(_flush_subnormals(x.astype(np.float32)), each)
+    quotients = divide(flush_subnormals(x.astype(np.float32)), each)
     usable = (each > 0) & jnp.isfinite(each)
-    return _round(jnp.where(usable, jnp.clip(quotients, -largest, largest), 0), storage)
+    return round_to(jnp.where(usable, jnp.clip(quotients, -largest, largest), 0), storage)
 
 
 def quantize_blocks(
