@@ -125,7 +125,7 @@ PROGRAMS = {
 def first_run(name):
     """The compiled program, ready to call, and its result."""
     families, plan, (function, *arguments) = PROGRAMS[name]
-    arguments = list(map(jnp.asarray, arguments))
+    arguments = jax.tree.map(jnp.asarray, arguments)
     with _options.override(plan=plan), launching(*families):
         compiled = jax.jit(function).lower(*arguments).compile()
         return functools.partial(compiled, *arguments), jax.block_until_ready(compiled(*arguments))
