@@ -16,8 +16,8 @@ PER_WORD, RUN = 8, 32
 NIBBLES = {
     # For 16-bit activations: `(word >> 4 * j) & 0x000f000f` is a pair of neighbours.
     "pairs": ((0, 4), (1, 5), (2, 6), (3, 7)),
-    # For FP8 activations: each half of a word is four neighbours, as `prmt` takes them.
-    "quads": ((0, 1, 2, 3), (4, 5, 6, 7)),
+    # For FP8 activations: `(word >> 4 * j) & 0x0f0f0f0f` is four neighbours.
+    "quads": ((0, 2, 4, 6), (1, 3, 5, 7)),
 }
 
 
