@@ -20,6 +20,7 @@ from mircuda_jax import _serialization
 from mircuda_jax._checkpoints.loading import load_safetensors
 from mircuda_jax._cuda import runtime as _runtime
 from mircuda_jax._cuda.runtime import export_checks
+from mircuda_jax._experts.moe import moe
 from mircuda_jax._jax.versions import hide_own_frames
 from mircuda_jax._layers import gated_linear, linear
 from mircuda_jax._loss.cross_entropy import linear_cross_entropy
@@ -58,6 +59,7 @@ __all__ = [
     "linear_cross_entropy",
     "load_safetensors",
     "matmul",
+    "moe",
     "options",
     "quantize",
     "quantize_weight",

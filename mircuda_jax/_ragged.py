@@ -60,13 +60,13 @@ def ragged_dot(
         >>> y = mx.ragged_dot(x, experts, sizes, recipe="fp8")
     """
     keywords |= shared_keywords(precision, preferred_element_type, out_sharding)
-    lhs, rhs, sizes = unwrapped(lhs), unwrapped(rhs), _integers(group_sizes, "group_sizes")
+    lhs, rhs, sizes = unwrapped(lhs), unwrapped(rhs), as_int32(group_sizes, "group_sizes")
     if group_offset is not None:
         group_offset = _checked_offset(group_offset, sizes, np.shape(rhs))
     return _run(tuple(keywords.items()), as_recipe(recipe), lhs, rhs, sizes, group_offset)
 
 
-def _integers(x: Any, name: str) -> Any:
+def as_int32(x: Any, name: str) -> Any:
     """An int32 array. Values outside its range become its limits, which mean the same."""
     is_on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
     x = jnp.asarray(x) if is_on_device else np.asarray(x)
@@ -79,7 +79,7 @@ def _integers(x: Any, name: str) -> Any:
 
 
 def _checked_offset(offset: Any, sizes: Any, experts: Sequence[int]) -> Any:
-    offset = _integers(offset, "group_offset")
+    offset = as_int32(offset, "group_offset")
     if offset.shape not in ((), (1,)):
         raise TypeError(f"group_offset must have shape () or (1,), not {offset.shape}")
     if sizes.ndim != 1 or not experts or experts[0] > len(sizes):
@@ -159,7 +159,7 @@ def replace_ragged_dot(
     def reshaped(lhs: Any, rhs: Any, sizes: jax.Array, skipped: Any) -> jax.Array:
         along = axes[0].contracted if ragged in contracted[0] else axes[0].free
         outer, inner = along[: along.index(ragged)], along[along.index(ragged) + 1 :]
-        groups = Groups(_integers(sizes, "group_sizes"), skipped, lhs.shape[ragged])
+        groups = Groups(as_int32(sizes, "group_sizes"), skipped, lhs.shape[ragged])
         if inner:
             groups = groups.repeated(math.prod(lhs.shape[axis] for axis in inner))
         if not (outer or batch[0]):
@@ -168,7 +168,7 @@ def replace_ragged_dot(
         return _map_outer_axes(multiply, pair, axes, groups, len(outer)).reshape(result.shape)
 
     if all(len(x.free) == len(x.contracted) == 1 for x in axes) and not batch[0]:
-        groups = Groups(_integers(sizes, "group_sizes"), skipped, pair[0].shape[ragged])
+        groups = Groups(as_int32(sizes, "group_sizes"), skipped, pair[0].shape[ragged])
         return _multiply(pair, axes, groups, spec.replace(sharding=typed_sharding(result)))
     # Other forms are reshaped, which sharding types cannot follow.
     return with_auto_axes(reshaped, result, result.sharding.spec)(*pair, sizes, skipped)

@@ -74,12 +74,12 @@ def translate(traced: core.ClosedJaxpr, program: Program, operand: int) -> int:
     """Adds the activation of a value to a program."""
     if _by_itself(traced) == _steps_of_gelu():
         return _short_gelu(operand, program)
-    return _translate(traced, program, [operand])[0]
+    return translate_all(traced, program, [operand])[0]
 
 
 def _by_itself(traced: core.ClosedJaxpr) -> tuple[Step, ...]:
     program = Program()
-    return program.ending_in(_translate(traced, program, [_steps.PRODUCT])[0])
+    return program.ending_in(translate_all(traced, program, [_steps.PRODUCT])[0])
 
 
 @functools.cache
@@ -100,7 +100,8 @@ def _short_gelu(x: int, program: Program) -> int:
     return program.apply("mul", x, times_plus(tanh, 0.5, 0.5))
 
 
-def _translate(body: Any, program: Program, inputs: Sequence[int]) -> list[int]:
+def translate_all(body: Any, program: Program, inputs: Sequence[int]) -> list[int]:
+    """Adds a jaxpr of several values to a program."""
     jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
     known = dict(zip(jaxpr.invars, inputs, strict=False))
     known.update(zip(jaxpr.constvars, (_constant(x, program) for x in constants), strict=True))
@@ -111,7 +112,7 @@ def _translate(body: Any, program: Program, inputs: Sequence[int]) -> list[int]:
     for equation in jaxpr.eqns:
         operands = list(map(read, equation.invars))
         if parameter := _WRAPPERS.get(equation.primitive.name):
-            results = _translate(equation.params[parameter], program, operands)
+            results = translate_all(equation.params[parameter], program, operands)
         else:
             (result,) = types_of(equation.outvars[:1])
             value = apply_equation(equation, program, operands)

@@ -5,7 +5,7 @@ The `value`s here are those of the StableHLO function that is being lowered.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.interpreters import mlir
 
@@ -41,6 +41,48 @@ def lies_swapped(shape: Sequence[int], order: Sequence[int], ranks: tuple[int, i
     first, second = len(shape) - sum(ranks), len(shape) - ranks[1]
     is_matrix = any(axis >= second for axis in spread)
     return is_matrix and first <= spread[-1] < second
+
+
+class Cut(NamedTuple):
+    """Some of the `size` indices of one axis."""
+
+    axis: int
+    size: int
+    indices: range
+
+
+class View(NamedTuple):
+    """A value that is `base.transpose(permutation)`, or a `cut` of that."""
+
+    base: Any
+    permutation: tuple[int, ...]
+    cut: Cut | None = None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """As `memory_order` gives it."""
+        return tuple(map(self.permutation.index, range(len(self.permutation))))
+
+    def transposed(self, permutation: Sequence[int]) -> "View":
+        cut = self.cut and self.cut._replace(axis=permutation.index(self.cut.axis))
+        return View(self.base, tuple(self.permutation[axis] for axis in permutation), cut)
+
+    def sliced(self, shape: Sequence[int], ranges: Sequence[range]) -> "View | None":
+        """`None` if that is more than one cut."""
+        cuts = [x for x in map(Cut, range(len(shape)), shape, ranges) if len(x.indices) != x.size]
+        return self._replace(cut=cuts[0]) if len(cuts) == 1 and self.cut is None else None
+
+
+def view_of(value: Any) -> View:
+    """What any transposes and one slice made a value of."""
+    if transpose := _producer(value, "stablehlo.transpose"):
+        return view_of(transpose.operands[0]).transposed(_integers(transpose, "permutation"))
+    if cut := _producer(value, "stablehlo.slice"):
+        bounds = (_integers(cut, name) for name in ("start_indices", "limit_indices", "strides"))
+        whole = cut.operands[0]
+        if view := view_of(whole).sliced(whole.type.shape, list(map(range, *bounds))):
+            return view
+    return View(value, tuple(range(len(value.type.shape))))
 
 
 def sliced_from(value: Any) -> tuple[Any, Any] | None:

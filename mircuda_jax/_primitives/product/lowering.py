@@ -133,10 +133,10 @@ def _on_one_device(
 ) -> list[jax.Array]:
     inputs, stacks = tree.unflatten(arrays)
     choice = choice if on_cuda else None
-    return _multiply(inputs.matrices(flips), spec, choice, on_cuda, inputs.domain, stacks)
+    return multiply_on_device(inputs.matrices(flips), spec, choice, on_cuda, inputs.domain, stacks)
 
 
-def _multiply(
+def multiply_on_device(
     matrices: Inputs,
     spec: Spec,
     choice: Choice | None,
@@ -214,7 +214,7 @@ def _lower_partitioned(
             choice = (
                 choose(inputs, how.bare if shard.is_partial else how) if shard.on_cuda else None
             )
-            return _multiply(inputs, how, choice, shard.on_cuda, domain, total=shard.sum)
+            return multiply_on_device(inputs, how, choice, shard.on_cuda, domain, total=shard.sum)
 
         if tail is None:
             return run(None, ())

@@ -1,0 +1,1 @@
+"""`moe`: a whole mixture-of-experts layer, on the one product and three movements of data."""

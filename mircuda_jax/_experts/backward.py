@@ -1,0 +1,179 @@
+"""One device's backward pass, from the arguments, the routing and the pre-activations."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax._core.operands import Format, Operand
+from mircuda_jax._core.product import Inputs
+from mircuda_jax._core.quantization import Quantization
+from mircuda_jax._core.steps import Program
+from mircuda_jax._core.tail import FIRST_INPUT, Input, Output, Store, Sums
+from mircuda_jax._experts import moves
+from mircuda_jax._experts.formats import (
+    backward_recipe,
+    gradient_format,
+    gradient_recipe,
+    token_format,
+)
+from mircuda_jax._experts.forward import Kept, Pass
+from mircuda_jax._experts.layer import Layer
+from mircuda_jax._recipes import Recipe
+from mircuda_jax._xla.quantizer import widened
+
+_FLOAT32 = np.dtype(np.float32)
+_FEWEST_ROWS = 8  # of an operand that TMA can read across its lines
+
+
+class Backward(Pass):
+    def __init__(self, kept: Kept, dy: jax.Array, *others: Any) -> None:
+        super().__init__(*others)
+        self.routing, self.before, self.dy = kept.routing, kept.before, dy
+        self.groups = kept.routing.groups
+
+    def run(self, wanted: Collection[str], dtype: np.dtype) -> Layer:
+        """The gradients of these fields. That of `x` is a `dtype`, and that of `weights` is f32."""
+        layer, found = self.layer, {}
+        hidden = self._of_hidden(wanted) if set(wanted) != {"b_down"} else {}
+        if "weights" in wanted:
+            found["weights"] = self._of_weights(hidden["weights"])
+        if "down" in wanted:
+            found["down"] = self._of_down(hidden["down"])
+        if "b_down" in wanted:
+            dy = self.rows_of(self.dy, self.routing, None)
+            found["b_down"] = self._of_bias("b_down", dy, self._weights_of_rows)
+        straight, tokens = {}, functools.cache(self._tokens_by_depth)
+        for name in (x for x in layer.first if x in hidden):
+            recipe = gradient_recipe(layer, name, self.settings) if name in wanted else None
+            for_x = (
+                "x" in wanted and not self.joined and backward_recipe(layer, name, self.settings)
+            )
+            straight[name], transposed = self._copies(hidden[name], for_x or None, recipe)
+            if name in wanted:
+                found[name] = self._of_matrix(name, transposed, tokens(recipe), recipe)
+            if (bias := f"b_{name}") in wanted:
+                found[bias] = self._of_bias(bias, Operand(hidden[name]), None)
+        if "x" in wanted:
+            found["x"] = moves.combine(
+                self._of_rows(straight), self.routing, None, dtype, self.device
+            )
+        return Layer(**found)
+
+    @functools.cached_property
+    def _weights_of_rows(self) -> jax.Array:
+        weights = self.layer.weights.ravel().astype(np.float32)
+        return jnp.take(weights, self.routing.slots, mode="clip")
+
+    def _by_transpose(self, matrix: Operand, recipe: Recipe | None) -> Operand:
+        """With gradients that are not quantized, neither is the matrix."""
+        if matrix.is_quantized and recipe is None:
+            return widened(matrix.T, self.dtype)
+        return self.as_weight(matrix.T, recipe)
+
+    def _of_hidden(self, wanted: Collection[str]) -> dict[str, jax.Array]:
+        """One product, whose tail makes `h` again. By the field whose gradient needs it, it gives
+        each pre-activation's gradient, `weight * h`, and each row's gradient of its weight."""
+        layer, count = self.layer, len(self.before)
+        program, weight = Program(FIRST_INPUT + count + 1), FIRST_INPUT + count
+        operands = [*range(FIRST_INPUT, weight), program.apply("mul", 0, weight)]
+        h, *gradients = self.settings.gating.backward.add_to(program, operands)
+        outputs: dict[str, Output] = {
+            name: Store(gradient, self.dtype, overwrites=i)
+            for i, (name, gradient) in enumerate(zip(layer.first, gradients, strict=True))
+            if {"x", name, f"b_{name}"}.intersection(wanted)
+        }
+        if "down" in wanted or not outputs:  # a kernel must store something
+            outputs["down"] = Store(program.apply("mul", h, weight), self.dtype)
+        if "weights" in wanted:
+            outputs["weights"] = Sums(program.apply("mul", 0, h), "row")
+        whole = self.tail([*[Input("tile")] * count, Input("row")], program, [*outputs.values()])
+        tail, read = whole.pruned([True] * len(outputs))
+        extras = tuple((*self.before, self._weights_of_rows)[i] for i in read)
+
+        recipe = backward_recipe(layer, "down", self.settings)
+        dy = self.rows_of(self.dy, self.routing, recipe and gradient_format(recipe))
+        inputs = Inputs(dy, (self._by_transpose(layer.down, recipe),), self.groups, extras)
+        spec = self.settings.spec(self.dtype, recipe).replace(epilogue=tail)
+        results = self.device.multiply("gradient of h", inputs, spec)
+        return dict(zip(outputs, results, strict=True))
+
+    def _of_weights(self, of_rows: jax.Array) -> jax.Array:
+        layer, rows = self.layer, self.routing.rows
+        total = jnp.take(of_rows, rows, mode="clip")
+        if layer.b_down is not None:
+            numbers, bias = (((1,), (1,)), ((), ())), layer.b_down.astype(self.dtype)
+            of_each = lax.dot_general(self.dy, bias, numbers, self.settings.precision, np.float32)
+            total += jnp.take_along_axis(of_each, layer.experts, 1, mode="clip")
+        return jnp.where(rows >= 0, total, 0)
+
+    def _copies(self, g: jax.Array, for_x: Recipe | None, for_matrix: Recipe | None) -> Any:
+        """A gradient as the product for `x` takes it, and as the matrix's does, from one read."""
+        straight, transposed = (x and gradient_format(x) for x in (for_x, for_matrix))
+        if not (straight and transposed):
+            return Operand(g, format=straight), Operand(g).T.replace(format=transposed)
+        return self.device.quantize(Quantization(Operand(g), straight, transposed, self.groups))
+
+    def _by_depth(self, x: jax.Array, format: Format | None) -> Operand:
+        """Each row's token, along a contraction."""
+        rows = self.rows_of(x, self.routing, None)
+        if format is None:
+            return rows.T
+        return self.device.quantize(Quantization(rows, None, format, self.groups))[1]
+
+    def _tokens_by_depth(self, recipe: Recipe | None) -> Operand:
+        return self._by_depth(self.layer.x, recipe and token_format(recipe))
+
+    def _of_down(self, weighted: jax.Array) -> Operand:
+        recipe = gradient_recipe(self.layer, "down", self.settings)
+        dy = self._by_depth(self.dy, recipe and gradient_format(recipe))
+        h = Operand(weighted).T.replace(format=recipe and token_format(recipe))
+        return self._of_matrix("down", dy, h, recipe)
+
+    def _of_matrix(self, name: str, g: Operand, x: Operand, recipe: Recipe | None) -> Operand:
+        """A matrix's gradient, lying as the matrix does."""
+        matrix = self.layer.matrix(name)
+        a, b = (g, x) if matrix.k_major else (x, g)
+        dtype = matrix.values.dtype
+        is_direct = dtype in (self.dtype, _FLOAT32)  # no operand is converted to the result's type
+        spec = self.settings.spec(dtype if is_direct else _FLOAT32, recipe)
+        (y,) = self.device.multiply(f"gradient of w_{name}", Inputs(a, (b,), self.groups), spec)
+        return matrix.replace(values=y.astype(dtype))
+
+    def _of_bias(self, name: str, g: Operand, weights: jax.Array | None) -> jax.Array:
+        """Each expert's sum of its rows, as a product. Weights are split into two narrow terms."""
+        terms = jnp.ones((self.groups.rows, 1), self.dtype)
+        if weights is not None:
+            limits = jnp.finfo(self.dtype)
+            high = lax.reduce_precision(weights, limits.nexp, limits.nmant)
+            terms = jnp.stack([high, weights - high], 1).astype(self.dtype)
+        left = Operand(jnp.pad(terms, [(0, 0), (0, _FEWEST_ROWS - terms.shape[1])])).T
+        inputs, spec = Inputs(left, (g.T,), self.groups), self.settings.spec(_FLOAT32)
+        (sums,) = self.device.multiply(f"gradient of {name}", inputs, spec)
+        return sums[:, : terms.shape[1]].sum(1).astype(getattr(self.layer, name).dtype)
+
+    def _of_rows(self, gradients: dict[str, Operand]) -> jax.Array:
+        """The gradient of each row's token. The second product adds to the first in place."""
+        layer, total = self.layer, None
+        terms = [(name, g, layer.matrix(name)) for name, g in gradients.items()]
+        if self.joined:
+            recipe = backward_recipe(layer, "up", self.settings)
+            both = self.joined.join(*(g.values for g in gradients.values()))
+            g = Operand(both, format=recipe and gradient_format(recipe))
+            terms = [("up", g, self.joined.whole)]
+        for name, g, matrix in terms:
+            recipe = backward_recipe(layer, name, self.settings)
+            inputs = Inputs(g, (self._by_transpose(matrix, recipe),), self.groups)
+            spec = self.settings.spec(self.dtype, recipe)
+            if total is not None:
+                program = Program(FIRST_INPUT + 1)
+                result = Store(program.apply("add", 0, FIRST_INPUT), self.dtype, overwrites=0)
+                spec = spec.replace(epilogue=self.tail([Input("tile")], program, [result]))
+                inputs = inputs._replace(extras=(total,))
+            (total,) = self.device.multiply("gradient of x", inputs, spec)
+        assert total is not None
+        return total

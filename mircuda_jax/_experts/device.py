@@ -1,0 +1,48 @@
+"""Runs one device's products and quantizers, for the passes of a layer that is being lowered."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.quantization import Copies, Quantization
+from mircuda_jax._core.tail import Domain, Tail
+from mircuda_jax._cuda.choice import Choice, choose
+from mircuda_jax._cuda.problems import NoKernel
+from mircuda_jax._cuda.quantizer import quantize_on_cuda
+from mircuda_jax._options import Options
+from mircuda_jax._primitives.pointwise import apply_tail
+from mircuda_jax._primitives.product.lowering import multiply_on_device
+from mircuda_jax._xla.quantizer import quantize_in_xla
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """With no `kernels`, XLA does everything. It lists its `products`, by name and type."""
+
+    kernels: Options | None
+    products: list[tuple[str, Inputs, Spec]] = dataclasses.field(default_factory=list)
+
+    def choice(self, inputs: Inputs, spec: Spec) -> Choice | None:
+        try:
+            return choose(inputs, spec) if self.kernels else None
+        except NoKernel:
+            return None
+
+    def multiply(self, name: str, inputs: Inputs, spec: Spec) -> list[jax.Array]:
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        self.products.append((name, types, spec))
+        choice = self.choice(inputs, spec)
+        return multiply_on_device(inputs, spec, choice, bool(self.kernels), inputs.domain)
+
+    def finish(
+        self, tail: Tail, products: Sequence[jax.Array], extras: Sequence[Any]
+    ) -> list[jax.Array]:
+        """Runs a tail on products that have been stored."""
+        domain = Domain((), products[0].shape[:1], products[0].shape[1:])
+        return apply_tail(tail, domain, products, extras, self.kernels)
+
+    def quantize(self, request: Quantization) -> Copies:
+        return quantize_on_cuda(request, self.kernels) if self.kernels else quantize_in_xla(request)

@@ -1,0 +1,116 @@
+"""Which of a layer's products are quantized, and in which formats.
+
+Quantizing a plain matrix reads all of it, which an expert's few rows do not earn back. So each
+product gets the recipe only if the planner expects that to be no slower on an H100. Every platform
+asks the same question, of shapes alone, and so gives the same values.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from mircuda_jax._core.groups import Groups
+from mircuda_jax._core.operands import Format, Operand, activation_format, weight_format
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._cuda.choice import choose
+from mircuda_jax._cuda.problems import NoKernel
+from mircuda_jax._experts.layer import Layer, Settings
+from mircuda_jax._options import Options
+from mircuda_jax._planning.device import H100
+from mircuda_jax._recipes import Recipe
+
+_MICROSECONDS_PER_BYTE = 1 / 2.85e6
+_TOLERANCE = 5  # microseconds, which is less than the estimates can tell apart
+
+
+def token_format(recipe: Recipe) -> Format:
+    """Tokens never share a scale, which would carry one's NaN to the others."""
+    return dataclasses.replace(activation_format(recipe), rows=1)
+
+
+def gradient_format(recipe: Recipe) -> Format:
+    return dataclasses.replace(token_format(recipe), storage=np.dtype(recipe.gradient_storage))
+
+
+def forward_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | None:
+    """For the product with a matrix."""
+    return _for_rows(layer, name, layer.matrix(name), settings.recipe(name), settings)
+
+
+def backward_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | None:
+    """For the product with its transpose."""
+    return _for_rows(layer, name, layer.matrix(name).T, _of_gradients(name, settings), settings)
+
+
+def gradient_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | None:
+    """For the product that gives its gradient."""
+    matrix, rows, recipe = layer.matrix(name), layer.hidden_shape[0], _of_gradients(name, settings)
+    if recipe is None or _is_fixed(layer, settings):
+        return recipe
+    # The gate's gradient and the up product's share their copy of the tokens.
+    tokens = matrix.depth if name == "down" else matrix.depth / len(layer.first)
+    shapes = (matrix.depth, rows), (matrix.rows, rows)
+    values = rows * (tokens + matrix.rows)
+    return _if_no_slower(recipe, *shapes, layer.count, layer.x.dtype, values * _traffic(layer.x))
+
+
+def _of_gradients(name: str, settings: Settings) -> Recipe | None:
+    recipe = settings.recipe(name)
+    return recipe if recipe and recipe.gradient_storage is not None else None
+
+
+def _is_fixed(layer: Layer, settings: Settings) -> bool:
+    """Whether the number of tokens is unknown, or must make no difference."""
+    sizes = (size for x in jax.tree.leaves(layer) for size in x.shape)
+    return settings.options.batch_invariant or not all(isinstance(size, int) for size in sizes)
+
+
+def _traffic(x: jax.Array) -> int:
+    """The bytes that quantizing moves for each value."""
+    return x.dtype.itemsize + 1
+
+
+def _for_rows(
+    layer: Layer, name: str, matrix: Operand, recipe: Recipe | None, settings: Settings
+) -> Recipe | None:
+    if recipe is None or matrix.is_quantized or _is_fixed(layer, settings):
+        return recipe
+    rows, dtype = layer.hidden_shape[0], layer.x.dtype
+    # Each token is quantized once, and each row of hidden values.
+    is_hidden = (name == "down") == (matrix is layer.matrix(name))
+    lines = rows if is_hidden else layer.x.shape[0]
+    traffic = lines * matrix.depth * _traffic(layer.x)
+    size = matrix.rows * matrix.depth
+    traffic += min(layer.count, rows) * size * _traffic(matrix.values)
+    if matrix.values.dtype != dtype:  # without the recipe it is converted
+        traffic -= layer.count * size * (matrix.values.dtype.itemsize + dtype.itemsize)
+    shapes = (rows, matrix.depth), (layer.count, matrix.rows, matrix.depth)
+    return _if_no_slower(recipe, *shapes, layer.count, dtype, traffic)
+
+
+@functools.lru_cache(maxsize=1024)
+def _if_no_slower(
+    recipe: Recipe,
+    left: tuple[int, ...],
+    right: tuple[int, ...],
+    count: int,
+    dtype: np.dtype,
+    traffic: float,
+) -> Recipe | None:
+    """For K-major operands of these shapes, whose quantizers move so many bytes."""
+    a, b = (Operand(jax.ShapeDtypeStruct(shape, dtype)) for shape in (left, right))
+    rows = a.rows if b.batch else a.depth
+    groups = Groups(jax.ShapeDtypeStruct((count,), np.int32), None, rows)
+    plain, spec = Inputs(a, (b,), groups), Spec(dtype, Options(device=H100))
+    second = weight_format(recipe) if b.batch else token_format(recipe)
+    pending = plain.with_operands(
+        [a.replace(format=token_format(recipe)), b.replace(format=second)]
+    )
+    try:
+        gain = choose(plain, spec).microseconds
+        gain -= choose(pending, spec.replace(recipe=recipe)).microseconds
+    except NoKernel:
+        return recipe
+    return recipe if gain + _TOLERANCE >= traffic * _MICROSECONDS_PER_BYTE else None

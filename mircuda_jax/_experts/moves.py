@@ -1,0 +1,87 @@
+"""How one device's data moves between its tokens and its experts' rows. Nothing scatters.
+
+A token has k slots, each of which names an expert. Sorted by expert, the slots are the rows of the
+ragged products. All of this is traced while lowering, and so needs no derivatives.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mircuda_jax._core.groups import Groups
+from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.tail import Input
+from mircuda_jax._experts.device import Device
+
+
+class Routing(NamedTuple):
+    """The slots in the order of their experts. Each array is int32.
+
+    Attributes:
+        sizes: `[E]`, how many rows each expert has. The rows after the last expert's are dead.
+        slots: `[T * k]`, each row's slot, as `token * k + i`. A dead row's is any valid one.
+        tokens: `[T * k]`, each row's token. A dead row's is any valid one.
+        rows: `[T, k]`, each slot's row, or -1 if it names none of the experts.
+    """
+
+    sizes: jax.Array
+    slots: jax.Array
+    tokens: jax.Array
+    rows: jax.Array
+
+    @property
+    def groups(self) -> Groups:
+        return Groups(self.sizes, None, self.slots.shape[0])
+
+
+def sort(experts: jax.Array, count: int, device: Device) -> Routing:
+    """Sorts `[T, k]` slots stably. Those that name none of the `count` experts come last."""
+    is_ours = (experts >= 0) & (experts < count)
+    keys = jnp.where(is_ours, experts, count).ravel()
+    index = lax.iota(np.int32, keys.size)
+    _, slots = lax.sort((keys, index), num_keys=1, is_stable=True)
+    _, rows = lax.sort((slots, index), num_keys=1)
+    sizes = (keys == lax.iota(np.int32, count)[:, None]).sum(1, dtype=np.int32)
+    tokens = slots // jnp.asarray(experts.shape[1], np.int32)
+    return Routing(sizes, slots, tokens, jnp.where(is_ours, rows.reshape(experts.shape), -1))
+
+
+def gathered(x: Operand, routing: Routing, device: Device) -> Operand:
+    """Each row's token of a K-major `[T, D]`, which may be quantized with scales for each token.
+
+    It is a ragged product's tokens; or, as `.T`, either side of a weight gradient. The caller may
+    give it a format, and so make it pending.
+    """
+
+    def take(array: jax.Array, axis: int) -> jax.Array:
+        return jnp.take(array, routing.tokens, axis, mode="clip")
+
+    scales = take(x.scales, 0 if x.scales_k_major else 1) if x.is_quantized else None
+    return x.replace(values=take(x.values, 0), scales=scales)
+
+
+def bias_of_rows(bias: jax.Array, routing: Routing, device: Device) -> tuple[Input, jax.Array]:
+    """An `[E, N]` bias as an input of a ragged product's tail, and that input's array."""
+    row, ends = lax.iota(np.int32, routing.slots.shape[0]), lax.cumsum(routing.sizes)
+    experts = jnp.searchsorted(ends, row, side="right", method="compare_all")
+    return Input("tile"), jnp.take(bias, experts, 0, mode="clip")
+
+
+def combine(
+    y: jax.Array, routing: Routing, weights: jax.Array | None, dtype: np.dtype, device: Device
+) -> jax.Array:
+    """`[T, N]`: each token's sum of its slots' rows of `y`, times any `[T, k]` weights.
+
+    The sum is in f32, from the first slot to the last. A slot that has no row adds nothing,
+    whatever its weight and the dead rows hold.
+    """
+    total = jnp.zeros((routing.rows.shape[0], y.shape[1]), np.float32)
+    for i in range(routing.rows.shape[1]):
+        term = jnp.take(y, routing.rows[:, i], 0, mode="clip").astype(np.float32)
+        if weights is not None:
+            term *= weights[:, i, None].astype(np.float32)
+        total += jnp.where(routing.rows[:, i, None] >= 0, term, 0)
+    return total.astype(dtype)

@@ -1,0 +1,92 @@
+"""Matrices that are views of other arrays, which XLA would copy before a custom call."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mircuda_jax._core.operands import STATIC, Operand
+from mircuda_jax._experts.layer import MATRICES, Layer
+from mircuda_jax._jax.producers import View, lies_swapped
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """The matrix whose halves, or whose `alternate` outputs, are the gate and the up matrix."""
+
+    whole: Operand
+    alternate: bool = dataclasses.field(metadata=STATIC)
+    gate_first: bool = dataclasses.field(metadata=STATIC)
+
+    def split(self, y: jax.Array) -> list[jax.Array]:
+        """A product with the whole, as those with the gate and the up matrix."""
+        parts = [y[:, 0::2], y[:, 1::2]] if self.alternate else jnp.split(y, 2, 1)
+        return parts if self.gate_first else parts[::-1]
+
+    def join(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        both = jnp.stack([gate, up] if self.gate_first else [up, gate], 2 if self.alternate else 1)
+        return both.reshape(gate.shape[0], 2 * gate.shape[1])
+
+
+class Views(NamedTuple):
+    """How a layer's matrices lie in memory.
+
+    Attributes:
+        flipped: the matrices that are transposes.
+        parts: if the gate and the up matrix are parts of one, `alternate` and `gate_first`.
+        orders: then, for each array of that one, the permutation that makes it lie as they do.
+    """
+
+    flipped: tuple[str, ...] = ()
+    parts: tuple[bool, bool] | None = None
+    orders: tuple[tuple[int, ...], ...] = ()
+
+    def in_memory(self, layer: Layer) -> Layer:
+        """Matrices, or their gradients, transposed as in memory; or back again."""
+        present = {name: x for name in self.flipped if (x := layer.matrix(name))}
+        return layer._replace(**{name: x.laid(not x.k_major) for name, x in present.items()})
+
+    def joined(self, layer: Layer, wholes: Sequence[jax.Array]) -> Joined | None:
+        if self.parts is None:
+            return None
+        leaves = map(jnp.transpose, wholes, self.orders)
+        whole = jax.tree.unflatten(jax.tree.structure(layer.up), leaves)
+        return Joined(self.in_memory(Layer(up=whole)).up, *self.parts)
+
+
+def find_views(types: Layer, values: Layer, view_of: Callable[[Any], View]) -> tuple[Views, Any]:
+    """For arrays as a program has them. Also gives the arrays that `Views.joined` takes."""
+
+    def is_flipped(name: str) -> bool:
+        x, view = types.matrix(name), view_of(values.matrix(name).values)
+        return lies_swapped(x.values.shape, view.order, (1, 1))
+
+    flipped = tuple(name for name in MATRICES if types.matrix(name) and is_flipped(name))
+    if jax.tree.structure(types.gate) != jax.tree.structure(types.up):
+        return Views(flipped), []
+    gates, ups = ([*map(view_of, jax.tree.leaves(x))] for x in (values.gate, values.up))
+    rows, block = types.up.rows, types.up.format.rows if types.up.format else 1
+    kinds = set(map(_parts, gates, ups))
+    if len(kinds) > 1 or (parts := kinds.pop()) is None:
+        return Views(flipped), []
+    is_along_rows = gates[0].cut is not None and gates[0].cut.axis == (1 if types.up.k_major else 2)
+    if not is_along_rows or block is None or (block != 1 if parts[0] else rows % block):
+        return Views(flipped), []
+    orders = tuple(x.permutation for x in ups)
+    return Views(flipped, parts, orders), [x.base for x in ups]
+
+
+def _parts(gate: View, up: View) -> tuple[bool, bool] | None:
+    """`alternate` and `gate_first`, if two views are all of one array between them."""
+    if gate.base != up.base or gate.permutation != up.permutation or not (gate.cut and up.cut):
+        return None
+    size, cuts = up.cut.size, {gate.cut.indices, up.cut.indices}
+    if gate.cut.axis != up.cut.axis or size % 2:
+        return None
+    gate_first = gate.cut.indices.start == 0
+    if cuts == {range(size // 2), range(size // 2, size)}:
+        return False, gate_first
+    return (True, gate_first) if cuts == {range(0, size, 2), range(1, size, 2)} else None
