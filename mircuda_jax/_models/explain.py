@@ -78,7 +78,8 @@ def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
         copy = None if "transpose(" in site.names else site.marked("copy")
         for product in products:
             copies = (copy, *product.copies) if copy else product.copies
-            yield dataclasses.replace(product, why_no_recipe=site.marked("plain"), copies=copies)
+            why_no_recipe = product.why_no_recipe or site.marked("plain")
+            yield dataclasses.replace(product, why_no_recipe=why_no_recipe, copies=copies)
 
 
 def _updates(jaxpr: core.Jaxpr) -> set[core.Var]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,12 @@ from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.choice import Choice, choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import copies_made
+from mircuda_jax._experts.primitives import backward_p, forward_p, tangent_p
+from mircuda_jax._experts.rules import evaluate_tangent
 from mircuda_jax._fusion.notes import Note
 from mircuda_jax._jax.avals import spans_devices, types_of
 from mircuda_jax._jax.producers import lies_swapped
+from mircuda_jax._models.experts import Step, steps_of
 from mircuda_jax._models.flow import Program, Value
 from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site
@@ -27,33 +30,54 @@ from mircuda_jax._recipes import name_of
 from mircuda_jax._sharding.partitioning import obstacle
 
 _SIDES = "the left operand", "the right operand", "the second weight"
+_TANGENTS = {tangents.tangent_product_p: tangents.evaluate, tangent_p: evaluate_tangent}
 
 
 def our_products(value: Value, site: Site) -> list[Product]:
     """The products of a value's equation, if its primitive is one of ours."""
     equation = value.equation
-    if equation.primitive is tangents.tangent_product_p:
+    if equation.primitive in (forward_p, backward_p):
+        return [p for step in steps_of(value) for p in _of_experts(step, equation, site)]
+    if evaluate := _TANGENTS.get(equation.primitive):
         types = types_of(equation.invars)
-        traced = jax.make_jaxpr(lambda *xs: tangents.evaluate(*xs, **equation.params))(*types)
+        traced = jax.make_jaxpr(lambda *xs: evaluate(*xs, **equation.params))(*types)
         return [p for x in Program(traced.jaxpr, site).equations for p in our_products(x, site)]
     if equation.primitive not in (plain_dot_p, product_p):
         return []
     shapes, spec = as_product(equation)
     flips, reordered = zip(*map(_layout, shapes.operands, _memory_orders(value)), strict=True)
     matrices = matrix_types(shapes.without_sources(), flips)
-    verdict, scope = _verdict(equation, matrices, spec, reordered), site.scope
+    verdict, scope = _verdict(equation, matrices, spec, reordered, _layer_text), site.scope
     if mark := re.search(r"/?unfused\[(.*?)\]", scope):  # see `unfused_scope`
         scope, reasons = scope.replace(mark[0], "").lstrip("/"), [verdict.get("reason")]
         verdict["reason"] = "; ".join(filter(None, [*reasons, f"unfused: {mark[1]}"]))
+    return _listed(matrices, shapes.batch, spec, scope, site, verdict)
+
+
+def _of_experts(step: Step, equation: core.JaxprEqn, site: Site) -> list[Product]:
+    verdict = _verdict(equation, step.inputs, step.spec, (), lambda *_: step.fused)
+    verdict["copies"] = *step.copies, *verdict.get("copies", ())
+    verdict["why_no_recipe"] = step.why_no_recipe
+    scope = "/".join(filter(None, [site.scope, "moe", step.name]))
+    return _listed(step.inputs, (), step.spec, scope, site, verdict)
+
+
+def _listed(
+    matrices: Inputs, batch: Any, spec: Spec, scope: str, site: Site, verdict: dict[str, Any]
+) -> list[Product]:
     a, b, groups = matrices.tokens, matrices.weight, matrices.groups
     k = groups.rows if groups and matrices.groups_divide_depth else a.depth  # without any padding
-    sizes = a.rows, b.rows, k, () if groups else shapes.batch
+    sizes = a.rows, b.rows, k, () if groups else batch
     facts = {"recipe": name_of(spec.recipe), "groups": groups and groups.count, **verdict}
     return [Product(*sizes, scope, site.source, **facts)] * len(matrices.weights)
 
 
 def _verdict(
-    equation: core.JaxprEqn, matrices: Inputs, spec: Spec, reordered: Sequence[bool]
+    equation: core.JaxprEqn,
+    matrices: Inputs,
+    spec: Spec,
+    reordered: Sequence[bool],
+    tail_text: Callable[[Inputs, Spec], str],
 ) -> dict[str, Any]:
     """The kernel and the copies that it needs, or the reason for none."""
     if matrices.is_empty:
@@ -67,7 +91,7 @@ def _verdict(
     first = [(side, "transposed") for side, is_copied in enumerate(reordered) if is_copied]
     made = dict.fromkeys([*first, *copies_made(matrices, choice)])
     copies = tuple(f"{_SIDES[side]} is {what}" for side, what in made)
-    fused = _layer_text(matrices, spec) if choice.problem.fusion else None
+    fused = tail_text(matrices, spec) if choice.problem.fusion else None
     return {**_kernel(choice, spec, is_split), "copies": copies, "fused": fused}
 
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from mircuda_jax.flax._linen import Dense
 
 if TYPE_CHECKING:
+    from mircuda_jax.flax._moe import MoE
     from mircuda_jax.flax._nnx import Linear
     from mircuda_jax.flax._quantize_model import quantize_model
 
-__all__ = ["Dense", "Linear", "quantize_model"]
+__all__ = ["Dense", "Linear", "MoE", "quantize_model"]
 
 # NNX reads JAX's private modules, so a new jax can break it while linen still works.
-_NEEDS_NNX = {"Linear": "._nnx", "quantize_model": "._quantize_model"}
+_NEEDS_NNX = {"Linear": "._nnx", "MoE": "._moe", "quantize_model": "._quantize_model"}
 
 
 def __getattr__(name: str) -> Any:
