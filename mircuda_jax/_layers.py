@@ -17,6 +17,7 @@ from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.steps import Unfusable
 from mircuda_jax._jax.avals import Aval
 from mircuda_jax._jax.versions import INLINE_EARLY
+from mircuda_jax._packed_array import is_packed
 from mircuda_jax._primitives import plain_dot
 from mircuda_jax._primitives.product import product, product_p
 from mircuda_jax._primitives.product.mapping import unfused_scope
@@ -134,6 +135,8 @@ def _fuse(
     (bare,), kinds = traces[0].out_avals, list(map(_product_at_the_end, traces))
     if kinds[0] != kinds[-1]:
         raise Unfusable("the two weights differ in shape, type or quantization")
+    if len(weights) > 1 and any(is_packed(w) and w.order is not None for w in weights):
+        raise Unfusable("each weight has its own order of the contraction")
     if any(len(w.shape) != 2 for w in weights):
         raise Unfusable("the weight is not a matrix")
     if bare.sharding.spec.unreduced:

@@ -8,7 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from mircuda_jax._jax.avals import even_spec
+from mircuda_jax._packed_array import PackedArray, is_packed, leaf_specs
 from mircuda_jax._quantized_array import QuantizedArray, is_quantized, laid
+from mircuda_jax._recipes import name_of
 
 
 def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
@@ -57,22 +60,67 @@ def shard_map(
         def for_subtree(spec: Any, subtree: Any) -> Any:
             return _map_arrays(lambda x: _specs_as_stored(spec, x), subtree)
 
-        orders: list[tuple[int, ...]] = []
+        rebuilders: list[Callable[[Any], Any]] = []
 
         def body(*shards: Any) -> Any:
             # The specs come before the results' orders are known. XLA cancels the two transposes.
             results = f(*_map_arrays(_as_given, args, shards))
-            arrays = jax.tree.leaves(results, is_leaf=is_quantized)
-            orders[:] = [x.stored_axes for x in arrays if is_quantized(x)]
-            return _map_arrays(lambda x: laid(x, range(x.ndim)) if is_quantized(x) else x, results)
+            arrays, tree = jax.tree.flatten(results, is_leaf=is_quantized)
+            pairs = [_to_join(x, jax.tree.leaves(shards)) for x in arrays]
+
+            def rebuild(joined: Any) -> Any:
+                parts = zip(pairs, tree.flatten_up_to(joined), strict=True)
+                return tree.unflatten(undo(x) for (_, undo), x in parts)
+
+            rebuilders[:] = [rebuild]
+            return tree.unflatten(x for x, _ in pairs)
 
         prefix = tuple(in_specs) if isinstance(in_specs, list) else in_specs
         specs = jax.tree.map(for_subtree, prefix, args, is_leaf=lambda spec: spec is None)
         stored = _map_arrays(_as_stored, args)
         joined = jax.shard_map(body, in_specs=specs, out_specs=out_specs, **keywords)(*stored)
-        return _map_arrays(lambda x: laid(x, orders.pop(0)) if is_quantized(x) else x, joined)
+        return rebuilders[0](joined)
 
     return mapped
+
+
+def _to_join(x: Any, given: Sequence[Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """A result whose leaves have the axes that it stands for, and what undoes that once joined."""
+    if is_packed(x):
+        return _packed_to_join(x, given)
+    if is_quantized(x):
+        return laid(x, range(x.ndim)), functools.partial(laid, stored_axes=x.stored_axes)
+    return x, lambda joined: joined
+
+
+def _packed_to_join(x: PackedArray, given: Sequence[Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """What several devices have of a whole axis, such as a tensor scale, must have been `given`."""
+    (leaves, layout), back = _as_stored(x).tree_flatten(), x.stored_axes
+    axes = [getattr(x.leaf_axes, name) for name in layout.parts]
+    absent = [[axis for axis in range(x.ndim) if axis not in own] for own in axes]
+    orders = [np.argsort([*own, *others]) for own, others in zip(axes, absent, strict=True)]
+    spread = [
+        y[(..., *[None] * (x.ndim - y.ndim))].transpose(o)
+        for y, o in zip(leaves, orders, strict=True)
+    ]
+    is_given = [any(y is z for z in given) for y in leaves]
+
+    def undo(joined: Sequence[jax.Array]) -> PackedArray:
+        whole = []
+        for i, (name, y) in enumerate(zip(layout.parts, joined, strict=True)):
+            y = y.transpose(np.argsort(orders[i]))
+            is_shared = name in ("tensor_scale", "order") and is_given[i]
+            if math.prod(y.shape[len(axes[i]) :]) > 1 and not is_shared:
+                raise ValueError(
+                    f"shard_map cannot join the shards of a {name_of(layout.recipe)!r} array that"
+                    f" each have their own {name}: quantize it outside, under jit"
+                )
+            whole.append(y[(..., *[0] * len(absent[i]))])
+        array = PackedArray.tree_unflatten(layout._replace(shapes=()), whole)
+        array.check()
+        return array.transpose(back)
+
+    return spread, undo
 
 
 def _map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
@@ -92,6 +140,10 @@ def _specs_as_stored(spec: Any, x: Any) -> Any:
         return spec
     spec = _in_stored_order(spec, x)
     stored = _as_stored(x)
+    if is_packed(x):
+        if any(_entries(spec)[stored.roles[2][0] + 1 :]):
+            raise ValueError(f"of the contracted axes of {x!r}, only the first can be split")
+        return leaf_specs(stored, _entries(spec))
     pairs = zip(_entries(spec), stored.full_block, strict=False)
     for_scales = jax.P(*(None if extent is None else entry for entry, extent in pairs))
     return jax.tree.unflatten(jax.tree.structure(stored), [spec, for_scales])
@@ -101,20 +153,31 @@ def replicate_uneven_axes(target: Any, shape: Sequence[int]) -> Any:
     """A sharding, less the axes along which it does not divide `shape`."""
     if not isinstance(target, jax.NamedSharding | jax.P):
         return target
-    mesh = jax.sharding.get_abstract_mesh() if isinstance(target, jax.P) else target.mesh
+    return _with_entries(target, even_spec(_entries(target), shape, _mesh_of(target)))
 
-    def divides(entry: Any, size: int) -> bool:
-        names = entry if isinstance(entry, tuple) else (entry,)
-        return size % math.prod(mesh.shape.get(name, 1) for name in names) == 0
 
-    pairs = zip(_entries(target), shape, strict=False)
-    return _with_entries(target, [entry if divides(entry, size) else None for entry, size in pairs])
+def _mesh_of(target: jax.NamedSharding | jax.P) -> Any:
+    return jax.sharding.get_abstract_mesh() if isinstance(target, jax.P) else target.mesh
+
+
+def _for_packed_leaves(target: Any, x: PackedArray) -> Any:
+    if is_quantized(target):  # made by mapping over the leaves
+        targets = jax.tree.leaves(target, is_leaf=lambda leaf: leaf is None)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
+        return jax.tree.structure(x).unflatten(map(replicate_uneven_axes, targets, shapes))
+    if not isinstance(target, jax.NamedSharding | jax.P):
+        return jax.tree.map(lambda _: target, x)
+    _in_stored_order(target, x)  # which refuses too many axes
+    specs = leaf_specs(x, _entries(target), _mesh_of(target))
+    return jax.tree.map(lambda spec: _with_entries(target, spec), specs)
 
 
 def _for_leaves(target: Any, x: Any) -> Any:
     """`x` with a target in place of each of its leaves."""
     if not isinstance(x, QuantizedArray):
         return target
+    if isinstance(x, PackedArray):
+        return _for_packed_leaves(target, x)
     if isinstance(target, QuantizedArray):  # made by mapping over the leaves, so in their order
         for_values, for_scales = jax.tree.leaves(target, is_leaf=lambda leaf: leaf is None)
     else:

@@ -17,8 +17,8 @@ from mircuda_jax import _options
 from mircuda_jax._jax.equations import only_retypes
 from mircuda_jax._jax.tracing import Traced, bind, replay
 from mircuda_jax._jax.versions import INLINE_EARLY
-from mircuda_jax._quantized_array import QuantizedArray
-from mircuda_jax._quantized_dot import any_dot, dequantized
+from mircuda_jax._quantized_array import QuantizedArray, dequantized
+from mircuda_jax._quantized_dot import any_dot
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 
 Factor = ArrayLike | QuantizedArray
@@ -40,7 +40,8 @@ def dot(
         a: the activations, `[..., K]`; an array or a `QuantizedArray`.
         b: the weight, `[K, N]`; an array or a `QuantizedArray`.
         recipe: how to quantize the product and its gradients: `None` for not at all, `"fp8"`,
-            `"fp8_rowwise"`, `"fp8_tensorwise"`, `"int8"` or a `Recipe`. A quantized operand brings
+            `"fp8_rowwise"`, `"fp8_tensorwise"`, `"int8"`, `"int4"`, `"int4_fp8"`, `"mxfp4"`,
+            `"nvfp4"`, `"int8_weights"`, `"fp8_weights"` or a `Recipe`. A quantized operand brings
             its own.
 
     Example:
@@ -161,7 +162,7 @@ def stand_in(operand: Any) -> Any:
     """What JAX's function is traced with: for a quantized array, the type that it stands for."""
     if not isinstance(operand, QuantizedArray):
         return operand
-    return jax.eval_shape(lambda q: jnp.asarray(q.values).astype(q.dtype), operand)
+    return jax.eval_shape(lambda q: q.dequantize(), operand)
 
 
 def keep_quantized(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
@@ -175,7 +176,7 @@ def keep_quantized(equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any
                 return [x.astype(parameters["new_dtype"])]
         elif primitive is primitives.squeeze_p:
             axes = parameters["dimensions"]
-            if all(x.full_block[axis] == 1 for axis in axes):
+            if all(map(x.can_index, axes)):
                 rest = [axis for axis in range(x.ndim) if axis not in axes]
                 return [x.transpose([*axes, *rest])[(0,) * len(axes)]]
         elif only_retypes(primitive):

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 from mircuda_jax import _options
 from mircuda_jax._core.operands import Format, Operand
 from mircuda_jax._core.quantization import Quantization
-from mircuda_jax._jax.avals import spec_entries, with_auto_axes
+from mircuda_jax._jax.avals import shapes_of, spec_entries, with_auto_axes, without_mesh
 from mircuda_jax._jax.lowering import safe_to_update
 from mircuda_jax._jax.versions import INLINE_EARLY
-from mircuda_jax._packed_array import PackedArray, from_codes
+from mircuda_jax._packed_array import PackedArray, from_codes, leaf_specs
 from mircuda_jax._primitives import quantizer
 from mircuda_jax._quantized_array import QuantizedArray, fit_block, with_recipe
 from mircuda_jax._recipes import E4M3, Block, Recipe, RecipeLike, as_recipe, as_storage
@@ -79,11 +79,21 @@ def quantize_packed(
     apart. The others are the outputs.
     """
     rows = tuple(axis for axis in range(w.ndim) if axis not in (*stacked, *contracted))
-    stored = lax.stop_gradient(w).transpose((*stacked, *rows, *contracted))
-    depth_shape = stored.shape[w.ndim - len(contracted) :]
-    parts = round_to_codes(lax.collapse(stored, w.ndim - len(contracted)), recipe, len(rows))
-    array = from_codes(*parts, recipe=recipe, dtype=w.dtype, row_axes=len(rows), depth=depth_shape)
-    return array.transpose(np.argsort((*stacked, *rows, *contracted)).tolist())
+    stored, first = (*stacked, *rows, *contracted), w.ndim - len(contracted)
+
+    def run(w: jax.Array) -> PackedArray:
+        w = lax.stop_gradient(w).transpose(stored)
+        parts = round_to_codes(lax.collapse(w, first), recipe, len(rows))
+        how = {"row_axes": len(rows), "depth": w.shape[first:]}
+        array = from_codes(*parts, recipe=recipe, dtype=w.dtype, **how)
+        return array.transpose(np.argsort(stored).tolist())
+
+    like = jax.typeof(w)
+    if not like.sharding.mesh.explicit_axes:
+        return run(w)
+    with without_mesh():
+        types = jax.eval_shape(run, *shapes_of([like]))
+    return with_auto_axes(run, like, leaf_specs(types, spec_entries(like), like.sharding.mesh))(w)
 
 
 def _as_floats(x: ArrayLike, function: str) -> jax.Array:

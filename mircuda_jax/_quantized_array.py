@@ -11,12 +11,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax._core.operands import block_count
-from mircuda_jax._jax.avals import with_auto_axes
-from mircuda_jax._jax.mapped_axes import axes_of_caller, axes_taken
-from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage
+from mircuda_jax._jax.avals import spec_entries, with_auto_axes
+from mircuda_jax._jax.mapped_axes import maps_one_of_last
+from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage, name_of, tag_of
 from mircuda_jax._xla.blocks import dequantize_blocks
 
-_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 _WRONG_AXIS = (
     "this QuantizedArray is stored transposed, and vmap, pmap, scan or shard_map has split or"
     " joined one of its transposed axes, which they see in stored order. Pass its .mT instead, with"
@@ -81,7 +81,7 @@ class QuantizedArray:
         dtype: DTypeLike = jnp.bfloat16,
     ) -> None:
         self._values, self._scales = (
-            x if isinstance(x, _ARRAYS) else jnp.asarray(x) for x in (values, scales)
+            x if isinstance(x, ARRAYS) else jnp.asarray(x) for x in (values, scales)
         )
         as_storage(self._values.dtype, "the type of values")
         if not jnp.issubdtype(self._scales.dtype, jnp.floating):
@@ -107,9 +107,9 @@ class QuantizedArray:
     def tree_unflatten(cls, static: Static, leaves: Any) -> Self:
         array = object.__new__(cls)
         values, scales = array._values, array._scales = leaves
-        are_arrays = isinstance(values, _ARRAYS) and isinstance(scales, _ARRAYS)
+        are_arrays = isinstance(values, ARRAYS) and isinstance(scales, ARRAYS)
         if are_arrays and static.order and static.shapes:
-            _check_mapped_axis(static, values, scales)
+            check_mapped_axis(len(static.order), static.shapes, (values, scales))
         if are_arrays and static.shapes != (values.shape, scales.shape):
             static = static._replace(shapes=(values.shape, scales.shape))
         array._static = static
@@ -256,20 +256,28 @@ class QuantizedArray:
         indexed = sum(_axes_indexed(item) for item in index)
         if any(item is Ellipsis for item in index) or indexed > self.ndim:
             raise IndexError(f"cannot index a QuantizedArray of shape {self.shape} with {index}")
-        if any(extent != 1 for extent in self.full_block[:indexed]):
+        if not all(map(self.can_index, range(indexed))):
             raise IndexError(
                 f"only leading axes that no block spans can be indexed, and this array has shape"
                 f" {self.shape} and block {self.block}"
             )
-        is_in_order = indexed <= self.ndim - len(self._static.order)
-        array = self if is_in_order else laid(self, range(self.ndim))
         if all(item is not None for item in index):
             for item, size in zip(index, self.shape, strict=False):
                 if isinstance(item, int | np.integer) and not -size <= item < size:
                     raise IndexError(f"index {item} is out of bounds for an axis of size {size}")
+        return self._indexed(index, indexed)
+
+    def can_index(self, axis: int) -> bool:
+        """Whether no block spans the axis."""
+        return self.full_block[axis] == 1
+
+    def _indexed(self, index: tuple[Any, ...], count: int) -> Self:
+        """For an index of the first `count` axes, which has been checked."""
+        is_in_order = count <= self.ndim - len(self._static.order)
+        array: Any = self if is_in_order else laid(self, range(self.ndim))
         is_scalar = len(index) == 1 and isinstance(index[0], jax.Array) and index[0].ndim == 0
         if is_scalar and jnp.issubdtype(index[0].dtype, jnp.integer):
-            # One index for both leaves, so that the lowering can tell that they belong together.
+            # One index for all leaves, so that the lowering can tell that they belong together.
             i = index[0].astype(np.int32)
             i = jnp.where(i < 0, i + len(self), i)
 
@@ -279,6 +287,41 @@ class QuantizedArray:
 
             return jax.tree.map(entry, array)
         return jax.tree.map(lambda x: x[index], array)
+
+    def take(self, indices: ArrayLike, axis: int = 0) -> jax.Array:
+        """`jnp.take` of the dequantized array, which widens only what it takes.
+
+        Indices that are out of bounds are clipped, and negative ones count from the end.
+
+        Example:
+            >>> h = table.take(tokens)  # [V, D] -> [..., D]
+        """
+        axis, indices = range(self.ndim)[axis], jnp.asarray(indices)
+        if not jnp.issubdtype(indices.dtype, jnp.integer):
+            raise TypeError(f"indices must be integers, not {indices.dtype}")
+        self.check()
+        like, of_indices = jax.eval_shape(lambda q: q.dequantize(), self), jax.typeof(indices)
+        like = jax.typeof(like)
+        entries, own = spec_entries(like), spec_entries(of_indices)
+        taken = set(jax.tree.leaves(own))
+        entries = [None if taken & set(jax.tree.leaves(x)) else x for x in entries]
+
+        def run(array: QuantizedArray, i: jax.Array) -> jax.Array:
+            size, i = array.shape[axis], i.astype(np.int32)
+            return array._take(jnp.where(i < 0, i + size, i).clip(0, size - 1), axis)
+
+        spec = jax.P(*entries[:axis], *own, *entries[axis + 1 :])
+        typed = of_indices if like.sharding.mesh.empty else like
+        return with_auto_axes(run, typed, spec)(self, indices)
+
+    def _take(self, indices: jax.Array, axis: int) -> jax.Array:
+        block = self.full_block
+        values = jnp.take(self.values, indices, axis, mode="clip")
+        scales = jnp.take(
+            self.scales, indices // (block[axis] or self.shape[axis]), axis, mode="clip"
+        )
+        finer = (*block[:axis], *[1] * indices.ndim, *block[axis + 1 :])
+        return dequantize_blocks(values, scales, finer, self.dtype)
 
     def check(self) -> None:
         """Raises `ValueError` unless the leaves fit. Mapping over them can break that."""
@@ -307,14 +350,20 @@ class QuantizedArray:
     def __repr__(self) -> str:
         if not hasattr(self._values, "dtype"):
             return f"QuantizedArray({self._values!r}, {self._scales!r}, {self._static.block})"
+        is_weight_only = self.recipe and self.recipe.weight_only
+        recipe = f" recipe={name_of(self.recipe)!r}," if is_weight_only else ""
         return (
-            f"QuantizedArray(shape={self.shape}, storage={self._values.dtype},"
+            f"QuantizedArray(shape={self.shape},{recipe} storage={self._values.dtype},"
             f" block={self.block}, dtype={self.dtype})"
         )
 
 
 def is_quantized(x: Any) -> bool:
     return isinstance(x, QuantizedArray)
+
+
+def dequantized(x: Any) -> Any:
+    return x.dequantize() if isinstance(x, QuantizedArray) else x
 
 
 def laid(array: QuantizedArray, stored_axes: Sequence[int]) -> QuantizedArray:
@@ -328,29 +377,21 @@ def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
     return array._with(recipe=recipe)
 
 
-def _check_mapped_axis(static: Static, values: Any, scales: Any) -> None:
-    """Refuses a map along a transposed axis, which equal sizes would hide from `stored_axes`."""
-    before, after = static.shapes, (values.shape, scales.shape)
-    old, new = len(before[0]), len(after[0])
-    rank, taken = max(old, new), axes_taken(values) if new < old else []
-    for axis in set(taken or axes_of_caller(same_rank=old == new)):
-        if not -rank <= axis < rank or axis % rank < rank - len(static.order):
-            continue
-        # The axis may be meant for another array, but then the shapes rarely agree.
-        axis %= rank
-        for whole, other in (before, after), (after, before):
-            without = tuple(shape[:axis] + shape[axis + 1 :] for shape in whole)
-            in_front = tuple(x[axis : axis + 1] + x[:axis] + x[axis + 1 :] for x in whole)
-            if other == without or (axis and other == in_front):
-                raise ValueError(_WRONG_AXIS)
+def check_mapped_axis(count: int, before: Sequence[tuple[int, ...]], leaves: Sequence[Any]) -> None:
+    """Refuses a map along the last `count` stored axes, which equal sizes would hide."""
+    if maps_one_of_last(count, before, leaves):
+        raise ValueError(_WRONG_AXIS)
 
 
 def _name_of_values(static: Static) -> str:
     """Orbax records only names and shapes, so orders that equal sizes confuse get different names.
 
     Format 1 called them all `values`. Of a square matrix's two orders, the likelier keeps that
-    name: the transposed one if its scales could be a preset's weight's.
+    name: the transposed one if its scales could be a preset's weight's. Later recipes are in the
+    name too, so that Orbax names both if it is to restore one as another.
     """
+    if static.recipe and static.recipe.weight_only:
+        return f"values_{tag_of(static.recipe)}{name_of_order(static.order)}"
     if not static.shapes or min(map(len, static.shapes)) < 2:
         return "values"
     (values, scales), order = static.shapes, static.order
@@ -361,6 +402,10 @@ def _name_of_values(static: Static) -> str:
         keeps_name = len(set(values)) == len(values)
     axes = "".join(str(len(order) + axis) for axis in order) or "01"
     return "values" if keeps_name else f"values_axes_{axes}_see_restore_format_1"
+
+
+def name_of_order(order: Sequence[int]) -> str:
+    return "_axes_" + "".join(str(len(order) + axis) for axis in order) if order else ""
 
 
 def fit_block(block: Sequence[int | None], shape: Sequence[int]) -> Block:

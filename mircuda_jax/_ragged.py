@@ -13,9 +13,11 @@ from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax import _options
+from mircuda_jax._as_operands import agreed_recipe, as_operand
 from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.operands import Axes, activation_format, arrange, merge_axes, weight_format
 from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._decoded_dot import decoded_ragged_dot, find_decoding
 from mircuda_jax._jax.avals import typed_sharding, types_of, with_auto_axes
 from mircuda_jax._jax.equations import RAGGED, unknown_dot_parameters
 from mircuda_jax._jax.tracing import Traced, bind, replay
@@ -24,8 +26,8 @@ from mircuda_jax._options import Options
 from mircuda_jax._primitives.plain_dot import plain_dot
 from mircuda_jax._primitives.product import product
 from mircuda_jax._products import Factor, keep_quantized, shared_keywords, stand_in, unwrapped
-from mircuda_jax._quantized_array import QuantizedArray
-from mircuda_jax._quantized_dot import agreed_recipe, as_operand, can_quantize, dequantized
+from mircuda_jax._quantized_array import QuantizedArray, dequantized
+from mircuda_jax._quantized_dot import can_quantize
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 
 _INT32 = np.iinfo(np.int32)
@@ -180,6 +182,10 @@ def _axes(rank: int, batch: Sequence[int], contracted: Sequence[int]) -> Axes:
 
 
 def _multiply(pair: Sequence[Any], axes: Sequence[Axes], groups: Groups, spec: Spec) -> jax.Array:
+    if decoding := find_decoding(spec.recipe, pair, 1):
+        if decoding.side == 1 and axes[1].batch:
+            return decoded_ragged_dot(pair, axes, groups, spec.replace(recipe=decoding.recipe))
+        pair, spec = list(map(dequantized, pair)), spec.replace(recipe=None)  # there is no expert
     if spec.recipe is None and not any(isinstance(x, QuantizedArray) for x in pair):
         a, b = (x.merged() for x in map(arrange, pair, axes))
         return product(Inputs(a, (b,), groups), spec)[0]

@@ -99,6 +99,11 @@ class Recipe:
         """Whether weights have four bits."""
         return self.storage in PACKED_STORAGES
 
+    @property
+    def is_decoded(self) -> bool:
+        """Whether weights are narrower than activations, and are widened as they are read."""
+        return self.is_packed or self.weight_only
+
     def _as_gradient_storage(self, given: DTypeLike | None, name: str) -> np.dtype | None:
         storage = None if given is None else as_storage(given, name)
         if storage == INT8:
@@ -161,3 +166,13 @@ def as_recipe(recipe: RecipeLike) -> Recipe | None:
 def name_of(recipe: Recipe | None) -> RecipeLike:
     """A preset's name, or else the recipe itself."""
     return next((name for name, preset in PRESETS.items() if preset == recipe), recipe)
+
+
+def tag_of(recipe: Recipe) -> str:
+    """An identifier for how a decoded weight is stored. Checkpoints hold it: it must not change."""
+    if isinstance(name := name_of(recipe), str):
+        return name
+    block = "x".join(str(size or "all") for size in recipe.weight_block)
+    flags = {"with_zero_points": recipe.zero_points, "for_fp8": not recipe.weight_only}
+    flags["power_of_two"] = recipe.power_of_two_scales
+    return "_".join([str(recipe.storage), block, *(name for name, on in flags.items() if on)])

@@ -1,6 +1,6 @@
-"""How pickles, exports and checkpoints record a `QuantizedArray`, apart from its two leaves.
+"""How pickles, exports and checkpoints record a `QuantizedArray`, apart from its leaves.
 
-Users keep those files, so every later release must read this format, and `restore` must stay here.
+Users keep those files, so every later release must read their formats, and keep `restore` here.
 """
 
 import copyreg
@@ -12,35 +12,41 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mircuda_jax._packed_array import Layout, PackedArray
 from mircuda_jax._quantized_array import QuantizedArray, Static, is_quantized
 from mircuda_jax._recipes import Recipe
 
-_VERSION = 1
+# Format 2 adds 4-bit arrays and weight-only recipes. What format 1 can hold is still written in it.
+_VERSIONS = 1, 2
 
 
-def encode(static: Static) -> bytes:
-    recipe = static.recipe and dataclasses.asdict(static.recipe)
-    if recipe and not recipe["weight_only"]:
-        del recipe["weight_only"], recipe["zero_points"]
-    fields = {"version": _VERSION, **static._asdict(), "recipe": recipe}
+def encode(static: Static | Layout) -> bytes:
+    fields = dict(vars(static) if isinstance(static, Layout) else static._asdict())
     del fields["shapes"]
-    return json.dumps(fields, default=str).encode()  # types are written by name
+    recipe = fields["recipe"] = static.recipe and dataclasses.asdict(static.recipe)
+    version = 2 if static.recipe and static.recipe.is_decoded else 1
+    if recipe and version == 1:
+        del recipe["weight_only"], recipe["zero_points"]
+    return json.dumps({"version": version, **fields}, default=str).encode()  # types go by name
 
 
-def decode(text: bytes) -> Static:
+def decode(text: bytes) -> Any:
     fields = json.loads(text)
-    if (version := fields.pop("version")) != _VERSION:
+    if (version := fields.pop("version")) not in _VERSIONS:
         raise ValueError(
             f"this QuantizedArray was saved in format {version}, and this release of mircuda_jax"
-            f" reads {_VERSION}. Upgrade mircuda_jax."
+            f" reads up to {_VERSIONS[-1]}. Upgrade mircuda_jax."
         )
-    dtype, recipe = fields.pop("dtype"), fields.pop("recipe")
-    axes = {name: tuple(sizes) for name, sizes in fields.items()}
-    return Static(dtype=np.dtype(dtype), recipe=recipe and Recipe(**recipe), **axes)
+    dtype, recipe = np.dtype(fields.pop("dtype")), fields.pop("recipe")
+    recipe = recipe and Recipe(**recipe)
+    rest: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+    return (Layout if recipe and recipe.is_packed else Static)(dtype=dtype, recipe=recipe, **rest)
 
 
-def restore(text: bytes, values: Any, scales: Any) -> QuantizedArray:
-    return QuantizedArray.tree_unflatten(decode(text), (values, scales))
+def restore(text: bytes, *leaves: Any) -> QuantizedArray:
+    static = decode(text)
+    kind = PackedArray if isinstance(static, Layout) else QuantizedArray
+    return kind.tree_unflatten(static, leaves)
 
 
 def _reduce(array: QuantizedArray) -> tuple[Any, ...]:
@@ -65,17 +71,19 @@ def restore_format_1(read: Callable[[Any], Any], target: Any) -> Any:
     """
 
     def unmarked(x: Any) -> Any:
-        return _Leaves(*x.tree_flatten()[0]) if is_quantized(x) else x
+        is_old = is_quantized(x) and not (x.recipe and x.recipe.is_decoded)
+        return _Leaves(*x.tree_flatten()[0]) if is_old else x
 
     restored = read(jax.tree.map(unmarked, target, is_leaf=is_quantized))
     return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(restored))
 
 
 def register() -> None:
-    copyreg.pickle(QuantizedArray, _reduce)
-    jax.export.register_pytree_node_serialization(
-        QuantizedArray,
-        serialized_name="mircuda_jax.QuantizedArray",
-        serialize_auxdata=encode,
-        deserialize_auxdata=decode,
-    )
+    for kind in QuantizedArray, PackedArray:
+        copyreg.pickle(kind, _reduce)
+        jax.export.register_pytree_node_serialization(
+            kind,
+            serialized_name=f"mircuda_jax.{kind.__name__}",
+            serialize_auxdata=encode,
+            deserialize_auxdata=decode,
+        )

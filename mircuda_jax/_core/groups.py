@@ -55,6 +55,10 @@ class Groups:
         edges, row = self.edges(), jnp.arange(self.rows)
         return (edges[0] <= row) & (row < edges[-1])
 
+    def of_each_row(self) -> jax.Array:
+        """Each row's group, or the nearest if it has none."""
+        return _group_of(jnp.arange(self.rows), self.edges())
+
     def of_experts(self, first: Any, count: int) -> Self:
         """`count` consecutive groups. Any that lie outside the list are empty."""
         index = jnp.clip(first, -count, self.count) + jnp.arange(count + 1)

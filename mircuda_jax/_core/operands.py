@@ -19,7 +19,8 @@ STATIC = {"static": True}  # marks a field of a pytree that holds no array
 class Format:
     """A quantized type: one scale covers `rows` by `depth` values, `None` meaning all of them.
 
-    A 4-bit type has a `packing`, which is a key of `packing.NIBBLES`.
+    A 4-bit type has a `packing`, which is a key of `packing.NIBBLES`. A weight that is widened as
+    it is read is rounded to the type that it `stands_for`.
     """
 
     storage: np.dtype
@@ -27,6 +28,7 @@ class Format:
     depth: int | None
     power_of_two: bool = False
     packing: str | None = None
+    stands_for: np.dtype | None = None
 
     @property
     def T(self) -> Self:

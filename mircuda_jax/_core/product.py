@@ -86,7 +86,8 @@ class Inputs(NamedTuple):
     def matrices(self, transposed_in_memory: Sequence[bool]) -> Self:
         """With each operand merged, and lying as it does in memory."""
         pairs = zip(self.operands, transposed_in_memory, strict=True)
-        return self.with_operands([x.laid(x.k_major != flip).merged() for x, flip in pairs])
+        laid = (x if x.is_packed else x.laid(x.k_major != flip) for x, flip in pairs)
+        return self.with_operands([x.merged() for x in laid])
 
 
 @dataclasses.dataclass(frozen=True)

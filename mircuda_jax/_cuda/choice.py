@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
@@ -12,6 +13,7 @@ from mircuda_jax._planning import costs
 from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan, hopper_plans, runs_tail
 from mircuda_jax._planning.plans import Axis, Plan, Problem, RaggedPlan, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
+from mircuda_jax._xla.slabs import LARGE_SLABS, slab_rows
 
 _THIN = 16  # with N or K up to this, most of a tile is padding, and XLA is level or faster
 
@@ -25,7 +27,8 @@ class Choice:
     """A problem and its plan. If the problem has no `fusion`, any tail runs after the kernel.
 
     Where the ragged kernel cannot run, the product `loops` over each group's tiles, and the
-    problem is that of one tile.
+    problem is that of one tile. Where none decodes the weight, it is widened `in_slabs`, and the
+    problem is that of one slab.
     """
 
     problem: Problem
@@ -33,6 +36,7 @@ class Choice:
     microseconds: float  # the planner's estimate for one call of the kernel, on the whole device
     unfused: str | None = None  # why there is no fusion
     loops: bool = False
+    in_slabs: bool = False
 
     def __str__(self) -> str:
         problem = self.problem
@@ -40,6 +44,10 @@ class Choice:
         types = "tf32" if types == "f32" and getattr(self.plan, "tensor_cores", True) else types
         scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
         text = f"{self.plan}, {types}{scaling}"
+        if self.in_slabs:
+            return (
+                f"a loop over slabs of the weight, each {dataclasses.replace(self, in_slabs=False)}"
+            )
         if self.loops:
             return f"a loop over the groups' tiles, each {text}"
         if problem.fusion:
@@ -49,6 +57,8 @@ class Choice:
 
 def choose(inputs: Inputs, spec: Spec) -> Choice:
     """For merged operands. Raises `NoKernel` if XLA must run the product."""
+    if inputs.is_decoded:
+        return _in_slabs(inputs, spec)
     problem = problem_for(inputs, spec)
     if spec.epilogue is None:
         return _planned(problem, inputs, spec)
@@ -95,6 +105,32 @@ def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
         plan = choose_ragged_plan(problem, groups.count, axis, device, options.max_sms)
     time = costs.ragged_microseconds(problem, groups.count, plan, device)
     return Choice(problem, plan, time)
+
+
+def slab_spec(spec: Spec) -> Spec:
+    """For the plain product of widened tokens and one widened slab."""
+    return spec.bare.replace(recipe=None, options=dataclasses.replace(spec.options, plan=None))
+
+
+def widened_tokens_type(tokens: Operand, spec: Spec) -> np.dtype:
+    if tokens.format is None:
+        return tokens.values.dtype
+    return spec.dtype if spec.dtype.itemsize == 2 else np.dtype(np.float32)
+
+
+def _in_slabs(inputs: Inputs, spec: Spec) -> Choice:
+    a, b = inputs.tokens, inputs.weight
+    assert b.format is not None
+    rows = slab_rows(b, LARGE_SLABS)
+    shape = (*b.batch, rows, b.depth) if b.k_major else (*b.batch, b.depth, rows)
+    slab = Operand(
+        jax.ShapeDtypeStruct(shape, b.format.stands_for or np.float32), k_major=b.k_major
+    )
+    tokens = Operand(jax.ShapeDtypeStruct(a.shape, widened_tokens_type(a, spec)), k_major=a.k_major)
+    choice = choose(Inputs(tokens, (slab,), inputs.groups), slab_spec(spec))
+    unfused = spec.epilogue and "the weight is widened a slab at a time"
+    time = choice.microseconds * b.rows / rows
+    return dataclasses.replace(choice, microseconds=time, unfused=unfused, in_slabs=True)
 
 
 def _of_one_tile(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:

@@ -17,7 +17,7 @@ from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import Copies, Quantization, quantized
 from mircuda_jax._core.tail import FIRST_INPUT, Tail
-from mircuda_jax._cuda.choice import Choice
+from mircuda_jax._cuda.choice import Choice, choose, slab_spec, widened_tokens_type
 from mircuda_jax._cuda.problems import DTYPES, kernel_scale_rows, kernel_scale_shape
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._cuda.runtime import call_kernel
@@ -38,6 +38,7 @@ from mircuda_jax._planning.plans import (
 from mircuda_jax._xla.blocks import spread
 from mircuda_jax._xla.product import loop_over_groups
 from mircuda_jax._xla.quantizer import widened
+from mircuda_jax._xla.slabs import LARGE_SLABS, loop_over_slabs
 
 # Up to this many tokens by channels, quantizing all rows costs less than finding the live ones.
 _FEW_VALUES = 2**22
@@ -65,6 +66,8 @@ def call_product(
     inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None] = (None, None)
 ) -> list[jax.Array]:
     """The product, or the results of a tail that is fused. `stacks` has one for each weight."""
+    if choice.in_slabs:
+        return [_slab_by_slab(inputs, spec)]
     if choice.loops:
         return [_loop(inputs, spec, choice)]
     call = kernel_call(inputs, spec, choice, stacks)
@@ -134,6 +137,18 @@ def _loop(inputs: Inputs, spec: Spec, choice: Choice) -> jax.Array:
     return loop_over_groups(inputs, spec.dtype, dense, DTYPES[choice.problem.a.type])
 
 
+def _slab_by_slab(inputs: Inputs, spec: Spec) -> jax.Array:
+    quantize = functools.partial(quantize_on_cuda, options=spec.options)
+    tokens, plain = quantized(inputs.tokens, quantize, inputs.groups), slab_spec(spec)
+    tokens = widened(tokens, widened_tokens_type(tokens, spec))
+
+    def multiply(slab: Operand) -> jax.Array:
+        own = Inputs(tokens, (slab,), inputs.groups)
+        return call_product(own, plain, choose(own, plain))[0]
+
+    return loop_over_slabs(inputs, spec.dtype, multiply, LARGE_SLABS)
+
+
 def _is_cutlass_on_tensor_cores(choice: Choice) -> bool:
     return isinstance(choice.plan, PortablePlan) and choice.plan.tensor_cores
 
@@ -200,6 +215,9 @@ def _with_kernel_scales(x: Operand) -> Operand:
 def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
     """For each pass that XLA makes over an operand before the kernel: which one, and what for."""
     problem = choice.problem
+    if choice.in_slabs:
+        yield 1, f"widened to {problem.b.type}, a slab at a time"
+        return
     for i, x in enumerate(inputs.operands):
         name, side = ("b", problem.b) if i else ("a", problem.a)
         dtype = x.format.storage if x.format else x.values.dtype

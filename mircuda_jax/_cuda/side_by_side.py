@@ -39,6 +39,8 @@ def choose_joint(products: Sequence[Inputs], spec: Spec) -> JointChoice | None:
         alone = [choose_for_whole(x, spec, None) for x in products]
     except NoKernel:
         return None
+    if any(choice.in_slabs for choice in alone):
+        return None
     whole = _as_one([choice.problem for choice in alone])
     if whole is None or whole.true_f32 or (spec.epilogue and not whole.fusion):
         return None

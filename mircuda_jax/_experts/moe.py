@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from mircuda_jax import _options
+from mircuda_jax._as_operands import agreed_recipe, as_operand
 from mircuda_jax._core.operands import Axes
 from mircuda_jax._core.product import Spec
 from mircuda_jax._core.steps import Unfusable
@@ -21,8 +22,7 @@ from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._jax.versions import INLINE_EARLY
 from mircuda_jax._primitives.product.mapping import unfused_scope
 from mircuda_jax._products import Factor, unwrapped
-from mircuda_jax._quantized_array import is_quantized
-from mircuda_jax._quantized_dot import agreed_recipe, as_operand, dequantized
+from mircuda_jax._quantized_array import dequantized, is_quantized
 from mircuda_jax._ragged import as_int32
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 

@@ -58,6 +58,16 @@ def with_axis(sharding: jax.NamedSharding, position: int, names: Any) -> jax.Nam
     return with_entries(sharding, (*entries[:position], names, *entries[position:]))
 
 
+def even_spec(spec: Any, shape: Sequence[int], mesh: Any) -> jax.P:
+    """A spec, less the axes along which it does not divide `shape`."""
+
+    def divides(entry: Any, size: int) -> bool:
+        return size % math.prod(mesh.shape.get(name, 1) for name in jax.tree.leaves(entry)) == 0
+
+    pairs = zip(spec, shape, strict=False)
+    return jax.P(*(entry if divides(entry, size) else None for entry, size in pairs))
+
+
 def mesh_of(avals: Sequence[Aval]) -> jax.sharding.AbstractMesh:
     """The values' mesh. One that came from NumPy has the empty mesh, whatever the others have."""
     return next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), NO_MESH)

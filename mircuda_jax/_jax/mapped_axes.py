@@ -8,6 +8,7 @@ with an entry for each array, as Equinox writes them, and explicitly sharded axe
 """
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,16 +29,34 @@ _MOVERS = {
 }
 
 
-def axes_taken(leaf: Any) -> list[int]:
+def maps_one_of_last(count: int, before: Sequence[tuple[int, ...]], leaves: Sequence[Any]) -> bool:
+    """Whether leaves that had the shapes `before` were mapped along their last `count` axes."""
+    before, after = tuple(before), tuple(x.shape for x in leaves)
+    old, new = len(before[0]), len(after[0])
+    rank, taken = max(old, new), _axes_taken(leaves[0]) if new < old else []
+    for axis in set(taken or _axes_of_caller(same_rank=old == new)):
+        if not -rank <= axis < rank or axis % rank < rank - count:
+            continue
+        # The axis may be meant for another array, but then the shapes rarely agree.
+        axis %= rank
+        for whole, other in (before, after), (after, before):
+            without = tuple(shape[:axis] + shape[axis + 1 :] for shape in whole)
+            in_front = tuple(x[axis : axis + 1] + x[:axis] + x[axis + 1 :] for x in whole)
+            if other == without or (axis and other == in_front):
+                return True
+    return False
+
+
+def _axes_taken(leaf: Any) -> list[int]:
     """The axis that `vmap` has just taken from an argument, if it has."""
     axis = getattr(leaf, "batch_dim", None)
     return [axis] if isinstance(axis, int) else []
 
 
-def axes_of_caller(same_rank: bool) -> list[int]:
+def _axes_of_caller(same_rank: bool) -> list[int]:
     """The axes of a transformation that is now rebuilding a tree. Some may be for other arrays."""
     frame, holders = inspect.currentframe(), _MOVERS if same_rank else _MAPPERS
-    for _ in range(7):
+    for _ in range(8):
         frame = frame and frame.f_back
         if frame and frame.f_code.co_name in holders:
             module, *names = holders[frame.f_code.co_name]

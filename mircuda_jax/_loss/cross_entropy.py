@@ -24,8 +24,7 @@ from mircuda_jax._jax.tracers import is_transposed, varying_alike
 from mircuda_jax._loss.chunks import chunking, gradients_of, losses_of
 from mircuda_jax._loss.head import Arrays, Head, live_rows
 from mircuda_jax._products import Factor, unwrapped
-from mircuda_jax._quantized_array import is_quantized
-from mircuda_jax._quantized_dot import dequantized
+from mircuda_jax._quantized_array import dequantized, is_quantized
 from mircuda_jax._recipes import RecipeLike, as_recipe
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._core.operands import Format, Operand, block_counts, covers, first_blocked_axis
+from mircuda_jax._core.packing import PER_WORD, RUN
 from mircuda_jax._core.quantization import Copies, Quantization
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._options import Options
@@ -57,7 +58,7 @@ class Factors:
         return tuple(axes for names, copy in pairs if copy for axes in names.axes(copy))
 
     def axes(self, operand: Operand) -> list[tuple[Axis, ...]]:
-        """For a `Rule`: the axes of the operand's values, and of its scales if it has any."""
+        """For a `Rule`: the axes of each of the operand's leaves."""
 
         def laid(rows: Sequence[Axis], depth: Sequence[Axis], k_major: bool) -> tuple[Axis, ...]:
             return (*plain_axes(*self.batch), *((*rows, *depth) if k_major else (*depth, *rows)))
@@ -67,7 +68,22 @@ class Factors:
             return [values]
         rows = _scale_axes(self.rows, operand.row_shape, operand.format.rows)
         depth = _scale_axes(self.depth, operand.depth_shape, operand.format.depth)
-        return [values, laid(rows, depth, operand.scales_k_major)]
+        scales = laid(rows, depth, operand.scales_k_major)
+        if not operand.is_packed:
+            return [values, scales]
+        words = (*values[:-1], Axis(values[-1].factor, PER_WORD, packs=True))
+        optional = (operand.zero_points, scales), (operand.tensor_scale, plain_axes(*self.batch))
+        return [words, scales, *(axes for leaf, axes in optional if leaf is not None)]
+
+    def uncut(self, weight: Operand, tokens: Operand) -> tuple[Axis, ...]:
+        """What shards of a packed weight must keep whole: runs of codes, and the tokens' blocks."""
+        if not weight.is_packed:
+            return ()
+        runs = Axis((self.depth if weight.k_major else self.rows)[0], RUN)
+        if tokens.format is None:
+            return (runs,)
+        blocks = _scale_axes(self.depth, tokens.depth_shape, tokens.format.depth)
+        return runs, *(axis for axis in blocks if axis.factor)
 
 
 def _scale_axes(factors: Names, shape: Sequence[int], block: int | None) -> tuple[Axis, ...]:
@@ -230,8 +246,12 @@ def with_whole_blocks(
     Where a shard cuts blocks of rows, each row gets its own scale. Where it cuts blocks of the
     contraction, every operand is padded with zeros to the blocks' edges.
     """
-    if operands[0].format is None:
+    if operands[-1].format is None:
         return list(operands)
+    if operands[-1].is_packed:
+        (tokens, *weights), names = operands, factors[-1]
+        tokens = _with_whole_blocks(shard, tokens, factors[0], None, options)
+        return [tokens, *(_with_whole_groups(shard, x, names) for x in weights)]
     depth = factors[0].depth
     size = math.prod(shard.split.sizes[factor] for factor in depth)
     extents = [x.format.depth for x in operands if x.format and not covers(x.format.depth, size)]
@@ -242,6 +262,21 @@ def with_whole_blocks(
         _with_whole_blocks(shard, operand, names, sources, options)
         for operand, names in zip(operands, factors, strict=True)
     ]
+
+
+def _with_whole_groups(shard: Shard, weight: Operand, factors: Factors) -> Operand:
+    """A packed weight with smaller groups, if the shard cuts its own."""
+    if not weight.k_major:
+        return _with_whole_groups(shard, weight.T, factors.T).T
+    assert weight.format is not None
+    groups = _Blocks(shard, factors.depth, weight.format.depth)
+    if not groups.is_cut:
+        return weight
+    size = math.gcd(weight.depth, groups.block, 128)
+    of_groups, ids = (weight.scales, weight.zero_points), groups.ids()[::size]
+    scales, zero_points = jax.tree.map(lambda x: jnp.take(x, ids, -2, mode="clip"), of_groups)
+    format = dataclasses.replace(weight.format, depth=size)
+    return weight.replace(scales=scales, zero_points=zero_points, format=format)
 
 
 def with_whole_rows(shard: Shard, operand: Operand, factors: Names) -> Operand:
@@ -257,8 +292,10 @@ def with_whole_rows(shard: Shard, operand: Operand, factors: Names) -> Operand:
 def _with_whole_blocks(
     shard: Shard, operand: Operand, factors: Factors, sources: jax.Array | None, options: Options
 ) -> Operand:
-    format = operand.format
-    assert format is not None
+    format, depth_axis = operand.format, _axes(operand.k_major)[1]
+    if format is None:  # the tokens of a weight-only product
+        values = operand.values if sources is None else _padded(operand.values, sources, depth_axis)
+        return operand.replace(values=values)
     rows = _Blocks(shard, factors.rows, format.rows)
     depth = _Blocks(shard, factors.depth, format.depth)
     if not operand.is_quantized and (rows.is_shared or depth.is_shared):
@@ -266,7 +303,7 @@ def _with_whole_blocks(
     operand = with_whole_rows(shard, operand, factors.rows)
     if sources is None:
         return operand
-    padded = operand.replace(values=_padded(operand.values, sources, _axes(operand.k_major)[1]))
+    padded = operand.replace(values=_padded(operand.values, sources, depth_axis))
     if depth.is_whole:
         assert operand.format is not None
         return padded.replace(format=dataclasses.replace(operand.format, depth=None))

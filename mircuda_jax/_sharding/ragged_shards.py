@@ -56,6 +56,7 @@ def rule(inputs: Inputs) -> Rule:
     if not inputs.groups_divide_depth:
         # The blocks of a single token may be cut, as they are in a dense product.
         uncut = _channel_blocks(a.T, "k") if a.format and a.format.rows != 1 else ()
+        uncut += _factors(inputs)[1].uncut(b, a)
         return ragged(operands, results, ("expert", "k"), uncut=uncut)
     if _has_padded_groups(inputs):
         operands = tuple(tuple(Axis() if x.factor == "token" else x for x in xs) for xs in operands)
@@ -79,13 +80,14 @@ def on_device(shard: Shard, inputs: Inputs, options: Options) -> Inputs:
     local = groups
     if shard.is_split("token"):
         local = groups.of_rows(shard.start("token"), *shard.shape("token"))
-    if a.format is None:
+    if inputs.weight.format is None:
         return inputs._replace(groups=local)
 
     if not inputs.groups_divide_depth:
-        is_shared = shard.is_split("token") or _is_whole_and_split(shard, "k", a.format.depth)
-        if is_shared and not a.is_quantized and a.format.rows != 1:
-            a = _Window(shard, groups, a.rows).straight(a.laid(True).values, a.format, "k")
+        format = a.format if a.is_pending else None
+        is_shared = format and _is_whole_and_split(shard, "k", format.depth)
+        if format and format.rows != 1 and (is_shared or shard.is_split("token")):
+            a = _Window(shard, groups, a.rows).straight(a.laid(True).values, format, "k")
         operands = with_whole_blocks(shard, (a, *weights), _factors(inputs), options)
         return inputs._replace(groups=local).with_operands(operands)
 

@@ -33,7 +33,8 @@ def _dense_rule(inputs: Inputs) -> Rule:
     factors = _factors(inputs)
     pairs = zip(factors, inputs.operands, strict=True)
     operands = tuple(axes for names, x in pairs for axes in names.axes(x))
-    return Rule(operands, (result_factors(inputs).plain,), factors[0].depth)
+    uncut = factors[1].uncut(inputs.weight, inputs.tokens)
+    return Rule(operands, (result_factors(inputs).plain,), factors[0].depth, uncut=uncut)
 
 
 def product_rule(inputs: Inputs, spec: Spec) -> Rule:

@@ -22,6 +22,9 @@ class Axis:
     Each entry stands for `block` indices of the factor, as a scale does. A block that runs through
     further factors names them as `inner`. If shards cut through blocks, devices get every entry.
 
+    An axis that `packs` holds the values themselves, several to an entry, and so has a plain axis's
+    say in how its factor is split.
+
     An axis that `follows` is split as its factor is, but has no say in that. Nor does Shardy give
     it the factor's sharding, which may be that of a weight that is about to be gathered.
     """
@@ -30,6 +33,7 @@ class Axis:
     block: int | Fraction = 1
     inner: Names = ()
     follows: bool = False
+    packs: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -192,7 +196,7 @@ def _choices(rule: Rule, arrays: Sequence[Placed], whole: Split, factor: str) ->
     found = [
         names
         for axes, x in zip(rule.arrays, arrays, strict=True)
-        if all(axis.is_plain for axis in axes)
+        if all(axis.is_plain or axis.packs for axis in axes)
         for axis, names in zip(axes, x.spec, strict=True)
         if axis.factor == factor and not axis.follows
     ]

@@ -18,6 +18,7 @@ from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.quantization import quantized
 from mircuda_jax._xla.quantizer import quantize_in_xla, widened
+from mircuda_jax._xla.slabs import SMALL_SLABS, loop_over_slabs
 
 # Multiplies two unquantized matrices, to a result of the given type.
 Dense = Callable[[Operand, Operand, np.dtype], jax.Array]
@@ -26,10 +27,31 @@ Dense = Callable[[Operand, Operand, np.dtype], jax.Array]
 def multiply_in_xla(inputs: Inputs, dtype: np.dtype, precision: Any) -> jax.Array:
     if inputs.is_empty:
         return jnp.zeros_like(inputs.tokens.values, dtype, inputs.result_shape)
+    if inputs.is_decoded:
+        return _multiply_decoded(inputs, dtype, precision)
     if inputs.groups is None:
         return _dot(*_unquantized(inputs, np.float32), dtype, precision)
     dense = functools.partial(_widened_dot, precision=precision)
     return loop_over_groups(inputs, dtype, dense, np.float32)
+
+
+def _multiply_decoded(inputs: Inputs, dtype: np.dtype, precision: Any) -> jax.Array:
+    """A ragged product widens only the experts that have rows."""
+
+    def of_slab(a: Operand, slab: Operand, dtype: np.dtype) -> jax.Array:
+        return _dot(a, widened(slab, np.float32), np.dtype(np.float32), precision).astype(dtype)
+
+    def dense(a: Operand, b: Operand, dtype: np.dtype) -> jax.Array:
+        multiply = functools.partial(of_slab, a, dtype=dtype)
+        return loop_over_slabs(Inputs(a, (b,)), dtype, multiply, SMALL_SLABS)
+
+    a = widened(quantized(inputs.tokens, quantize_in_xla, inputs.groups), np.float32)
+    b = inputs.weight
+    if not b.is_packed:  # a CPU would widen all of the FP8 values that a loop carries
+        b = b.replace(values=b.values.view(np.uint8))
+    if inputs.groups is None:
+        return dense(a, b, dtype)
+    return loop_over_groups(inputs.with_operands([a, b]), dtype, dense, np.float32)
 
 
 def _unquantized(inputs: Inputs, wide: Any) -> tuple[Operand, Operand]:
@@ -91,7 +113,7 @@ def loop_over_groups(inputs: Inputs, dtype: np.dtype, dense: Dense, wide: Any) -
             left, right = (Operand(jnp.where(is_ours, x, np.zeros((), x.dtype))).T for x in tokens)
             y = result[group] + dense(left, right, total)
             return lax.dynamic_update_index_in_dim(result, y, group, 0)
-        y = dense(Operand(cut(a.laid(True).values)), b.replace(values=b.values[group]), total)
+        y = dense(Operand(cut(a.laid(True).values)), jax.tree.map(lambda x: x[group], b), total)
         return lax.dynamic_update_slice_in_dim(result, jnp.where(is_ours, y, cut(result)), start, 0)
 
     zeros = jnp.zeros_like(a.values, total, inputs.result_shape)

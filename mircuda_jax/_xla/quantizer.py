@@ -12,6 +12,7 @@ from mircuda_jax._core.groups import PADDING, Groups
 from mircuda_jax._core.operands import Format, Operand
 from mircuda_jax._core.quantization import Copies, Quantization, padded_format, unit_of
 from mircuda_jax._xla.blocks import block_maxima, dequantize_blocks, quantize_blocks
+from mircuda_jax._xla.four_bits import widen_packed
 
 
 def quantize_in_xla(request: Quantization) -> Copies:
@@ -83,6 +84,8 @@ def widened(x: Operand, dtype: Any, groups: Groups | None = None) -> Operand:
     """What an operand stands for, without any padding. A pending one is taken at face value."""
     if not x.is_quantized:
         return x.replace(values=x.values.astype(dtype), format=None)
+    if x.is_packed:
+        return Operand(widen_packed(x, dtype), k_major=x.k_major)
     values = dequantize_blocks(x.values, x.scales_laid(x.k_major).scales, x.block, dtype)
     wide = Operand(values, k_major=x.k_major)
     return Operand(groups.unpad(wide.laid(False).values)).T if groups and x.is_padded else wide

@@ -38,5 +38,5 @@ def test_format_1_opens():
     q = _serialization.restore(FORMAT_1, *leaves)
     assert (q.shape, q.recipe) == ((130, 70), mx.Recipe(gradient_storage=E5M2))
     np.testing.assert_array_equal(dequantized(q)[:, 0], [2] * 128 + [3] * 2)
-    with pytest.raises(ValueError, match="format 2"):
-        _serialization.restore(FORMAT_1.replace(b'"version": 1', b'"version": 2'), *leaves)
+    with pytest.raises(ValueError, match="format 3"):
+        _serialization.restore(FORMAT_1.replace(b'"version": 1', b'"version": 3'), *leaves)

@@ -5,6 +5,8 @@ forward product, and the transposed one the other operand's gradient. Each copy 
 through which any higher derivative flows unquantized: JAX gives FP8 values FP8 tangents, which
 could not be summed. A program with no higher derivative never reads a source, and XLA drops it.
 
+A weight that is decoded as it is read has a source only if the product was given it unquantized.
+
 A layer's tangent is its products' tangents, taken through the user's own activation.
 """
 
@@ -35,6 +37,8 @@ from mircuda_jax._primitives.product.tangents import (
 def jvp(leaves: Any, tangents: Any, *, tree: Any, spec: Spec) -> Any:
     inputs, changes = tree.unflatten(leaves), tree.unflatten(tangents)
     differentiate = _quantized if _has_quantized_gradients(inputs, spec) else _unquantized
+    if inputs.is_decoded:
+        differentiate = _decoded
     inputs, terms = differentiate(inputs, list(map(_live_tangent, changes.operands)), spec.bare)
     keeping = spec.epilogue and keeping_products(spec.epilogue, len(inputs.weights), spec.dtype)
     results = product(inputs, spec.replace(epilogue=keeping))
@@ -74,6 +78,17 @@ def _unquantized(inputs: Inputs, tangents: Sequence[Operand | None], spec: Spec)
 
     pairs = zip(inputs.weights, tangents[1:], strict=True)
     return inputs, (terms((tangents[0], b), (inputs.tokens, db)) for b, db in pairs)
+
+
+def _decoded(inputs: Inputs, tangents: Sequence[Operand | None], spec: Spec) -> _Linearized:
+    """The tokens' tangent meets each weight as it is stored, so that none is ever whole."""
+    (da, *dbs), groups = tangents, inputs.groups
+
+    def terms(b: Operand, db: Operand | None) -> list[jax.Array]:
+        of_a = product(Inputs(da.replace(format=None), (b,), groups), spec) if da else []
+        return [*of_a, unquantized_product(inputs.tokens, db, groups, spec)] if db else of_a
+
+    return inputs, map(terms, inputs.weights, dbs)
 
 
 def _quantized(inputs: Inputs, tangents: Sequence[Operand | None], spec: Spec) -> _Linearized:
@@ -134,8 +149,8 @@ def transpose(cotangents: Any, *leaves: Any, tree: Any, spec: Spec) -> Any:
     if not any(map(is_live, cotangents)):
         return [None] * len(leaves)
     linear = {i: x.aval for i, x in enumerate(leaves) if ad.is_undefined_primal(x)}
-    if spec.recipe is None and spec.epilogue is None:
-        a, (b,), groups, *_ = tree.unflatten(leaves)
+    a, (b, *_), groups, _ = tree.unflatten(leaves)
+    if a.format is None and spec.epilogue is None:
         g = Operand(cotangents[0], row_axes=a.row_axes, depth_axes=b.row_axes)
         of_tokens = 0 in linear
         found = gradient(*((g, a, b.T) if of_tokens else (g.T, b, a.T)), groups, spec)

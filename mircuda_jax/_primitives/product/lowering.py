@@ -166,7 +166,7 @@ def _bare_products(
     stacks: Sequence[Stack | None] = (None, None),
 ) -> list[jax.Array]:
     widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
-    products, precision = [], widened_precision if spec.recipe else spec.precision
+    products, precision = [], widened_precision if matrices.tokens.format else spec.precision
     for bare, stack in zip(matrices.bare_products(), stacks, strict=False):
         if choice:
             (y,) = call_product(bare, spec.bare, choice, [stack])

@@ -93,12 +93,13 @@ def gradient(g: Operand, linear: Operand, other: Operand, groups: Any, spec: Spe
     like = cotangent_type(linear.values)
     pair = (g, other) if linear.k_major else (other, g)
     is_flipped = groups is not None and bool(pair[0].batch)  # a stack of experts comes second
+    assert linear.k_major or g.format or not other.format, "and so must a decoded weight"
     a, b = pair[::-1] if is_flipped else pair
     inputs, sharding = Inputs(a, (b,), groups), typed_sharding(like, is_flipped)
     if len(inputs.result_shape) == like.ndim:
         # Mixed operands are converted to the result's type, and only bf16 has the range of f32.
         is_lossy = g.values.dtype.itemsize > like.dtype.itemsize and like.dtype != jnp.bfloat16
-        dtype = g.values.dtype if is_lossy and spec.recipe is None else like.dtype
+        dtype = g.values.dtype if is_lossy and g.format is None else like.dtype
         y = product(inputs, spec.replace(dtype=dtype, sharding=sharding))[0].astype(like.dtype)
         return y.mT if is_flipped else y
 
