@@ -27,6 +27,7 @@ from mircuda_jax._loss.cross_entropy import linear_cross_entropy
 from mircuda_jax._models.accelerate import accelerate
 from mircuda_jax._models.explain import Explanation, Product, explain
 from mircuda_jax._models.fuse import fuse
+from mircuda_jax._models.quantize_params import quantize_params
 from mircuda_jax._options import options
 from mircuda_jax._placement import device_put, shard_map
 from mircuda_jax._primitives.product.lowering import FallbackError, FallbackWarning
@@ -62,6 +63,7 @@ __all__ = [
     "moe",
     "options",
     "quantize",
+    "quantize_params",
     "quantize_weight",
     "ragged_dot",
     "restore_format_1",

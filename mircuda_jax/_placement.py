@@ -12,6 +12,7 @@ from mircuda_jax._jax.avals import even_spec
 from mircuda_jax._packed_array import PackedArray, is_packed, leaf_specs
 from mircuda_jax._quantized_array import QuantizedArray, is_quantized, laid
 from mircuda_jax._recipes import name_of
+from mircuda_jax._reshaped_array import ReshapedArray
 
 
 def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
@@ -31,7 +32,7 @@ def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
     """
 
     def for_subtree(target: Any, subtree: Any) -> Any:
-        return _map_arrays(lambda x: _for_leaves(target, x), subtree)
+        return _map_arrays(lambda x: targets_of_leaves(target, x), subtree)
 
     targets = jax.tree.map(
         for_subtree, sharding, tree, is_leaf=lambda x: x is None or is_quantized(x)
@@ -64,8 +65,8 @@ def shard_map(
 
         def body(*shards: Any) -> Any:
             # The specs come before the results' orders are known. XLA cancels the two transposes.
-            results = f(*_map_arrays(_as_given, args, shards))
-            arrays, tree = jax.tree.flatten(results, is_leaf=is_quantized)
+            results = f(*_map_stored(_as_given, args, shards))
+            arrays, tree = jax.tree.flatten(results, is_leaf=_is_stored)
             pairs = [_to_join(x, jax.tree.leaves(shards)) for x in arrays]
 
             def rebuild(joined: Any) -> Any:
@@ -77,7 +78,7 @@ def shard_map(
 
         prefix = tuple(in_specs) if isinstance(in_specs, list) else in_specs
         specs = jax.tree.map(for_subtree, prefix, args, is_leaf=lambda spec: spec is None)
-        stored = _map_arrays(_as_stored, args)
+        stored = _map_stored(_as_stored, args)
         joined = jax.shard_map(body, in_specs=specs, out_specs=out_specs, **keywords)(*stored)
         return rebuilders[0](joined)
 
@@ -127,6 +128,14 @@ def _map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(function, *trees, is_leaf=is_quantized)
 
 
+def _is_stored(x: Any) -> bool:
+    return is_quantized(x) and not isinstance(x, ReshapedArray)
+
+
+def _map_stored(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=_is_stored)
+
+
 def _as_stored(x: Any) -> Any:
     return x.transpose(np.argsort(x.stored_axes).tolist()) if is_quantized(x) else x
 
@@ -138,6 +147,10 @@ def _as_given(x: Any, shard: Any) -> Any:
 def _specs_as_stored(spec: Any, x: Any) -> Any:
     if spec is None or not is_quantized(x):
         return spec
+    if isinstance(x, ReshapedArray):
+        if not x.spec_of_matrix(_entries(spec))[1]:
+            raise ValueError(f"{spec} splits an inner one of the axes that {x!r} stores as one")
+        return x.with_matrix(_specs_as_stored(_of_matrix(spec, x), x.matrix))
     spec = _in_stored_order(spec, x)
     stored = _as_stored(x)
     if is_packed(x):
@@ -172,12 +185,14 @@ def _for_packed_leaves(target: Any, x: PackedArray) -> Any:
     return jax.tree.map(lambda spec: _with_entries(target, spec), specs)
 
 
-def _for_leaves(target: Any, x: Any) -> Any:
+def targets_of_leaves(target: Any, x: Any) -> Any:
     """`x` with a target in place of each of its leaves."""
     if not isinstance(x, QuantizedArray):
         return target
     if isinstance(x, PackedArray):
         return _for_packed_leaves(target, x)
+    if isinstance(x, ReshapedArray):
+        return x.with_matrix(targets_of_leaves(_of_matrix(target, x), x.matrix))
     if isinstance(target, QuantizedArray):  # made by mapping over the leaves, so in their order
         for_values, for_scales = jax.tree.leaves(target, is_leaf=lambda leaf: leaf is None)
     else:
@@ -185,6 +200,12 @@ def _for_leaves(target: Any, x: Any) -> Any:
     (_, scales), structure = jax.tree.flatten(x)
     for_scales = replicate_uneven_axes(for_scales, scales.shape)
     return jax.tree.unflatten(structure, [for_values, for_scales])
+
+
+def _of_matrix(target: Any, x: ReshapedArray) -> Any:
+    if isinstance(target, jax.NamedSharding | jax.P):
+        return _with_entries(target, x.spec_of_matrix(_entries(target))[0])
+    return target.matrix if isinstance(target, ReshapedArray) else target
 
 
 def _in_stored_order(target: Any, x: QuantizedArray) -> Any:

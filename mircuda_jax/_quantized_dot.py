@@ -24,6 +24,7 @@ from mircuda_jax._primitives.plain_dot import plain_dot
 from mircuda_jax._primitives.product import product
 from mircuda_jax._quantized_array import dequantized, is_quantized
 from mircuda_jax._recipes import Recipe
+from mircuda_jax._reshaped_array import ReshapedArray, as_matrix, is_read_in_place, reshaped_dot
 
 
 def can_quantize(pair: Sequence[Any], result: Aval) -> bool:
@@ -50,6 +51,11 @@ def any_dot(recipe: Recipe | None, options: Options, has_weight: bool = True) ->
             return plain_dot(options)(lhs, rhs, parameters, result)
         if unknown := unknown_dot_parameters(parameters):
             raise ValueError(f"{unknown[0]} cannot be combined with quantization")
+        if not all(is_read_in_place(pair, side, numbers) for side in (0, 1)):
+            lhs, rhs = (Traced(as_matrix(x.value), x.position) for x in (lhs, rhs))
+            return dot(lhs, rhs, parameters, result)
+        if any(isinstance(x, ReshapedArray) for x in pair):
+            return reshaped_dot(dot, lhs, rhs, parameters, result)
         weight_is_first = lhs.position > rhs.position
         if decoding := find_decoding(recipe, pair, 0 if weight_is_first else 1):
             spec = Spec(result.dtype, options, decoding.recipe, parameters["precision"])

@@ -29,6 +29,7 @@ from mircuda_jax._products import Factor, keep_quantized, shared_keywords, stand
 from mircuda_jax._quantized_array import QuantizedArray, dequantized
 from mircuda_jax._quantized_dot import can_quantize
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
+from mircuda_jax._reshaped_array import as_matrix
 
 _INT32 = np.iinfo(np.int32)
 
@@ -142,7 +143,7 @@ def replace_ragged_dot(
     parameters, (result,) = dict(equation.params), types_of(equation.outvars)
     numbers = parameters.pop("ragged_dot_dimension_numbers")
     (ragged,), (contracted, batch) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
-    *pair, sizes = operands
+    *pair, sizes = map(as_matrix, operands)
     if ragged in batch[0] or unknown_dot_parameters(parameters):
         if skipped is not None or recipe or any(isinstance(x, QuantizedArray) for x in pair):
             names = unknown_dot_parameters(parameters) or ["a ragged batch axis"]
@@ -156,7 +157,7 @@ def replace_ragged_dot(
         _axes(pair[1].ndim, (*batch[1], *numbers.rhs_group_dimensions), contracted[1]),
     ]
     spec = Spec(result.dtype, options, recipe, parameters["precision"])
-    multiply = functools.partial(_multiply, spec=spec)
+    multiply = functools.partial(multiply_ragged, spec=spec)
 
     def reshaped(lhs: Any, rhs: Any, sizes: jax.Array, skipped: Any) -> jax.Array:
         along = axes[0].contracted if ragged in contracted[0] else axes[0].free
@@ -171,7 +172,7 @@ def replace_ragged_dot(
 
     if all(len(x.free) == len(x.contracted) == 1 for x in axes) and not batch[0]:
         groups = Groups(as_int32(sizes, "group_sizes"), skipped, pair[0].shape[ragged])
-        return _multiply(pair, axes, groups, spec.replace(sharding=typed_sharding(result)))
+        return multiply_ragged(pair, axes, groups, spec.replace(sharding=typed_sharding(result)))
     # Other forms are reshaped, which sharding types cannot follow.
     return with_auto_axes(reshaped, result, result.sharding.spec)(*pair, sizes, skipped)
 
@@ -181,7 +182,9 @@ def _axes(rank: int, batch: Sequence[int], contracted: Sequence[int]) -> Axes:
     return Axes(tuple(batch), free, tuple(contracted))
 
 
-def _multiply(pair: Sequence[Any], axes: Sequence[Axes], groups: Groups, spec: Spec) -> jax.Array:
+def multiply_ragged(
+    pair: Sequence[Any], axes: Sequence[Axes], groups: Groups, spec: Spec
+) -> jax.Array:
     if decoding := find_decoding(spec.recipe, pair, 1):
         if decoding.side == 1 and axes[1].batch:
             return decoded_ragged_dot(pair, axes, groups, spec.replace(recipe=decoding.recipe))

@@ -15,6 +15,7 @@ import numpy as np
 from mircuda_jax._packed_array import Layout, PackedArray
 from mircuda_jax._quantized_array import QuantizedArray, Static, is_quantized
 from mircuda_jax._recipes import Recipe
+from mircuda_jax._reshaped_array import ReshapedArray
 
 # Format 2 adds 4-bit arrays and weight-only recipes. What format 1 can hold is still written in it.
 _VERSIONS = 1, 2
@@ -87,3 +88,9 @@ def register() -> None:
             serialize_auxdata=encode,
             deserialize_auxdata=decode,
         )
+    jax.export.register_pytree_node_serialization(
+        ReshapedArray,
+        serialized_name="mircuda_jax.ReshapedArray",
+        serialize_auxdata=lambda static: json.dumps(static).encode(),
+        deserialize_auxdata=lambda text: ReshapedArray(None, *json.loads(text)).tree_flatten()[1],
+    )

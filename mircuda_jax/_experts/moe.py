@@ -25,6 +25,7 @@ from mircuda_jax._products import Factor, unwrapped
 from mircuda_jax._quantized_array import dequantized, is_quantized
 from mircuda_jax._ragged import as_int32
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
+from mircuda_jax._reshaped_array import as_matrix
 
 _FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 _STACK = Axes(batch=(0,), free=(2,), contracted=(1,))
@@ -85,7 +86,9 @@ def moe(
         steps = translated(activation, gating, w_gate is not None, layer.up.shape[2])
     except Unfusable as reason:
         with unfused_scope(reason):
-            return _run(layer, offset, as_function(activation, gating, w_gate is not None), recipe)
+            return run_layer(
+                layer, offset, as_function(activation, gating, w_gate is not None), recipe
+            )
     return _run_jitted(layer, offset, steps, recipe)
 
 
@@ -98,7 +101,7 @@ def _as_array(field: str, value: Any) -> Any:
     if value is None and (field == "gate" or field.startswith("b_")):
         return None
     if field in MATRICES and is_quantized(value):
-        return value
+        return as_matrix(value)
     try:
         array = as_int32(value, name) if field == "experts" else dequantized(value)
         array = jnp.asarray(array)
@@ -145,7 +148,7 @@ def _checked_offset(offset: Any) -> Any:
     return offset.reshape(()) if offset.item() else None
 
 
-def _run(layer: Layer, offset: Any, gating: Any, recipe: Recipe | None) -> jax.Array:
+def run_layer(layer: Layer, offset: Any, gating: Any, recipe: Recipe | None) -> jax.Array:
     if offset is not None:
         layer = layer._replace(experts=jnp.where(layer.experts < 0, -1, layer.experts - offset))
     dtype, matrices, recipes = layer.x.dtype, {}, []
@@ -162,7 +165,7 @@ def _run(layer: Layer, offset: Any, gating: Any, recipe: Recipe | None) -> jax.A
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
-_run_jitted = jax.jit(_run, static_argnums=(2, 3), inline=INLINE_EARLY)
+_run_jitted = jax.jit(run_layer, static_argnums=(2, 3), inline=INLINE_EARLY)
 
 
 def _as_matrix(w: Any, dtype: np.dtype, recipe: Recipe | None) -> tuple[Any, Recipe | None]:

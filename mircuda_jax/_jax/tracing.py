@@ -150,9 +150,13 @@ def traced_call(function: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Callable
 
     def result(arrays: Sequence[Any]) -> Any:
         # One that is known while tracing comes back as a NumPy or Python value.
-        return rebuilders[0]([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays])
+        return rebuilders[0](jax.tree.map(_as_array, list(arrays)))
 
     return jax.make_jaxpr(flat)(), result
+
+
+def _as_array(x: Any) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
 def split_leaves(

@@ -12,12 +12,13 @@ import numpy as np
 from mircuda_jax import _options
 from mircuda_jax._fusion.primitive import call_fused
 from mircuda_jax._jax.tracing import split_leaves
-from mircuda_jax._models.arguments import Arguments, positions_of
+from mircuda_jax._models.arguments import Arguments, holds_quantized, positions_of
 from mircuda_jax._models.choices import Chooser, Plan, Settings
 from mircuda_jax._models.flow import Program
 from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site
 from mircuda_jax._models.rewriting import Rewriter
+from mircuda_jax._models.serving import call_with_quantized
 from mircuda_jax._models.stateful import Call, Wrapper, is_node, keeping_updates
 from mircuda_jax._options import Options
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
@@ -42,7 +43,8 @@ def accelerate(
 
     Accelerate the loss, then differentiate, then `jit`. `fn` is traced on every call, so like a
     function under `jit` it cannot branch on the values that it computes. Updates reach the Flax NNX
-    objects that are its arguments, or that it is bound to.
+    objects that are its arguments, or that it is bound to. Wherever `fn` expects a plain weight
+    among those, it may be given a `QuantizedArray`; see `quantize_params`.
 
     Args:
         recipe: how to quantize, if at all; see `dot`. By default it goes to each product of
@@ -74,7 +76,9 @@ def accelerate(
             arguments.check_weights(program, arrays, chooser.roles)
             return chooser.plan
 
-        def transform(function: Callable[[], Any]) -> Any:
+        def transform(function: Callable[..., Any]) -> Any:
+            if holds_quantized(call):
+                function = functools.partial(call_with_quantized, function)
             return call_fused(lambda: rewriter.call(function, Site(), planner), takes_back=False)
 
         return keeping_updates(transform, arguments.call)

@@ -12,6 +12,7 @@ import numpy as np
 from mircuda_jax._models.flow import Program, upstream
 from mircuda_jax._models.roles import Role, Roles
 from mircuda_jax._models.stateful import Call, is_node
+from mircuda_jax._quantized_array import is_quantized
 
 _LINEN_KEYS = {"params", "kernel"}
 
@@ -86,6 +87,18 @@ class Arguments:
                     f"weights={position} names an argument that is not an operand of any product:"
                     " none is computed from it without the other arguments"
                 )
+
+
+def holds_quantized(tree: Any) -> bool:
+    def is_whole(x: Any) -> bool:
+        return is_node(x) or is_quantized(x)
+
+    parts = jax.tree.leaves(tree, is_leaf=is_whole)
+    if nodes := list(filter(is_node, parts)):
+        nnx = sys.modules["flax.nnx"]
+        variables = [x for _, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)]
+        parts += jax.tree.leaves(variables, is_leaf=is_quantized)
+    return any(map(is_quantized, parts))
 
 
 def _arrays(tree: Any) -> Iterator[tuple[Any, bool]]:

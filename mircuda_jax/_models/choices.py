@@ -63,7 +63,7 @@ class Chooser:
             start, bodies = len(self._chosen), tuple(map(self._plan, value.bodies))
             choice, inner = Choice(), self._chosen[start:]
             if value.operation in (DENSE, RAGGED):
-                self._chosen.append(choice := self._choose(value))
+                self._chosen.append(choice := self.choose(value))
             elif value.operation in (*WITH_RULES, "remat_opt"):
                 choice = Choice(
                     tuple(map(self.roles.of, value.inputs)),
@@ -73,7 +73,7 @@ class Chooser:
             steps.append((index, choice, bodies))
         return tuple(steps)
 
-    def _choose(self, product: Value) -> Choice:
+    def choose(self, product: Value) -> Choice:
         site, roles = product.site, tuple(map(self.roles.of, product.inputs[:2]))
         if site.marked("xla"):  # by an inner `accelerate`, whose reasons stand
             return Choice(roles, site.marked("xla"))

@@ -1,6 +1,7 @@
 """Which kernel runs each product of a function, or why none does."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,15 +13,22 @@ from mircuda_jax._fusion.notes import key_of, with_notes
 from mircuda_jax._jax.equations import DENSE, RAGGED
 from mircuda_jax._jax.tracing import plain_jaxpr, split_leaves
 from mircuda_jax._jax.updates import updating_gradients
-from mircuda_jax._models.flow import Program, Value
+from mircuda_jax._models.flow import Program, Value, downstream
 from mircuda_jax._models.kernels import our_products, with_note
 from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import Site, hiding_flags
+from mircuda_jax._models.reading import DEQUANTIZED
 from mircuda_jax._models.stateful import Call
 
 
 class Explanation(tuple[Product, ...]):
-    """A function's products, in order. It prints as a table."""
+    """A function's products, in order. It prints as a table.
+
+    Attributes:
+        dequantized: a line for each quantized weight that `accelerate` widens, and what for.
+    """
+
+    dequantized: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows: list[Any] = [("batch", "M", "N", "K", "recipe", "kernel", "scope", "source", "notes")]
@@ -38,7 +46,8 @@ class Explanation(tuple[Product, ...]):
         if not any(row[-1] for row in rows[1:]):
             rows = [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *self.dequantized])
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -57,13 +66,23 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     def call(*tracers: jax.Array) -> list[jax.Array]:
         return [x for x in jax.tree.leaves(rebuild(tracers)()) if isinstance(x, jax.Array)]
 
-    return Explanation(_products(plain_jaxpr(call, arrays).jaxpr))
+    jaxpr, notes = with_notes(plain_jaxpr(call, arrays).jaxpr)
+    program = Program(jaxpr, Site())
+    named = (x for x in program.all("name") if x.parameters["name"].startswith(DEQUANTIZED))
+    uses = {x: x.parameters["name"].removeprefix(DEQUANTIZED) for x in named}
+    explanation = Explanation(_products(program, notes, _updates(jaxpr), uses))
+    explanation.dequantized = tuple(
+        f"a {x.aval.shape} weight is dequantized for {use} at {Site().of(x.equation).source}"
+        for x, use in uses.items()
+    )
+    return explanation
 
 
-def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
-    jaxpr, notes = with_notes(jaxpr)
-    updates = _updates(jaxpr)
-    for value in Program(jaxpr, Site()).equations:
+def _products(
+    program: Program, notes: Any, updates: set[core.Var], dequantized: dict[Value, str]
+) -> Iterator[Product]:
+    fed = {x: downstream([x], functools.partial(_is_made_of, x)) for x in dequantized}
+    for value in program.equations:
         site, products = value.site, our_products(value, value.site)
         if value.operation in (DENSE, RAGGED, "scaled_dot"):
             products = [dataclasses.replace(value.product, reason=_why_not_ours(value))]
@@ -76,10 +95,18 @@ def _products(jaxpr: core.Jaxpr) -> Iterator[Product]:
             products = [dataclasses.replace(product, why_not_fused=reason) for product in products]
         # A product's derivatives inherit its marks, but do not repeat its copy.
         copy = None if "transpose(" in site.names else site.marked("copy")
+        uses = dict.fromkeys(use for x, use in dequantized.items() if value in fed[x])
+        before = [*filter(None, [copy]), *(f"a weight is dequantized for {use}" for use in uses)]
         for product in products:
-            copies = (copy, *product.copies) if copy else product.copies
+            copies = (*before, *product.copies)
             why_no_recipe = product.why_no_recipe or site.marked("plain")
             yield dataclasses.replace(product, why_no_recipe=why_no_recipe, copies=copies)
+
+
+def _is_made_of(weight: Value, value: Value) -> bool:
+    """Whether a value may still be that weight, scaled or cut, and not what a layer made of it."""
+    is_matrix = getattr(value.aval, "ndim", 0) >= 2
+    return is_matrix and not value.multiplies and value.aval.size <= weight.aval.size
 
 
 def _updates(jaxpr: core.Jaxpr) -> set[core.Var]:

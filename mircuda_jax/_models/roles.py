@@ -158,6 +158,14 @@ class Roles:
             return "it is a vocabulary head"
         return None
 
+    def is_router_or_head(self, product: Value, n: int) -> bool:
+        """For a product of ours, whose operands say less than those of JAX's."""
+        patterns = self._patterns
+        if product in patterns.ranked or product in patterns.scores:
+            return True
+        is_like_head = product in patterns.labelled or n >= VOCABULARY or n in self._vocabularies
+        return is_like_head and product not in patterns.not_last
+
     def _is_head(self, product: Value, n: int) -> bool:
         if product in self._patterns.not_last:
             return False

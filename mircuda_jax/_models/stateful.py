@@ -11,6 +11,9 @@ import jax
 
 from mircuda_jax._jax.tracing import split_leaves
 
+# Takes a tree of a call's arguments, inside its trace, and gives the tree to call it with.
+Substitute = Callable[[Any], Any]
+
 
 @jax.tree_util.register_pytree_node_class
 class Wrapper:
@@ -77,11 +80,26 @@ def is_node(x: Any) -> bool:
     return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -> Any:
-    """`transform(call)`, for a transform that traces a function of no arguments and runs it."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None:
-        return transform(call)
+def without_nodes(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """A tree with NNX's state in place of its objects, and what makes new objects from one."""
+    nodes, rebuild = split_leaves(tree, is_node)
+    if not nodes:
+        return tree, lambda tree: tree
+    nnx = sys.modules["flax.nnx"]
+    graph, state = nnx.split(nodes)
+
+    def restore(parts: Any) -> Any:
+        return _with_nodes(parts[0], nnx.merge(graph, parts[1], copy=True))
+
+    return (rebuild([_Node()] * len(nodes)), state), restore
+
+
+def keeping_updates(transform: Callable[[Callable[..., Any]], Any], call: Call) -> Any:
+    """`transform(call)`, for a transform that traces a function and runs it.
+
+    That function takes no arguments, or a `Substitute` for the call's arrays.
+    """
+    nnx: Any = sys.modules.get("flax.nnx")
 
     def snapshot(nodes: list[Any]) -> tuple[Any, dict[Any, Any], dict[Any, list[Any]]]:
         """The structure, and for each path in the state its entry and that entry's arrays."""
@@ -92,17 +110,24 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
         return (graph, jax.tree.structure(state)), entries, arrays
 
     nodes, rebuild_call = split_leaves(call, is_node)
-    variables = [x for _, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)]
+    graph = nnx.iter_graph(nodes) if nodes else ()
+    variables = [x for _, x in graph if isinstance(x, nnx.Variable)]
+
+    def with_nodes(nodes: list[Any], substitute: Substitute | None) -> Call:
+        if substitute is None:
+            return rebuild_call(nodes)
+        return _with_nodes(substitute(rebuild_call([_Node()] * len(nodes))), nodes)
+
     # References may change in any trace, and copies of them would take their updates.
     if not nodes or any(getattr(x, kind, False) for x in variables for kind in ("ref", "hijax")):
-        return transform(call)
+        return transform(lambda substitute=None: with_nodes(nodes, substitute)())
     tag = object()
 
-    def on_copies() -> Any:
+    def on_copies(substitute: Substitute | None = None) -> Any:
         with nnx.merge_context(tag, True) as context:
-            copies = context.merge(*given)
+            copies = context.merge(*(substitute(given) if substitute else given))
         structure, _, before = snapshot(copies)
-        result = rebuild_call(copies)()
+        result = with_nodes(copies, substitute)()
         new_structure, entries, after = snapshot(copies)
         returned, rebuild = split_leaves(result, is_node)
         if structure == new_structure and all(isinstance(x, nnx.Variable) for x in returned):
@@ -110,7 +135,7 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
             changed = [p for p in after if any(map(operator.is_not, before[p], after[p]))]
             return result, {path: entries[path] for path in changed}, None
         with nnx.split_context(tag) as context:
-            return rebuild([_Returned()] * len(returned)), None, context.split((copies, returned))
+            return rebuild([_Node()] * len(returned)), None, context.split((copies, returned))
 
     with nnx.update_context(tag):
         with nnx.split_context(tag) as context:
@@ -124,8 +149,12 @@ def keeping_updates(transform: Callable[[Callable[[], Any]], Any], call: Call) -
             variable.set_raw_value(variable.get_raw_value())
         with nnx.merge_context(tag, False) as context:
             _, returned = context.merge(*everything)
-    return split_leaves(result, lambda x: isinstance(x, _Returned))[1](returned)
+    return _with_nodes(result, returned)
 
 
-class _Returned:
-    """Holds the place of an NNX object in a result."""
+def _with_nodes(tree: Any, nodes: list[Any]) -> Any:
+    return split_leaves(tree, lambda x: isinstance(x, _Node))[1](nodes)
+
+
+class _Node:
+    """Holds the place of an NNX object in a tree."""

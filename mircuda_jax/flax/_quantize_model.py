@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +11,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from mircuda_jax._core.pieces import whole_axes
 from mircuda_jax._jax.avals import typed_sharding
+from mircuda_jax._models.quantize_params import quantize_along
+from mircuda_jax._models.weight_axes import WeightAxes
+from mircuda_jax._products import einsum
 from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
@@ -21,17 +26,23 @@ Path = tuple[Any, ...]
 
 
 def quantize_model(
-    model: Model, recipe: RecipeLike = "fp8", where: Callable[[Path], bool] | None = None
+    model: Model,
+    recipe: RecipeLike = "fp8",
+    where: Callable[[Path], bool] | None = None,
+    *,
+    einsums: bool = True,
 ) -> Model:
-    """Quantizes the weights of an NNX model's `Linear` and `LinearGeneral` layers, in place.
+    """Quantizes the weights of an NNX model's `Linear`, `LinearGeneral` and `Einsum`, in place.
 
     Each kernel becomes a `QuantizedArray` of shape `[..., K, N]`, after any axes that stack layers.
+    An `Einsum`'s keeps its shape.
 
     Args:
         model: an NNX module, real or from `nnx.eval_shape`. It is returned.
         where: takes a layer's path, such as `("blocks", 0, "up")`. By default the layers are those
             whose K and N are at least 128 and whose N is under 32000, except inside `WeightNorm`
             and `SpectralNorm`.
+        einsums: `False` leaves every `Einsum` alone, as in a model that release 0.1.0 saved.
 
     Example:
         >>> quantize_model(model, "fp8", where=lambda path: "head" not in path)
@@ -47,7 +58,8 @@ def quantize_model(
     # Every layer is checked before the first is changed.
     layers, normalized = [], _normalized(model)
     for path, layer in nnx.iter_graph(model):
-        if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
+        is_einsum = einsums and isinstance(layer, nnx.Einsum)
+        if not (is_einsum or isinstance(layer, nnx.Linear | nnx.LinearGeneral)):
             continue
         is_normalized = id(layer) in normalized
         is_wanted = where(path) if where else _suits_by_size(layer) and not is_normalized
@@ -62,16 +74,41 @@ def quantize_model(
     # A new variable, because the old one may also belong to something else, such as an embedding.
     sharers: dict[Any, list[Any]] = {}
     for layer in layers:
-        sharers.setdefault((id(layer.kernel), _features(layer)), []).append(layer)
-    for (_, (inputs, outputs)), group in sharers.items():
-        kernel = _quantized_variable(group[0].kernel, inputs, outputs, chosen)
+        form = _einsum_axes(layer) if isinstance(layer, nnx.Einsum) else _features(layer)
+        sharers.setdefault((id(layer.kernel), form), []).append(layer)
+    for (_, form), group in sharers.items():
+        kernel = _quantized_variable(group[0].kernel, form, chosen)
         for layer in group:
             layer.kernel = kernel
-            layer.dot_general = QuantizedDot(outputs)
-            layer.promote_dtype = KeepQuantized.of(layer.promote_dtype)
-            if isinstance(layer, nnx.LinearGeneral):
-                layer.dot_general_cls = None
+            _set_hooks(layer)
     return model
+
+
+def _set_hooks(layer: Any) -> None:
+    layer.promote_dtype = KeepQuantized.of(layer.promote_dtype)
+    if isinstance(layer, nnx.Einsum):
+        layer.einsum_op = einsum
+    else:
+        layer.dot_general = QuantizedDot(_features(layer)[1])
+    if isinstance(layer, nnx.LinearGeneral):
+        layer.dot_general_cls = None
+
+
+def _einsum_axes(layer: nnx.Einsum) -> WeightAxes:
+    """Of the kernel, after any axes that stack layers."""
+    tokens, kernel, result = re.split(",|->", layer.einsum_str)
+    kernel = kernel.replace("...", "." * (len(layer.kernel_shape) - len(kernel) + 3))
+    shape = layer.kernel.get_value().shape
+    names = [None] * (len(shape) - len(kernel)) + list(kernel)
+    stack, inputs, outputs = [], [], []
+    for name, pieces in zip(names, whole_axes(shape), strict=True):
+        if name is None or (name in tokens and name in result):
+            stack += pieces
+        elif name in tokens:
+            inputs += pieces
+        else:
+            outputs += pieces
+    return WeightAxes(tuple(stack), tuple(inputs), tuple(outputs))
 
 
 def _suits_by_size(layer: Any) -> bool:
@@ -93,6 +130,9 @@ def _normalized(model: nnx.Module) -> set[int]:
 def _features(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if isinstance(layer, nnx.Linear):
         return (layer.in_features,), (layer.out_features,)
+    if isinstance(layer, nnx.Einsum):
+        _, inputs, outputs = _einsum_axes(layer)
+        return tuple(x.size for x in inputs), tuple(x.size for x in outputs)
     return tuple(layer.in_features), tuple(layer.out_features)
 
 
@@ -104,7 +144,8 @@ def _needs_quantizing(path: Path, layer: Any, recipe: Recipe) -> bool:
                 f"the layer at {path} is already quantized, and not by {name_of(recipe)!r}"
             )
         return False
-    features = sum(_features(layer), ())
+    is_einsum = isinstance(layer, nnx.Einsum)
+    features = tuple(layer.kernel_shape) if is_einsum else sum(_features(layer), ())
     if kernel.shape[-len(features) :] != features:
         raise ValueError(
             f"the kernel of the layer at {path} has shape {kernel.shape}, which does not end in"
@@ -115,10 +156,12 @@ def _needs_quantizing(path: Path, layer: Any, recipe: Recipe) -> bool:
     return True
 
 
-def _quantized_variable(
-    variable: nnx.Variable, inputs: Sequence[int], outputs: Sequence[int], recipe: Recipe
-) -> nnx.Variable:
-    kernel = variable.get_value()
+def _quantized_variable(variable: nnx.Variable, form: Any, recipe: Recipe) -> nnx.Variable:
+    """`form` is an `Einsum`'s axes, or another layer's features."""
+    kernel, metadata = variable.get_value(), {**variable.get_metadata(), "ref": False}
+    if isinstance(form, WeightAxes):
+        return type(variable).from_metadata(quantize_along(kernel, form, recipe), metadata)
+    inputs, outputs = form
     leading = kernel.ndim - len(inputs) - len(outputs)
     shape = (*kernel.shape[:leading], math.prod(inputs), math.prod(outputs))
     runs = len(inputs), len(outputs)
@@ -126,7 +169,6 @@ def _quantized_variable(
     is_abstract = isinstance(kernel, jax.ShapeDtypeStruct)
     value = jax.eval_shape(quantize, kernel) if is_abstract else quantize(kernel)
 
-    metadata = {**variable.get_metadata(), "ref": False}
     names = metadata.get("out_sharding")
     if names and shape != kernel.shape:
         metadata["out_sharding"] = merged_sharding(names, runs)
