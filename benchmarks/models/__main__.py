@@ -1,8 +1,9 @@
 """Whole models against plain JAX.
 
 `steps` races whole training and decoding steps. `no-harm` times unmodified models with and without
-`accelerate`, and `loss` times `linear_cross_entropy` against Optax. `profile` lists where a step's
-time goes. `first-call` times compilation in new processes, with the kernel cache empty, then full.
+`accelerate`, `loss` times `linear_cross_entropy` against Optax, and `experts` times `moe` against
+layers written by hand. `profile` lists where a step's time goes. `first-call` times compilation in
+new processes, with the kernel cache empty, then full.
 """
 
 import argparse
@@ -67,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     of_models.add_argument("models", nargs="*", help="by default all")
     of_loss.add_argument("--chunks", type=int, nargs="+", default=[], help="other sizes, in tokens")
-    for job in of_steps, of_models, of_loss:
+    of_experts = jobs.add_parser("experts")
+    of_experts.add_argument("models", nargs="*", help="such as decode or step; by default all")
+    for job in of_steps, of_models, of_loss, of_experts:
         job.add_argument("--tiny", action="store_true", help="at sizes that only show that it runs")
         job.add_argument("--profile", action="store_true", help="also list each side's kernels")
         job.add_argument("--timeline", action="store_true", help="and every launch, in order")
@@ -99,6 +102,10 @@ def main() -> None:
         from benchmarks.models import loss  # which needs Optax
 
         thunks = loss.run(arguments.chunks, arguments.tiny)
+    elif arguments.job == "experts":
+        from benchmarks.models import experts  # which needs Optax
+
+        thunks = experts.run(_chosen(arguments.models, list(experts.CASES)), arguments.tiny)
     else:
         from benchmarks.models import no_harm  # which needs Flax and Equinox
 

@@ -63,7 +63,7 @@ def _lower(function: Any, shape: Shape, reduction: str, chunk: int | None = None
 
 
 @jax.jit
-def _difference(ours: Any, theirs: Any) -> jax.Array:
+def difference(ours: Any, theirs: Any) -> jax.Array:
     """The largest relative difference among the loss and its gradients."""
 
     def relative(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -108,7 +108,7 @@ def run(chunk_sizes: Sequence[int], tiny: bool) -> dict[str, Thunk]:
             print(
                 f"| {sizes} | {reduction} | {name} | {statistics.median(seconds) * 1e3:.2f}"
                 f" | {speedup:.3f} | {size >> 20} MiB | {size / memory[0]:.3f}"
-                f" | {float(_difference(thunk(), thunks[0]())):.4f} |",
+                f" | {float(difference(thunk(), thunks[0]())):.4f} |",
                 flush=True,
             )
             contenders[f"{sizes}, {reduction}, {name}"] = thunk

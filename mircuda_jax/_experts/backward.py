@@ -23,6 +23,7 @@ from mircuda_jax._experts.formats import (
 )
 from mircuda_jax._experts.forward import Kept, Pass
 from mircuda_jax._experts.layer import Layer
+from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._xla.quantizer import widened
 
@@ -152,7 +153,10 @@ class Backward(Pass):
             high = lax.reduce_precision(weights, limits.nexp, limits.nmant)
             terms = jnp.stack([high, weights - high], 1).astype(self.dtype)
         left = Operand(jnp.pad(terms, [(0, 0), (0, _FEWEST_ROWS - terms.shape[1])])).T
-        inputs, spec = Inputs(left, (g.T,), self.groups), self.settings.spec(_FLOAT32)
+        inputs, spec = (
+            varying_alike(Inputs(left, (g.T,), self.groups)),
+            self.settings.spec(_FLOAT32),
+        )
         (sums,) = self.device.multiply(f"gradient of {name}", inputs, spec)
         return sums[:, : terms.shape[1]].sum(1).astype(getattr(self.layer, name).dtype)
 

@@ -18,6 +18,7 @@ from mircuda_jax._experts.composite import composite
 from mircuda_jax._experts.layer import MATRICES, OF_TOKENS, Layer, Settings
 from mircuda_jax._experts.lowering import lower_backward, lower_forward
 from mircuda_jax._experts.primitives import Arguments, backward_p, forward_p, kept_types, tangent_p
+from mircuda_jax._experts.sharding import as_shard_map
 from mircuda_jax._jax.avals import spans_devices, spec_entries, with_auto_axes
 from mircuda_jax._jax.equations import on_dead_results, through_jit
 from mircuda_jax._jax.remat import treat_as_dot
@@ -25,6 +26,11 @@ from mircuda_jax._jax.transforms import is_live, one_at_a_time, partial_jvp, zer
 
 
 def run(layer: Layer, settings: Settings) -> jax.Array:
+    mapped = as_shard_map(layer, settings, _run_whole)
+    return _run_whole(layer, settings) if mapped is None else mapped
+
+
+def _run_whole(layer: Layer, settings: Settings) -> jax.Array:
     return primitives.forward(layer, settings)[0]
 
 
@@ -131,7 +137,9 @@ def _forward_batch(leaves: Any, axes: Any, *, tree: Any, settings: Settings, kee
         return _in_a_loop(forward_p, leaves, axes, tree=tree, settings=settings, keeps=keeps)
     arrays, their_axes = ([getattr(x, name) for name in OF_TOKENS] for x in (layer, mapped))
     in_front = jax.vmap(lambda *xs: xs, their_axes)(*arrays)
-    return [run(layer._replace(**dict(zip(OF_TOKENS, in_front, strict=True))), settings)], [0]
+    return [_run_whole(layer._replace(**dict(zip(OF_TOKENS, in_front, strict=True))), settings)], [
+        0
+    ]
 
 
 def _drop_kept(used: list[bool], equation: core.JaxprEqn) -> core.JaxprEqn:

@@ -5,17 +5,24 @@ for another device's expert adds nothing. The devices then add up their results.
 """
 
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mircuda_jax._core.operands import covers
-from mircuda_jax._experts.layer import MATRICES, Layer, Settings
+from mircuda_jax._experts.layer import MATRICES, OF_TOKENS, Layer, Settings
 from mircuda_jax._experts.primitives import Arguments
+from mircuda_jax._jax.avals import mesh_of, spans_devices
+from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._sharding.cut_blocks import Factors, with_whole_blocks
+from mircuda_jax._sharding.partitioning import has_typed_shardings, obstacle, placed
+from mircuda_jax._sharding.resharding import as_partition_spec
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Axis, Rule, plain_axes
+from mircuda_jax._sharding.splits import Axis, Rule, choose_split, plain_axes
 
 SUMMED = "expert", "hidden"
 
@@ -28,15 +35,14 @@ def _token_factors(layer: Layer) -> tuple[str, ...]:
 
 
 def _axes(layer: Layer, name: str) -> list[tuple[Axis, ...]]:
-    """Of each array of a field. Every device needs all of a token's values."""
+    """Of each array of a field. The tokens' width must not take the sharding of the matrices'."""
     if getattr(layer, name) is None:
         return []
     if name in MATRICES:
-        axes = _FACTORS[name].axes(layer.matrix(name))
-        return [tuple(Axis() if x.factor == "width" else x for x in each) for each in axes]
+        return _FACTORS[name].axes(layer.matrix(name))
     if name.startswith("b_"):
-        return [plain_axes("expert", None if name == "b_down" else "hidden")]
-    return [plain_axes(*_token_factors(layer), None)]
+        return [plain_axes("expert", "width" if name == "b_down" else "hidden")]
+    return [plain_axes(*_token_factors(layer), "channel" if name == "x" else "slot")]
 
 
 def rule(arguments: Arguments, settings: Settings, wanted: tuple[str, ...] | None) -> Rule:
@@ -46,16 +52,50 @@ def rule(arguments: Arguments, settings: Settings, wanted: tuple[str, ...] | Non
     recipes = filter(None, settings.recipes)
     blocks = {n for x in recipes for n in (x.activation_block[1], *x.weight_block)}
     cuts = [n for n in blocks if n and not covers(n, layer.hidden_shape[1])]
+    whole = (Axis(factor, sys.maxsize) for factor in ("width", "channel", "slot"))
     shared: dict[str, Any] = {
         "pinned": (*_token_factors(layer), *SUMMED),
-        "uncut": (Axis("hidden", math.lcm(*cuts)),),
-        "work": 3 * layer.x.shape[-1] * layer.experts.shape[-1] / layer.count,
+        "uncut": (Axis("hidden", math.lcm(*cuts)), *whole),
+        "work": 3 / (layer.count * layer.x.shape[-1]),
     }
     (of_x,) = _axes(layer, "x")
     if wanted is None:
-        return Rule(operands, (of_x,), SUMMED, of_x, 4 * layer.x.shape[-1], **shared)
+        return Rule(operands, (of_x,), SUMMED, of_x, term_bytes=4, **shared)
     results = tuple(axes for name in wanted for axes in _axes(layer, name))
     return Rule((*operands, of_x), results, **shared)
+
+
+def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]) -> Any:
+    """`run` on each device, or `None` unless the types have a split that moves no matrix.
+
+    That split then holds for both passes, so each device can keep its pre-activations.
+    """
+    leaves, tree = jax.tree.flatten(layer)
+    types = list(map(jax.typeof, leaves))
+    if not (spans_devices(types) and has_typed_shardings(types)) or obstacle(types):
+        return None
+    if any(x.sharding.spec.reduced or x.sharding.spec.unreduced for x in types):
+        return None
+    mesh, forward = mesh_of(types), rule(Arguments(layer), settings, None)
+    arrays = [placed(x, mesh) for x in (*types, types[0])]
+    split = choose_split(forward, arrays, mesh.shape)
+    *specs, of_result = split.specs(forward)
+    if any(x.spec != spec for x, spec in list(zip(arrays, specs, strict=False))[len(OF_TOKENS) :]):
+        return None
+    in_specs = list(map(as_partition_spec, specs))
+
+    def per_device(*arrays: jax.Array) -> jax.Array:
+        shard = Shard(forward, split, on_cuda=False)
+        y = run(varying_alike(on_device(shard, tree.unflatten(arrays), settings)), settings)
+        return shard.sum(y.astype(np.float32)).astype(y.dtype)
+
+    names = set(mesh.axis_names) - set(mesh.manual_axes)
+    out_specs = as_partition_spec(of_result)
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(
+            per_device, in_specs=(*in_specs,), out_specs=out_specs, axis_names=names
+        )
+        return jax.reshard(mapped(*jax.reshard(leaves, in_specs)), types[0].sharding.spec)
 
 
 def on_device(shard: Shard, layer: Layer, settings: Settings) -> Layer:

@@ -55,7 +55,7 @@ def obstacle(avals: Sequence[Aval], exported: bool = False) -> str | None:
         return "its shape is symbolic"
     if not uses_shardy():
         return "the program is partitioned by GSPMD, not by Shardy"
-    if _has_typed_shardings(avals):
+    if has_typed_shardings(avals):
         return None
     if exported:
         return "an exported program cannot call back to partition it over Auto mesh axes"
@@ -74,7 +74,7 @@ def is_unreduced(avals: Sequence[Aval]) -> bool:
     return any(aval.sharding.spec.unreduced for aval in avals)
 
 
-def _has_typed_shardings(avals: Sequence[Aval]) -> bool:
+def has_typed_shardings(avals: Sequence[Aval]) -> bool:
     mesh = mesh_of(avals)
     return bool(mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
 
@@ -82,6 +82,11 @@ def _has_typed_shardings(avals: Sequence[Aval]) -> bool:
 def _spec_of(aval: Aval) -> Spec:
     entries = spec_entries(aval)
     return tuple(() if x is None else x if isinstance(x, tuple) else (x,) for x in entries)
+
+
+def placed(x: Aval, mesh: jax.sharding.AbstractMesh) -> Placed:
+    spec = tuple(tuple(n for n in names if mesh.shape[n] > 1) for names in _spec_of(x))
+    return Placed(x.shape, x.dtype.itemsize, spec)
 
 
 def follow_types(rule: Rule, operand: Aval) -> list[jax.NamedSharding | None]:
@@ -149,7 +154,7 @@ def _lower(
     def program_for(on_cuda: bool) -> Any:
         return functools.partial(_program, rule, functools.partial(per_device, on_cuda))
 
-    if _has_typed_shardings([*avals, *context.avals_out]) or is_unreduced(context.avals_out):
+    if has_typed_shardings([*avals, *context.avals_out]) or is_unreduced(context.avals_out):
         results = _lower_mapped(context, values, program_for)
     else:
         program = program_for("cuda" in lowering_platforms(context))
@@ -204,13 +209,8 @@ def _lower_mapped(
     """Lowers to a `shard_map`, for shardings that are in the types."""
     avals: list[Aval] = [*context.avals_in, *context.avals_out]
     mesh = mesh_of(avals)
-
-    def placed(x: Aval) -> Placed:
-        spec = tuple(tuple(n for n in names if mesh.shape[n] > 1) for names in _spec_of(x))
-        return Placed(x.shape, x.dtype.itemsize, spec)
-
     unreduced = tuple(name for name in mesh.axis_names if name in avals[-1].sharding.spec.unreduced)
-    arrays = list(map(placed, avals))
+    arrays = [placed(x, mesh) for x in avals]
     specs, _ = program_for(True)(arrays, mesh.shape, unreduced)
     in_specs = tuple(map(as_partition_spec, specs[: len(values)]))
     # The axes that an unreduced result's terms are stacked along, in the releases that stack them.

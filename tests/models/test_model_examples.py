@@ -52,3 +52,15 @@ def test_the_nnx_transformer_learns_in_fp8(example):
     assert curves["fp8"]["held_out"][-1][1] < 0.8 * curves["fp8"]["training"][0]
     held_out, _ = training.plot(curves).axes[0].lines
     assert held_out.get_xydata().tolist() == list(map(list, curves["fp8"]["held_out"]))
+
+
+@pytest.mark.gpu
+def test_the_model_of_experts_learns(example):
+    import_nnx()
+    experts = example("mixture_of_experts")
+    settings = experts.Settings(
+        layers=1, width=128, context=32, batch=4, steps=20, rate=2e-3, evaluations=2, recipe="fp8"
+    )
+    curves = experts.train((EXAMPLES / "opticks.txt").read_bytes()[:41000], settings)
+    assert curves["held_out"][-1] < 0.8 * curves["training"][0]
+    assert np.allclose(np.sum(curves["loads"], -1), 1) and len(experts.plot(curves).axes) == 2

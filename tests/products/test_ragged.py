@@ -1,8 +1,6 @@
 """What `ragged_dot` computes, on whatever device is there."""
 
 import functools
-import importlib
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -250,14 +248,6 @@ def test_a_recipe_that_conflicts_is_refused(rng):
     w = mx.quantize_weight(normal(rng, 2, 256, 256))
     with pytest.raises(ValueError, match="conflicts"):
         mx.ragged_dot(normal(rng, 8, 256), w, [4, 4], recipe="int8")
-
-
-@pytest.mark.interpreted
-def test_the_example_layer_trains(monkeypatch):
-    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "examples")
-    moe = importlib.import_module("mixture_of_experts")
-    _, losses = moe.train(moe.PRODUCTS["mx.ragged_dot, fp8"], moe.SMALL, steps=20)
-    assert losses[-1] < 0.6 * losses[0]
 
 
 @pytest.mark.parametrize(

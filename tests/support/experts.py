@@ -74,14 +74,14 @@ def assert_close(found, expected, tolerance):
         assert error <= tolerance * norm, f"{name} is off by {error:.3g} in {norm:.3g}"
 
 
-def compare(call, arrays, tolerance):
+def compare(call, arrays, tolerance, precision="highest"):
     """`call(layer, arrays)` and its gradients, for `mx.moe` and for the reference."""
 
     def both(arrays):
         layers = mx.moe, reference
         return [with_gradients(lambda a, f=f: call(f, a), arrays) for f in layers]
 
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision(precision):
         found, expected = jax.jit(both)(arrays)
     assert_close(found, expected, tolerance)
     return found, expected
