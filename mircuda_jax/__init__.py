@@ -36,6 +36,7 @@ from mircuda_jax._quantize import quantize, quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._ragged import ragged_dot
 from mircuda_jax._recipes import Recipe
+from mircuda_jax._saved_recipes import check_recipes
 from mircuda_jax._serialization import restore_format_1
 
 __version__ = "0.2.0"
@@ -48,6 +49,7 @@ __all__ = [
     "QuantizedArray",
     "Recipe",
     "accelerate",
+    "check_recipes",
     "device_put",
     "dot",
     "dot_general",

@@ -35,7 +35,8 @@ def as_storage(
     dtype = np.dtype(storage)
     if dtype not in choices:
         listed = ", ".join(map(str, choices[:-1]))
-        raise ValueError(f"{name} must be {listed} or {choices[-1]}, not {dtype}")
+        advice = "; quantize_weight makes 4-bit arrays" if dtype in PACKED_STORAGES else ""
+        raise ValueError(f"{name} must be {listed} or {choices[-1]}, not {dtype}{advice}")
     return dtype
 
 

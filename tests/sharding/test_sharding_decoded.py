@@ -108,7 +108,9 @@ def test_device_put_speaks_of_the_weights_axes(rng):
     q = weight(rng, "nvfp4", 2, 256, 64)
     (placed,) = place(cpu_mesh(x=2, y=4), [q], [P(None, "x", "y")])
     assert list(map(shard_shape, jax.tree.leaves(placed))) == [(2, 16, 16), (2, 8, 16), (2,)]
-    assert mx.device_put(q, placed.sharding).sharding.tree_flatten() == placed.sharding.tree_flatten()
+    assert (
+        mx.device_put(q, placed.sharding).sharding.tree_flatten() == placed.sharding.tree_flatten()
+    )
     assert_same_bits(placed.dequantize(), q.dequantize())
 
 
