@@ -18,6 +18,7 @@ if not importlib.util.find_spec("._ffi", __name__):
 
 from mircuda_jax import _serialization
 from mircuda_jax._checkpoints.loading import load_safetensors
+from mircuda_jax._checkpoints.saving import save_safetensors
 from mircuda_jax._cuda import runtime as _runtime
 from mircuda_jax._cuda.runtime import export_checks
 from mircuda_jax._experts.moe import moe
@@ -69,6 +70,7 @@ __all__ = [
     "quantize_weight",
     "ragged_dot",
     "restore_format_1",
+    "save_safetensors",
     "shard_map",
 ]
 

@@ -1,1 +1,1 @@
-"""Checkpoint files, read into plain and quantized arrays."""
+"""Checkpoint files, read into plain and quantized arrays and written from them."""

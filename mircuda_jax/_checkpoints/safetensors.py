@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 # The format's two 6-bit types are left out: it does not say how they are packed.
-_DTYPES: dict[str, np.dtype] = {
+DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),
     **{f"{kind}{8 * n}": np.dtype(f"<{kind.lower()}{n}") for kind in "IU" for n in (1, 2, 4, 8)},
     "F4": np.dtype(jnp.float4_e2m1fn),
@@ -33,7 +33,8 @@ _DTYPES: dict[str, np.dtype] = {
     "C64": np.dtype("<c8"),
 }
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
+NOTE = "mircuda_jax:"  # with a tensor's name, a key of the metadata
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
@@ -49,6 +50,7 @@ class Tensor:
     shape: tuple[int, ...]
     start: int
     stop: int
+    note: Any = None  # what `save_safetensors` wrote of it in the file's metadata
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.file}"
@@ -59,14 +61,17 @@ class Tensor:
         JAX's CPU backend may adopt the memory that it is given. A view would then change with the
         file, and crash the process if the file shrank.
         """
+        return np.array(self.mapped()[index], order="C")
+
+    def mapped(self) -> np.ndarray:
         if self.start == self.stop:
-            return np.zeros(self.shape, self.dtype)[index]
+            return np.zeros(self.shape, self.dtype)
         if self.file.stat().st_size < self.stop:
             raise ValueError(f"{self.file} was truncated before {self.name!r} could be read")
         data: np.ndarray = np.memmap(self.file, np.uint8, "r", self.start, self.stop - self.start)
-        if self.dtype == _DTYPES["F4"]:  # two to a byte in the file, and one in NumPy
+        if self.dtype == DTYPES["F4"]:  # two to a byte in the file, and one in NumPy
             data = np.stack([data & 15, data >> 4], axis=-1)
-        return np.array(data.view(self.dtype).reshape(self.shape)[index], order="C")
+        return np.asarray(data).view(self.dtype).reshape(self.shape)
 
 
 def find_tensors(path: Path) -> dict[str, Tensor]:
@@ -74,8 +79,8 @@ def find_tensors(path: Path) -> dict[str, Tensor]:
     if not path.is_dir():
         return _read_index(path) if path.suffix == ".json" else _read_header(path)
     indexes = _files(path, "*.safetensors.index.json")
-    if path / _INDEX in indexes:
-        return _read_index(path / _INDEX)
+    if path / INDEX in indexes:
+        return _read_index(path / INDEX)
     if len(indexes) > 1:
         names = ", ".join(index.name for index in indexes)
         raise ValueError(f"{path} has several indexes: pass the path of one of {names}")
@@ -93,7 +98,7 @@ def _unindexed_shards(folder: Path) -> list[Path]:
     for file in _files(folder, "*.safetensors"):
         series.setdefault(re.sub(r"\d+(?=(-of-\d+)?$)", "*", file.stem, count=1), []).append(file)
     if not series:
-        raise FileNotFoundError(f"{folder} has no {_INDEX} and no .safetensors files")
+        raise FileNotFoundError(f"{folder} has no {INDEX} and no .safetensors files")
     models = ["model"] if "model" in series else [x for x in series if x.startswith("model-*")]
     if len(chosen := models or list(series)) > 1:
         listed = ", ".join(file.name for name in chosen for file in series[name])
@@ -112,7 +117,7 @@ def _unindexed_shards(folder: Path) -> list[Path]:
 
 
 def _read_index(index: Path) -> dict[str, Tensor]:
-    places = parse_json(index.read_bytes(), index).get("weight_map")
+    places = read_json(index).get("weight_map")
     if not (isinstance(places, dict) and places and all(type(x) is str for x in places.values())):
         raise ValueError(f"{index} needs a weight_map from the names of tensors to those of files")
     files = {shard: index.parent / shard for shard in sorted(set(places.values()))}
@@ -148,17 +153,26 @@ def _read_header(file: Path) -> dict[str, Tensor]:
         if length > _LONGEST_HEADER:
             raise ValueError(
                 f"{file} is damaged or is not a safetensors file: it begins with {beginning!r},"
-                f" which would mean a header of {length} bytes"
+                f" which would mean a header of {length} bytes, over the limit of {_LONGEST_HEADER}"
             )
         data_start = _LENGTH_BYTES + length
         if size < data_start:
             raise ValueError(f"{file} is truncated: it ends inside its header, after {size} bytes")
         stream.seek(_LENGTH_BYTES)
         header = parse_json(stream.read(length), f"the header of {file}")
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     tensors = {name: _tensor(name, entry, file, data_start) for name, entry in header.items()}
+    for name, tensor in tensors.items():
+        if isinstance(metadata, dict) and NOTE + name in metadata:
+            tensors[name] = dataclasses.replace(tensor, note=metadata[NOTE + name])
     _check_layout(tensors.values(), file, data_start, size)
     return tensors
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    if (size := file.stat().st_size) > _LONGEST_HEADER:
+        raise ValueError(f"{file} has {size} bytes, over the limit of {_LONGEST_HEADER} for JSON")
+    return parse_json(file.read_bytes(), file)
 
 
 def parse_json(text: bytes, source: str | Path) -> dict[str, Any]:
@@ -201,9 +215,9 @@ def _tensor(name: str, entry: Any, file: Path, data_start: int) -> Tensor:
             f" is {reprlib.repr(entry)}"
         )
     start, stop = offsets
-    if code not in _DTYPES:
-        raise ValueError(f"{name!r} in {file} has dtype {code!r}, not one of {', '.join(_DTYPES)}")
-    tensor = Tensor(name, file, _DTYPES[code], tuple(shape), data_start + start, data_start + stop)
+    if code not in DTYPES:
+        raise ValueError(f"{name!r} in {file} has dtype {code!r}, not one of {', '.join(DTYPES)}")
+    tensor = Tensor(name, file, DTYPES[code], tuple(shape), data_start + start, data_start + stop)
     if len(shape) > 64 or math.prod(filter(None, shape)) >= 2**60:
         raise ValueError(f"{tensor} has shape {reprlib.repr(shape)}, which no array can have")
     bits = math.prod(shape) * (4 if code == "F4" else 8 * tensor.dtype.itemsize)
