@@ -31,6 +31,7 @@ from mircuda_jax._models.fuse import fuse
 from mircuda_jax._models.quantize_params import quantize_params
 from mircuda_jax._options import options
 from mircuda_jax._placement import device_put, shard_map
+from mircuda_jax._plain_arrays import from_arrays, to_arrays
 from mircuda_jax._primitives.product.lowering import FallbackError, FallbackWarning
 from mircuda_jax._products import dot, dot_general, einsum, matmul
 from mircuda_jax._quantize import quantize, quantize_weight
@@ -57,6 +58,7 @@ __all__ = [
     "einsum",
     "explain",
     "export_checks",
+    "from_arrays",
     "fuse",
     "gated_linear",
     "linear",
@@ -72,6 +74,7 @@ __all__ = [
     "restore_format_1",
     "save_safetensors",
     "shard_map",
+    "to_arrays",
 ]
 
 
