@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         "--without",
         nargs="+",
         default=[],
-        choices=["unfused", "ungraphed", "bf16", "fp8"],
+        choices=["unfused", "ungraphed", "bf16", "fp8", "int4"],
         help="leaves out such contenders",
     )
     of_models.add_argument("models", nargs="*", help="by default all")

@@ -92,18 +92,20 @@ def _training(loss: Callable[..., jax.Array]) -> dict[str, Contender]:
     return {label: Contender(step) for label, step in steps.items()}
 
 
-def _with_fp8_weights(layers: Any, *others: Any) -> tuple[Any, ...]:
-    return jax.tree.map(lambda w: mx.quantize_weight(w) if w.ndim == 2 else w, layers), *others
-
-
 def _decoding(config: Config) -> dict[str, Contender]:
-    plain, ours = (functools.partial(transformers.decode, config, f) for f in (jnp.matmul, mx.dot))
+    decode = functools.partial(transformers.decode, config)
+
+    def prepare(recipe: str, layers: Any, *others: Any) -> tuple[Any, ...]:
+        return mx.quantize_params(decode, layers, *others, recipe=recipe), *others
+
+    fp8, int4 = (functools.partial(prepare, recipe) for recipe in ("fp8", "int4"))
     return {
-        PLAIN: Contender(plain, carried=1),
-        "fp8 unfused": Contender(ours, _with_fp8_weights, carried=1),
-        "fp8": Contender(mx.accelerate(ours), _with_fp8_weights, carried=1),
+        PLAIN: Contender(decode, carried=1),
+        "fp8": Contender(mx.accelerate(decode), fp8, carried=1),
+        "int4": Contender(mx.accelerate(decode), int4, carried=1),
         # In a graph each custom call is a child graph, which cannot start early.
-        "fp8 ungraphed": Contender(mx.accelerate(ours), _with_fp8_weights, 1, in_graphs=False),
+        "fp8 ungraphed": Contender(mx.accelerate(decode), fp8, 1, in_graphs=False),
+        "int4 ungraphed": Contender(mx.accelerate(decode), int4, 1, in_graphs=False),
     }
 
 

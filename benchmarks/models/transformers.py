@@ -6,7 +6,6 @@ Each `*_arguments` makes random arguments for a model. `jax.eval_shape` gives th
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -107,9 +106,9 @@ def _split_heads(x: jax.Array, config: Config) -> jax.Array:
     return x.reshape(*x.shape[:-1], -1, config.head)
 
 
-def _swiglu(x: jax.Array, w: Weights, dot: Callable[..., jax.Array] = jnp.matmul) -> jax.Array:
+def _swiglu(x: jax.Array, w: Weights) -> jax.Array:
     h = _rms_norm(x, w["mlp_norm"])
-    return x + dot(jax.nn.silu(dot(h, w["gate"])) * dot(h, w["up"]), w["down"])
+    return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
 
 
 def decoder_block(config: Config, x: jax.Array, w: Weights) -> jax.Array:
@@ -183,7 +182,6 @@ def encoder_arguments(config: Config) -> tuple[Any, ...]:
 
 def decode(
     config: Config,
-    dot: Callable[..., jax.Array],
     layers: list[Weights],
     caches: list[Cache],
     x: jax.Array,
@@ -193,14 +191,14 @@ def decode(
     updated, positions, lengths = [], position[None], jnp.full(len(x), position + 1)
     for w, (keys, values) in zip(layers, caches, strict=True):
         h = _rms_norm(x, w["attention_norm"])
-        q, k, v = (_split_heads(dot(h, w[name]), config) for name in "qkv")
+        q, k, v = (_split_heads(h @ w[name], config) for name in "qkv")
         q, k = _rotate(q, positions), _rotate(k, positions)
         keys = lax.dynamic_update_slice_in_dim(keys, k, position, axis=1)
         values = lax.dynamic_update_slice_in_dim(values, v, position, axis=1)
         h = jax.nn.dot_product_attention(
             q, keys, values, key_value_seq_lengths=lengths, implementation=config.attention
         )
-        x = _swiglu(x + dot(h.reshape(x.shape), w["out"]), w, dot)
+        x = _swiglu(x + h.reshape(x.shape) @ w["out"], w)
         updated.append((keys, values))
     return x, updated
 

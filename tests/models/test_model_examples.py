@@ -3,6 +3,7 @@
 import importlib
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,9 +18,9 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-def test_gpt2_with_random_weights(rng, example, monkeypatch):
-    gpt2, width = example("gpt2_perplexity"), 128
-    monkeypatch.setattr(gpt2, "RECIPES", ("fp8",))
+@pytest.fixture
+def random_gpt2(rng, example):
+    width = 128
     shapes = {"wte": (64, width), "wpe": (16, width), "ln_f": (width,)}
     for layer in "h.0", "h.1":
         shapes |= {f"{layer}.{name}": (width,) for name in ("ln_1", "ln_2")}
@@ -30,8 +31,24 @@ def test_gpt2_with_random_weights(rng, example, monkeypatch):
         weight = rng.normal(0, 0.05, shape) + (len(shape) == 1)
         checkpoint[f"{name}.weight"] = jnp.asarray(weight, np.float32)
         checkpoint[f"{name}.bias"] = np.zeros(shape[-1], np.float32)
-    results = gpt2.perplexities(gpt2.stack_blocks(checkpoint, 2), rng.integers(64, size=(4, 16)), 2)
+    return example("gpt2").stack_blocks(checkpoint, 2)
+
+
+def test_gpt2_under_a_recipe(rng, example, random_gpt2, monkeypatch):
+    script = example("gpt2_perplexity")
+    monkeypatch.setattr(script, "RECIPES", ("fp8",))
+    results = script.perplexities(random_gpt2, rng.integers(64, size=(4, 16)), 2)
     assert 0 < abs(results["fp8"] / results["f32"] - 1) < 0.06
+
+
+def test_gpt2_generates_from_quantized_weights(rng, example, random_gpt2):
+    gpt2, prompt, text = example("gpt2"), np.arange(3), rng.integers(64, size=(1, 8))
+    found = example("gpt2_generate").serve(random_gpt2, "int8_weights", 2, prompt, 5, text)
+    assert found.weight_bytes < 0.35 * sum(x.nbytes for x in jax.tree.leaves(random_gpt2))
+    # With no cache and the plain weights, each token is the likeliest, or as good as.
+    tokens = np.array([*prompt, *found.tokens])
+    logits = np.asarray(jax.jit(gpt2.forward, static_argnums=2)(random_gpt2, tokens, 2)[0])[2:-1]
+    assert (logits[range(5), found.tokens] > logits.max(1) - 0.05).all()
 
 
 def test_the_nnx_transformer_learns_in_fp8(example):
