@@ -28,6 +28,7 @@ from mircuda_jax._quantized_array import (
     as_float,
     check_mapped_axis,
     name_of_order,
+    sliced,
 )
 from mircuda_jax._recipes import E4M3, INT4, Block, Recipe, RecipeLike, as_recipe, name_of, tag_of
 from mircuda_jax._xla.four_bits import Codes, widen_packed
@@ -169,6 +170,16 @@ class PackedArray(QuantizedArray):
 
     def can_index(self, axis: int) -> bool:
         return axis not in self.roles[2]
+
+    def _sliced(self, axis: int, kept: range) -> Self | None:
+        if not self.can_index(axis):
+            return None
+        pairs = zip(self._leaves, self.leaf_axes, strict=True)
+        leaves = (
+            sliced(x, axes.index(axis), kept) if x is not None and axis in axes else x
+            for x, axes in pairs
+        )
+        return self._rebuilt(Codes(*leaves), self._static.row_axes, sum(self.roles, ()))
 
     def _indexed(self, index: tuple[Any, ...], count: int) -> Self:
         rows, axes = self.roles[1], tuple(range(count))

@@ -249,8 +249,14 @@ class QuantizedArray:
         return np.asarray(self.dequantize(), dtype)
 
     def __getitem__(self, index: Any) -> "QuantizedArray":
-        """Indexes leading axes that no block spans. A product reads `stack[i]` in place."""
+        """Indexes leading axes that no block spans. A product reads `stack[i]` in place.
+
+        The matrices of a stack can also be sliced between blocks, as in `experts[..., ::2]`.
+        """
         index = index if isinstance(index, tuple) else (index,)
+        cut = _slice_of_matrices(index, self.shape)
+        if cut and (part := self._sliced(*cut)) is not None:
+            return part
         if index and index[-1] is Ellipsis:
             index = index[:-1]
         indexed = sum(_axes_indexed(item) for item in index)
@@ -270,6 +276,22 @@ class QuantizedArray:
     def can_index(self, axis: int) -> bool:
         """Whether no block spans the axis."""
         return self.full_block[axis] == 1
+
+    def _sliced(self, axis: int, kept: range) -> Self | None:
+        """With these indices of one axis, lying as before; or `None` if they would cut a block."""
+        block, order = self.full_block[axis], self.stored_axes
+        of_scales = kept if block == 1 else range(1)
+        if block and block > 1:
+            ends_a_block = kept.stop % block == 0 or kept.stop == self.shape[axis]
+            if kept.step != 1 or kept.start % block or not ends_a_block:
+                return None
+            of_scales = range(kept.start // block, block_count(kept.stop, block))
+        stored = self.transpose(np.argsort(order).tolist())
+        values = sliced(self._values, order[axis], kept)
+        remainders = _remainders(values.shape, stored.block)
+        static = stored._static._replace(block=stored.block, remainders=remainders, shapes=())
+        leaves = values, sliced(self._scales, order[axis], of_scales)
+        return self.tree_unflatten(static, leaves).transpose(order)
 
     def _indexed(self, index: tuple[Any, ...], count: int) -> Self:
         """For an index of the first `count` axes, which has been checked."""
@@ -419,6 +441,26 @@ def fit_block(block: Sequence[int | None], shape: Sequence[int]) -> Block:
             f" {len(shape)} and shape {tuple(shape)}"
         )
     return sizes
+
+
+def _slice_of_matrices(index: tuple[Any, ...], shape: Sequence[int]) -> tuple[int, range] | None:
+    """The axis and its indices, if all that an index does is slice a stack's matrices once."""
+    if len(shape) < 3 or not all(x is Ellipsis or isinstance(x, slice) for x in index):
+        return None
+    if index and index[0] is Ellipsis:
+        index = (slice(None),) * (len(shape) + 1 - len(index)) + index[1:]
+    if Ellipsis in index[:-1] or len(index) - (Ellipsis in index) > len(shape):
+        return None
+    cuts = [(i, x) for i, x in enumerate(index) if x not in (Ellipsis, slice(None))]
+    if len(cuts) != 1 or cuts[0][0] < len(shape) - 2:
+        return None
+    ((axis, cut),) = cuts
+    kept = range(shape[axis])[cut]
+    return (axis, kept) if kept and kept.step > 0 else None
+
+
+def sliced(x: Any, axis: int, kept: range) -> Any:
+    return x[(*[slice(None)] * axis, slice(kept.start, kept.stop, kept.step))]
 
 
 def _axes_indexed(item: Any) -> int:

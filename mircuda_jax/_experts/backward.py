@@ -25,7 +25,6 @@ from mircuda_jax._experts.forward import Kept, Pass
 from mircuda_jax._experts.layer import Layer
 from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._recipes import Recipe
-from mircuda_jax._xla.quantizer import widened
 
 _FLOAT32 = np.dtype(np.float32)
 _FEWEST_ROWS = 8  # of an operand that TMA can read across its lines
@@ -70,12 +69,6 @@ class Backward(Pass):
         weights = self.layer.weights.ravel().astype(np.float32)
         return jnp.take(weights, self.routing.slots, mode="clip")
 
-    def _by_transpose(self, matrix: Operand, recipe: Recipe | None) -> Operand:
-        """With gradients that are not quantized, neither is the matrix."""
-        if matrix.is_quantized and recipe is None:
-            return widened(matrix.T, self.dtype)
-        return self.as_weight(matrix.T, recipe)
-
     def _of_hidden(self, wanted: Collection[str]) -> dict[str, jax.Array]:
         """One product, whose tail makes `h` again. By the field whose gradient needs it, it gives
         each pre-activation's gradient, `weight * h`, and each row's gradient of its weight."""
@@ -97,8 +90,8 @@ class Backward(Pass):
         extras = tuple((*self.before, self._weights_of_rows)[i] for i in read)
 
         recipe = backward_recipe(layer, "down", self.settings)
-        dy = self.rows_of(self.dy, self.routing, recipe and gradient_format(recipe))
-        inputs = Inputs(dy, (self._by_transpose(layer.down, recipe),), self.groups, extras)
+        dy = self.rows_of(self.dy, self.routing, gradient_format(recipe))
+        inputs = Inputs(dy, (self.as_weight(layer.down.T, recipe),), self.groups, extras)
         spec = self.settings.spec(self.dtype, recipe).replace(epilogue=tail)
         results = self.device.multiply("gradient of h", inputs, spec)
         return dict(zip(outputs, results, strict=True))
@@ -114,7 +107,7 @@ class Backward(Pass):
 
     def _copies(self, g: jax.Array, for_x: Recipe | None, for_matrix: Recipe | None) -> Any:
         """A gradient as the product for `x` takes it, and as the matrix's does, from one read."""
-        straight, transposed = (x and gradient_format(x) for x in (for_x, for_matrix))
+        straight, transposed = map(gradient_format, (for_x, for_matrix))
         if not (straight and transposed):
             return Operand(g, format=straight), Operand(g).T.replace(format=transposed)
         return self.device.quantize(Quantization(Operand(g), straight, transposed, self.groups))
@@ -127,12 +120,12 @@ class Backward(Pass):
         return self.device.quantize(Quantization(rows, None, format, self.groups))[1]
 
     def _tokens_by_depth(self, recipe: Recipe | None) -> Operand:
-        return self._by_depth(self.layer.x, recipe and token_format(recipe))
+        return self._by_depth(self.layer.x, token_format(recipe))
 
     def _of_down(self, weighted: jax.Array) -> Operand:
         recipe = gradient_recipe(self.layer, "down", self.settings)
-        dy = self._by_depth(self.dy, recipe and gradient_format(recipe))
-        h = Operand(weighted).T.replace(format=recipe and token_format(recipe))
+        dy = self._by_depth(self.dy, gradient_format(recipe))
+        h = Operand(weighted).T.replace(format=token_format(recipe))
         return self._of_matrix("down", dy, h, recipe)
 
     def _of_matrix(self, name: str, g: Operand, x: Operand, recipe: Recipe | None) -> Operand:
@@ -167,11 +160,11 @@ class Backward(Pass):
         if self.joined:
             recipe = backward_recipe(layer, "up", self.settings)
             both = self.joined.join(*(g.values for g in gradients.values()))
-            g = Operand(both, format=recipe and gradient_format(recipe))
+            g = Operand(both, format=gradient_format(recipe))
             terms = [("up", g, self.joined.whole)]
         for name, g, matrix in terms:
             recipe = backward_recipe(layer, name, self.settings)
-            inputs = Inputs(g, (self._by_transpose(matrix, recipe),), self.groups)
+            inputs = Inputs(g, (self.as_weight(matrix.T, recipe),), self.groups)
             spec = self.settings.spec(self.dtype, recipe)
             if total is not None:
                 program = Program(FIRST_INPUT + 1)

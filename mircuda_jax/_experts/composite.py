@@ -1,7 +1,9 @@
 """The layer as plain JAX around ragged products, all of which JAX can transform.
 
-It serves forward mode, higher derivatives, and a gating that has no steps. Its only scatters, in
-derivatives, are permutations, so its bits too are the same on every run.
+It serves forward mode, higher derivatives, a gating that has no steps, and the matrices that are
+no `Operand`: those that a 4-bit or weight-only recipe has yet to quantize, or whose contraction is
+reordered or padded. Its only scatters, in derivatives, are permutations, so its bits too are the
+same on every run.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,14 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._core.groups import Groups
-from mircuda_jax._core.operands import Operand, weight_format
+from mircuda_jax._core.operands import Axes, Operand, weight_format
 from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._decoded_dot import decoded_ragged_dot
 from mircuda_jax._experts.formats import token_format
-from mircuda_jax._experts.layer import MATRICES, Layer
+from mircuda_jax._experts.layer import MATRICES, STACK, Layer
 from mircuda_jax._jax.avals import mesh_of, with_auto_axes
 from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._primitives.product import product
 from mircuda_jax._recipes import Recipe
+
+_ROWS = Axes(batch=(), free=(0,), contracted=(1,))
 
 
 def composite(
@@ -53,16 +58,18 @@ def _flat(layer: Layer, gating: Any, recipes: dict[str, Any], spec: Spec) -> jax
     def multiply(a: Operand, b: Operand, spec: Spec) -> jax.Array:
         return product(varying_alike(Inputs(a, (b,), groups)), spec)[0]
 
+    def by_matrix(x: jax.Array, b: Any, recipe: Recipe | None) -> jax.Array:
+        if not isinstance(b, Operand):
+            pair, own = varying_alike(((x, b), groups))
+            return decoded_ragged_dot(pair, (_ROWS, STACK), own, spec.replace(recipe=recipe))
+        if recipe is None:
+            return multiply(Operand(x), b.replace(values=b.values.astype(spec.dtype)), spec)
+        a = Operand(x, format=token_format(recipe))
+        how = spec.replace(recipe=recipe, precision=None if a.format else spec.precision)
+        return multiply(a, b.replace(format=b.format or weight_format(recipe)), how)
+
     def linear(x: jax.Array, name: str) -> jax.Array:
-        a, b, recipe = Operand(x), layer.matrix(name), recipes[name]
-        if recipe:
-            a, b = (
-                a.replace(format=token_format(recipe)),
-                b.replace(format=b.format or weight_format(recipe)),
-            )
-        else:
-            b = b.replace(values=b.values.astype(spec.dtype))
-        y = multiply(a, b, spec.replace(recipe=recipe, precision=None) if recipe else spec)
+        y = by_matrix(x, layer.matrix(name), recipes[name])
         if (bias := layer.bias(name)) is None:
             return y.astype(wide)
         ones, stack = jnp.ones((tokens * k, 1), spec.dtype), bias[:, None].astype(spec.dtype)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from mircuda_jax._core.groups import Groups
-from mircuda_jax._core.operands import Format, Operand, activation_format, weight_format
+from mircuda_jax._core.operands import Format, Operand, tokens_format, weight_format
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.choice import choose
 from mircuda_jax._cuda.problems import NoKernel
@@ -25,23 +25,28 @@ _MICROSECONDS_PER_BYTE = 1 / 2.85e6
 _TOLERANCE = 5  # microseconds, which is less than the estimates can tell apart
 
 
-def token_format(recipe: Recipe) -> Format:
+def token_format(recipe: Recipe | None) -> Format | None:
     """Tokens never share a scale, which would carry one's NaN to the others."""
-    return dataclasses.replace(activation_format(recipe), rows=1)
+    format = tokens_format(recipe)
+    return format and dataclasses.replace(format, rows=1)
 
 
-def gradient_format(recipe: Recipe) -> Format:
-    return dataclasses.replace(token_format(recipe), storage=np.dtype(recipe.gradient_storage))
+def gradient_format(recipe: Recipe | None) -> Format | None:
+    if (format := token_format(recipe)) is None or not recipe or recipe.gradient_storage is None:
+        return None
+    return dataclasses.replace(format, storage=np.dtype(recipe.gradient_storage))
 
 
 def forward_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | None:
     """For the product with a matrix."""
-    return _for_rows(layer, name, layer.matrix(name), settings.recipe(name), settings)
+    return _for_rows(layer, layer.matrix(name), name == "down", settings.recipe(name), settings)
 
 
 def backward_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | None:
-    """For the product with its transpose."""
-    return _for_rows(layer, name, layer.matrix(name).T, _of_gradients(name, settings), settings)
+    """For the product with its transpose. A stored matrix is read as it is stored."""
+    matrix = layer.matrix(name)
+    recipe = settings.recipe(name) if matrix.is_quantized else _of_gradients(name, settings)
+    return _for_rows(layer, matrix.T, name != "down", recipe, settings)
 
 
 def gradient_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | None:
@@ -73,14 +78,13 @@ def _traffic(x: jax.Array) -> int:
 
 
 def _for_rows(
-    layer: Layer, name: str, matrix: Operand, recipe: Recipe | None, settings: Settings
+    layer: Layer, matrix: Operand, contracts_hidden: bool, recipe: Recipe | None, settings: Settings
 ) -> Recipe | None:
     if recipe is None or matrix.is_quantized or _is_fixed(layer, settings):
         return recipe
     rows, dtype = layer.hidden_shape[0], layer.x.dtype
     # Each token is quantized once, and each row of hidden values.
-    is_hidden = (name == "down") == (matrix is layer.matrix(name))
-    lines = rows if is_hidden else layer.x.shape[0]
+    lines = rows if contracts_hidden else layer.x.shape[0]
     traffic = lines * matrix.depth * _traffic(layer.x)
     size = matrix.rows * matrix.depth
     traffic += min(layer.count, rows) * size * _traffic(matrix.values)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mircuda_jax._core.operands import Operand
+from mircuda_jax._core.operands import Axes, Operand, tokens_format
 from mircuda_jax._core.product import Spec
 from mircuda_jax._experts.gating import Gating
 from mircuda_jax._options import Options
@@ -14,6 +14,7 @@ from mircuda_jax._recipes import Recipe
 
 MATRICES = "gate", "up", "down"
 OF_TOKENS = "x", "experts", "weights"
+STACK = Axes(batch=(0,), free=(2,), contracted=(1,))  # of matrices as the user gives them
 
 
 class Layer(NamedTuple):
@@ -40,7 +41,7 @@ class Layer(NamedTuple):
 
     @property
     def count(self) -> int:
-        return self.down.batch[0]
+        return self.down.shape[0]
 
     @property
     def hidden_shape(self) -> tuple[int, int]:
@@ -75,4 +76,5 @@ class Settings:
         return self.recipes[MATRICES.index(name)]
 
     def spec(self, dtype: Any, recipe: Recipe | None = None) -> Spec:
-        return Spec(np.dtype(dtype), self.options, recipe, None if recipe else self.precision)
+        precision = None if tokens_format(recipe) else self.precision
+        return Spec(np.dtype(dtype), self.options, recipe, precision)

@@ -135,7 +135,7 @@ def _lower_partitioned(
 
     def per_device(shard: Shard, *arrays: jax.Array) -> Any:
         arguments = tree.unflatten(arrays)
-        own = arguments._replace(layer=sharding.on_device(shard, arguments.layer, settings))
+        own = arguments._replace(layer=sharding.on_device(shard, arguments.layer))
         device = Device(settings.options if shard.on_cuda else None)
         dtype = np.float32 if shard.is_split(*sharding.SUMMED) else None
         results = run_pass(own, (), views, settings, task, device, dtype)

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 
 from mircuda_jax import _options
 from mircuda_jax._as_operands import agreed_recipe, as_operand
-from mircuda_jax._core.operands import Axes
+from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Spec
 from mircuda_jax._core.steps import Unfusable
+from mircuda_jax._decoded_dot import as_weight, find_decoding
 from mircuda_jax._experts import rules
 from mircuda_jax._experts.composite import composite
 from mircuda_jax._experts.gating import Gating, as_function, translated
-from mircuda_jax._experts.layer import MATRICES, Layer, Settings
+from mircuda_jax._experts.layer import MATRICES, STACK, Layer, Settings
 from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._jax.versions import INLINE_EARLY
 from mircuda_jax._primitives.product.mapping import unfused_scope
@@ -28,7 +29,6 @@ from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe
 from mircuda_jax._reshaped_array import as_matrix
 
 _FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
-_STACK = Axes(batch=(0,), free=(2,), contracted=(1,))
 
 
 def moe(
@@ -151,30 +151,37 @@ def _checked_offset(offset: Any) -> Any:
 def run_layer(layer: Layer, offset: Any, gating: Any, recipe: Recipe | None) -> jax.Array:
     if offset is not None:
         layer = layer._replace(experts=jnp.where(layer.experts < 0, -1, layer.experts - offset))
-    dtype, matrices, recipes = layer.x.dtype, {}, []
-    for name in MATRICES:
-        matrices[name], own = _as_matrix(getattr(layer, name), dtype, recipe)
-        recipes.append(own)
-    layer = varying_alike(layer._replace(**matrices))
+    precision, options = _default_precision(), _options.current()
+    spec, hidden = Spec(layer.x.dtype, options, precision=precision), layer.up.shape[2]
+    matrices, recipes = zip(
+        *(_as_matrix(layer.matrix(x), recipe, spec) for x in MATRICES), strict=True
+    )
+    layer = varying_alike(layer._replace(**dict(zip(MATRICES, matrices, strict=True))))
     if 0 in (layer.x.size, layer.experts.size, layer.count):
         return jnp.zeros_like(layer.x)
-    precision, options = _default_precision(), _options.current()
-    if isinstance(gating, Gating) and layer.hidden_shape[1] != 0:
-        return rules.run(layer, Settings(gating, tuple(recipes), precision, options))
-    return composite(layer, gating, recipes, Spec(dtype, options, precision=precision))
+    are_operands = all(isinstance(x, Operand | None) for x in matrices)
+    if isinstance(gating, Gating) and are_operands and hidden != 0:
+        return rules.run(layer, Settings(gating, recipes, precision, options))
+    return composite(layer, gating, recipes, spec)
 
 
 # Inlined, so that inside a caller's jit the lowering can see a transpose or slice made just before.
 _run_jitted = jax.jit(run_layer, static_argnums=(2, 3), inline=INLINE_EARLY)
 
 
-def _as_matrix(w: Any, dtype: np.dtype, recipe: Recipe | None) -> tuple[Any, Recipe | None]:
-    """A stack of matrices as an `Operand`, and the recipe of its products."""
+def _as_matrix(w: Any, recipe: Recipe | None, spec: Spec) -> tuple[Any, Recipe | None]:
+    """A stack of matrices, as an `Operand` if the passes can read it, and its products' recipe."""
     if w is None:
         return None, None
-    if dtype not in _FLOATS or w.size == 0:
-        return as_operand(dequantized(w), _STACK), None
-    operand = as_operand(w, _STACK)
+    if spec.dtype not in _FLOATS or w.size == 0:
+        return as_operand(dequantized(w), STACK), None
+    if decoding := find_decoding(recipe, (None, w), 1):
+        if not is_quantized(w):
+            return w, decoding.recipe
+        weight = as_weight(w, STACK, spec.replace(recipe=decoding.recipe))
+        is_read = weight.is_direct and weight.axes == STACK and weight.operand.is_quantized
+        return weight.operand if is_read else w, decoding.recipe
+    operand = as_operand(w, STACK)
     return operand, agreed_recipe(recipe, [w], [operand]) if is_quantized(w) else recipe
 
 

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mircuda_jax._core.operands import covers
+from mircuda_jax._core.operands import Operand, covers
+from mircuda_jax._core.packing import RUN
 from mircuda_jax._experts.layer import MATRICES, OF_TOKENS, Layer, Settings
 from mircuda_jax._experts.primitives import Arguments
 from mircuda_jax._jax.avals import mesh_of, spans_devices
 from mircuda_jax._jax.tracers import varying_alike
-from mircuda_jax._sharding.cut_blocks import Factors, with_whole_blocks
+from mircuda_jax._sharding.cut_blocks import Factors
 from mircuda_jax._sharding.partitioning import has_typed_shardings, obstacle, placed
 from mircuda_jax._sharding.resharding import as_partition_spec
 from mircuda_jax._sharding.shard import Shard
@@ -45,17 +46,34 @@ def _axes(layer: Layer, name: str) -> list[tuple[Axis, ...]]:
     return [plain_axes(*_token_factors(layer), "channel" if name == "x" else "slot")]
 
 
+def _hidden_block(layer: Layer, settings: Settings) -> int:
+    """Shards of a multiple of this cut no block of scales, and no run of 4-bit codes."""
+    blocks: list[int | None] = []
+    for name in MATRICES:
+        matrix, recipe = layer.matrix(name), settings.recipe(name)
+        if matrix is None or recipe is None:
+            continue
+        blocks.append(recipe.activation_block[1])
+        if not matrix.format:
+            blocks += recipe.weight_block
+        else:
+            blocks.append(matrix.format.depth if name == "down" else matrix.format.rows)
+    runs = [RUN for name in MATRICES if (x := layer.matrix(name)) and _packs_hidden(x, name)]
+    return math.lcm(*runs, *(n for n in blocks if n and not covers(n, layer.hidden_shape[1])))
+
+
+def _packs_hidden(matrix: Operand, name: str) -> bool:
+    return matrix.is_packed and matrix.k_major == (name == "down")
+
+
 def rule(arguments: Arguments, settings: Settings, wanted: tuple[str, ...] | None) -> Rule:
     """For the gradients that are `wanted`, or else for the forward pass."""
     layer = arguments.layer
     operands = tuple(axes for name in layer._fields for axes in _axes(layer, name))
-    recipes = filter(None, settings.recipes)
-    blocks = {n for x in recipes for n in (x.activation_block[1], *x.weight_block)}
-    cuts = [n for n in blocks if n and not covers(n, layer.hidden_shape[1])]
     whole = (Axis(factor, sys.maxsize) for factor in ("width", "channel", "slot"))
     shared: dict[str, Any] = {
         "pinned": (*_token_factors(layer), *SUMMED),
-        "uncut": (Axis("hidden", math.lcm(*cuts)), *whole),
+        "uncut": (Axis("hidden", _hidden_block(layer, settings)), *whole),
         "work": 3 / (layer.count * layer.x.shape[-1]),
     }
     (of_x,) = _axes(layer, "x")
@@ -86,7 +104,7 @@ def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]
 
     def per_device(*arrays: jax.Array) -> jax.Array:
         shard = Shard(forward, split, on_cuda=False)
-        y = run(varying_alike(on_device(shard, tree.unflatten(arrays), settings)), settings)
+        y = run(varying_alike(on_device(shard, tree.unflatten(arrays))), settings)
         return shard.sum(y.astype(np.float32)).astype(y.dtype)
 
     names = set(mesh.axis_names) - set(mesh.manual_axes)
@@ -98,17 +116,13 @@ def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]
         return jax.reshard(mapped(*jax.reshard(leaves, in_specs)), types[0].sharding.spec)
 
 
-def on_device(shard: Shard, layer: Layer, settings: Settings) -> Layer:
+def on_device(shard: Shard, layer: Layer) -> Layer:
     """The layer that this device has to run, as if there were no others."""
     if shard.is_split("expert"):
         exists = (layer.experts >= 0) & (layer.experts < shard.split.sizes["expert"])
         layer = layer._replace(experts=jnp.where(exists, layer.experts - shard.start("expert"), -1))
     if layer.b_down is not None and shard.is_split("hidden"):
         layer = layer._replace(b_down=jnp.where(shard.start("hidden") == 0, layer.b_down, 0))
-    for name in MATRICES:
-        if (matrix := layer.matrix(name)) and matrix.is_quantized:
-            (matrix,) = with_whole_blocks(shard, [matrix], [_FACTORS[name]], settings.options)
-            layer = layer._replace(**{name: matrix})
     return layer
 
 

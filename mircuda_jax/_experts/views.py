@@ -37,12 +37,12 @@ class Views(NamedTuple):
     Attributes:
         flipped: the matrices that are transposes.
         parts: if the gate and the up matrix are parts of one, `alternate` and `gate_first`.
-        orders: then, for each array of that one, the permutation that makes it lie as they do.
+        layouts: then, for each array of that one, the shape and permutation of its views.
     """
 
     flipped: tuple[str, ...] = ()
     parts: tuple[bool, bool] | None = None
-    orders: tuple[tuple[int, ...], ...] = ()
+    layouts: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
 
     def in_memory(self, layer: Layer) -> Layer:
         """Matrices, or their gradients, transposed as in memory; or back again."""
@@ -52,7 +52,8 @@ class Views(NamedTuple):
     def joined(self, layer: Layer, wholes: Sequence[jax.Array]) -> Joined | None:
         if self.parts is None:
             return None
-        leaves = map(jnp.transpose, wholes, self.orders)
+        pairs = zip(wholes, self.layouts, strict=True)
+        leaves = [x.reshape(shape).transpose(permutation) for x, (shape, permutation) in pairs]
         whole = jax.tree.unflatten(jax.tree.structure(layer.up), leaves)
         return Joined(self.in_memory(Layer(up=whole)).up, *self.parts)
 
@@ -62,26 +63,34 @@ def find_views(types: Layer, values: Layer, view_of: Callable[[Any], View]) -> t
 
     def is_flipped(name: str) -> bool:
         x, view = types.matrix(name), view_of(values.matrix(name).values)
-        return lies_swapped(x.values.shape, view.order, (1, 1))
+        return not x.is_packed and lies_swapped(x.values.shape, view.order, (1, 1))
 
     flipped = tuple(name for name in MATRICES if types.matrix(name) and is_flipped(name))
     if jax.tree.structure(types.gate) != jax.tree.structure(types.up):
         return Views(flipped), []
     gates, ups = ([*map(view_of, jax.tree.leaves(x))] for x in (values.gate, values.up))
-    rows, block = types.up.rows, types.up.format.rows if types.up.format else 1
-    kinds = set(map(_parts, gates, ups))
-    if len(kinds) > 1 or (parts := kinds.pop()) is None:
+    parts = _parts(gates[0], ups[0])
+    if parts is None or not _has_whole_blocks(types.up, ups[0], alternate=parts[0]):
         return Views(flipped), []
-    is_along_rows = gates[0].cut is not None and gates[0].cut.axis == (1 if types.up.k_major else 2)
-    if not is_along_rows or block is None or (block != 1 if parts[0] else rows % block):
-        return Views(flipped), []
-    orders = tuple(x.permutation for x in ups)
-    return Views(flipped, parts, orders), [x.base for x in ups]
+    # Scales are cut as the values are, unless each covers all of the outputs.
+    for gate, up in zip(gates, ups, strict=True):
+        if _parts(gate, up) != parts and (gate != up or up.cut):
+            return Views(flipped), []
+    layouts = tuple((x.shape, x.permutation) for x in ups)
+    return Views(flipped, parts, layouts), [x.base for x in ups]
+
+
+def _has_whole_blocks(matrix: Operand, values: View, alternate: bool) -> bool:
+    """Whether the values are a cut of the outputs, between any blocks of them."""
+    if values.cut is None or values.cut.axis != (1 if matrix.k_major else 2):
+        return False
+    block = matrix.format.rows if matrix.format else 1
+    return block in (1, None) or not (alternate or matrix.rows % (block or 1))
 
 
 def _parts(gate: View, up: View) -> tuple[bool, bool] | None:
     """`alternate` and `gate_first`, if two views are all of one array between them."""
-    if gate.base != up.base or gate.permutation != up.permutation or not (gate.cut and up.cut):
+    if gate._replace(cut=None) != up._replace(cut=None) or not (gate.cut and up.cut):
         return None
     size, cuts = up.cut.size, {gate.cut.indices, up.cut.indices}
     if gate.cut.axis != up.cut.axis or size % 2:

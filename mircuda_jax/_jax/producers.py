@@ -52,11 +52,16 @@ class Cut(NamedTuple):
 
 
 class View(NamedTuple):
-    """A value that is `base.transpose(permutation)`, or a `cut` of that."""
+    """A value that is `base.reshape(shape).transpose(permutation)`, or a `cut` of that."""
 
     base: Any
+    shape: tuple[int, ...]
     permutation: tuple[int, ...]
     cut: Cut | None = None
+
+    @classmethod
+    def whole(cls, base: Any, shape: Sequence[int]) -> "View":
+        return cls(base, tuple(shape), tuple(range(len(shape))))
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -65,12 +70,33 @@ class View(NamedTuple):
 
     def transposed(self, permutation: Sequence[int]) -> "View":
         cut = self.cut and self.cut._replace(axis=permutation.index(self.cut.axis))
-        return View(self.base, tuple(self.permutation[axis] for axis in permutation), cut)
+        return self._replace(permutation=tuple(self.permutation[i] for i in permutation), cut=cut)
 
     def sliced(self, shape: Sequence[int], ranges: Sequence[range]) -> "View | None":
         """`None` if that is more than one cut."""
         cuts = [x for x in map(Cut, range(len(shape)), shape, ranges) if len(x.indices) != x.size]
         return self._replace(cut=cuts[0]) if len(cuts) == 1 and self.cut is None else None
+
+    def squeezed(self, shape: Sequence[int]) -> "View | None":
+        """For `x[..., i, :]` or `x[..., i]`: the cut axis merges with its neighbour.
+
+        `None` unless the new `shape` only drops that axis.
+        """
+        if (
+            self.cut is None
+            or len(self.cut.indices) != 1
+            or self.order != tuple(sorted(self.order))
+        ):
+            return None
+        axis, count, index = self.cut.axis, self.cut.size, self.cut.indices.start
+        if not shape or tuple(shape) != self.shape[:axis] + self.shape[axis + 1 :]:
+            return None
+        if axis < len(shape):
+            kept = range(index * shape[axis], (index + 1) * shape[axis])
+        else:
+            axis, kept = axis - 1, range(index, count * shape[-1], count)
+        merged = (*shape[:axis], count * shape[axis], *shape[axis + 1 :])
+        return self.whole(self.base, merged)._replace(cut=Cut(axis, merged[axis], kept))
 
 
 def view_of(value: Any) -> View:
@@ -82,7 +108,10 @@ def view_of(value: Any) -> View:
         whole = cut.operands[0]
         if view := view_of(whole).sliced(whole.type.shape, list(map(range, *bounds))):
             return view
-    return View(value, tuple(range(len(value.type.shape))))
+    reshape = _producer(value, "stablehlo.reshape")
+    if reshape and (view := view_of(reshape.operands[0]).squeezed(value.type.shape)):
+        return view
+    return View.whole(value, value.type.shape)
 
 
 def sliced_from(value: Any) -> tuple[Any, Any] | None:

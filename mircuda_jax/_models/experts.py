@@ -62,7 +62,8 @@ def _copies(types: Layer, values: Layer, views: Views) -> Iterator[str]:
             continue
         view = _view_of(values.matrix(name).values)
         is_part = views.parts is not None and name != "down"
-        if (view.cut and not is_part) or view.base.operation in ("slice", "dynamic_slice"):
+        is_a_run = view.cut is None or (view.cut.axis == 0 and view.cut.indices.step == 1)
+        if not (is_a_run or is_part) or view.base.operation in ("slice", "gather"):
             yield f"w_{name} is copied out of a larger array"
         elif view.order[0] != 0:
             yield f"w_{name} is transposed"
@@ -79,7 +80,10 @@ def _view_of(value: Value) -> View:
         whole = value.inputs[0]
         if view := _view_of(whole).sliced(whole.aval.shape, _ranges(value)):
             return view
-    return View(value, tuple(range(value.aval.ndim)))
+    is_reshape = value.operation in ("squeeze", "reshape")
+    if is_reshape and (view := _view_of(value.inputs[0]).squeezed(value.aval.shape)):
+        return view
+    return View.whole(value, value.aval.shape)
 
 
 def _ranges(value: Value) -> list[range]:
