@@ -112,10 +112,11 @@ def _abstract_four_bits(recipe: Recipe, dtype: str, *parts: Any) -> Any:
 
 def _rows_of(weight: PackedWeight, convert: Callable[[np.ndarray], np.ndarray]) -> Reader:
     """Reads a leaf that has a row for each row of codes. Shards of K share one conversion."""
-    stored = weight.codes.mapped()
 
     @functools.cache
     def whole_rows(*ranges: range) -> np.ndarray:
+        stored = weight.codes.mapped()
+
         def slab(matrix: tuple[int, ...], rows: slice) -> np.ndarray:
             return convert(weight.unpack(stored[matrix], rows))
 

@@ -16,6 +16,7 @@ from mircuda_jax._core.packing import unpack
 from mircuda_jax._packed_array import PackedArray
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Block, Recipe
+from mircuda_jax._reshaped_array import ReshapedArray
 from mircuda_jax._xla.four_bits import Codes
 
 
@@ -86,7 +87,9 @@ def as_outgoing(name: str, array: QuantizedArray) -> Outgoing:
     """Files hold `[..., N, K]`, so an array that is known to be `[..., K, N]` is turned."""
     array.check()
     *stack, rows, depth = range(max(array.ndim, 2))
-    if isinstance(array, PackedArray):
+    if isinstance(array, ReshapedArray):
+        is_transposed = is_stack = False
+    elif isinstance(array, PackedArray):
         is_transposed = array.roles == (tuple(stack), (depth,), (rows,))
         is_stack = is_transposed or array.roles == (tuple(stack), (rows,), (depth,))
     else:

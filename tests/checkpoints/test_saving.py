@@ -196,7 +196,12 @@ def test_what_cannot_be_saved(tmp_path, rng):
         x.load(tmp_path)["a.weight"] for x in (gptq(rng, desc_act=True), modelopt(rng))
     )
     fp8, before = stored(rng, (8, 8), (1, None)), files_of(tmp_path)
+    x, w = np.ones((4, 32), F32), np.ones((32, 2, 8), F32)
+    heads = mx.quantize_params(
+        lambda w, x: jnp.einsum("td,dhk->thk", x, w), w, x, where=lambda _: True
+    )
     for weights, message in [
+        ({"b.weight": heads}, "only matrices"),
         ({"a.weight": reordered, "b.weight": fp8}, "only GPTQ holds the act-order of 'a.weight'"),
         ({"a.weight": inexact, "b.weight": fp8}, "only ModelOpt holds the tensor scale"),
         ({"b.weight": stored(rng, (8, 8), (1, None), E5M2)}, "float8_e5m2"),
