@@ -72,8 +72,7 @@ def restore_format_1(read: Callable[[Any], Any], target: Any) -> Any:
     """
 
     def unmarked(x: Any) -> Any:
-        is_old = is_quantized(x) and not (x.recipe and x.recipe.is_decoded)
-        return _Leaves(*x.tree_flatten()[0]) if is_old else x
+        return _Leaves(*x.tree_flatten()[0]) if type(x) is QuantizedArray else x
 
     restored = read(jax.tree.map(unmarked, target, is_leaf=is_quantized))
     return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(restored))

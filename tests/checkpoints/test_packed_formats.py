@@ -189,6 +189,18 @@ def test_memory_is_near_that_of_one_tensor(tmp_path, monkeypatch):
     assert peak < 2 * tensors["a.qweight"].nbytes
 
 
+def test_weight_only_arrays_that_format_1_stored(tmp_path, rng):
+    checkpointer = pytest.importorskip("orbax.checkpoint").PyTreeCheckpointer()
+    target = compressed(rng, 8, packed=False).load(tmp_path)["a.weight"]
+    old = {"values": target.values, "scales": target.scales}
+    checkpointer.save(tmp_path / "orbax", {"w": old})
+    restored = mx.restore_format_1(
+        lambda tree: checkpointer.restore(tmp_path / "orbax", tree), {"w": target}
+    )
+    assert restored["w"].recipe.weight_only
+    jax.tree.map(assert_same_bits, restored["w"], target)
+
+
 def test_progress(tmp_path, capsys):
     file = save(tmp_path / "a.safetensors", {"x": np.ones(250, np.float32)})
     mx.load_safetensors(file)
