@@ -213,13 +213,6 @@ class PackedArray(QuantizedArray):
         array = self.tree_unflatten(layout, jax.tree.leaves(leaves))
         return array.transpose(np.argsort(stored).tolist())
 
-    def _take(self, indices: jax.Array, axis: int) -> jax.Array:
-        if not self.can_index(axis):
-            return jnp.take(self.dequantize(), indices, axis, mode="clip")
-        first = self.transpose([axis, *(i for i in range(self.ndim) if i != axis)])
-        taken = jax.tree.map(jnp.asarray, first)[indices].dequantize()
-        return jnp.moveaxis(taken, range(indices.ndim), range(axis, axis + indices.ndim))
-
     def check(self) -> None:
         """Raises `ValueError` unless the leaves fit. Mapping over them can break that."""
         leaves, layout = self._leaves, self._static

@@ -12,7 +12,7 @@ from mircuda_jax._jax.avals import even_spec
 from mircuda_jax._packed_array import PackedArray, is_packed, leaf_specs
 from mircuda_jax._quantized_array import QuantizedArray, is_quantized, laid
 from mircuda_jax._recipes import name_of
-from mircuda_jax._reshaped_array import ReshapedArray
+from mircuda_jax._reshaped_array import ReshapedArray, is_stored
 
 
 def device_put(tree: Any, sharding: Any = None, **keywords: Any) -> Any:
@@ -61,26 +61,21 @@ def shard_map(
         def for_subtree(spec: Any, subtree: Any) -> Any:
             return _map_arrays(lambda x: _specs_as_stored(spec, x), subtree)
 
-        rebuilders: list[Callable[[Any], Any]] = []
+        undoers: list[Any] = []
 
         def body(*shards: Any) -> Any:
             # The specs come before the results' orders are known. XLA cancels the two transposes.
             results = f(*_map_stored(_as_given, args, shards))
-            arrays, tree = jax.tree.flatten(results, is_leaf=_is_stored)
+            arrays, tree = jax.tree.flatten(results, is_leaf=is_stored)
             pairs = [_to_join(x, jax.tree.leaves(shards)) for x in arrays]
-
-            def rebuild(joined: Any) -> Any:
-                parts = zip(pairs, tree.flatten_up_to(joined), strict=True)
-                return tree.unflatten(undo(x) for (_, undo), x in parts)
-
-            rebuilders[:] = [rebuild]
-            return tree.unflatten(x for x, _ in pairs)
+            undoers[:] = [jax.tree.unflatten(tree, [undo for _, undo in pairs])]
+            return jax.tree.unflatten(tree, [x for x, _ in pairs])
 
         prefix = tuple(in_specs) if isinstance(in_specs, list) else in_specs
         specs = jax.tree.map(for_subtree, prefix, args, is_leaf=lambda spec: spec is None)
         stored = _map_stored(_as_stored, args)
         joined = jax.shard_map(body, in_specs=specs, out_specs=out_specs, **keywords)(*stored)
-        return rebuilders[0](joined)
+        return jax.tree.map(lambda undo, x: undo(x), undoers[0], joined)
 
     return mapped
 
@@ -128,12 +123,8 @@ def _map_arrays(function: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(function, *trees, is_leaf=is_quantized)
 
 
-def _is_stored(x: Any) -> bool:
-    return is_quantized(x) and not isinstance(x, ReshapedArray)
-
-
 def _map_stored(function: Callable[..., Any], *trees: Any) -> Any:
-    return jax.tree.map(function, *trees, is_leaf=_is_stored)
+    return jax.tree.map(function, *trees, is_leaf=is_stored)
 
 
 def _as_stored(x: Any) -> Any:
@@ -177,7 +168,9 @@ def _for_packed_leaves(target: Any, x: PackedArray) -> Any:
     if is_quantized(target):  # made by mapping over the leaves
         targets = jax.tree.leaves(target, is_leaf=lambda leaf: leaf is None)
         shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
-        return jax.tree.structure(x).unflatten(map(replicate_uneven_axes, targets, shapes))
+        return jax.tree.unflatten(
+            jax.tree.structure(x), map(replicate_uneven_axes, targets, shapes)
+        )
     if not isinstance(target, jax.NamedSharding | jax.P):
         return jax.tree.map(lambda _: target, x)
     _in_stored_order(target, x)  # which refuses too many axes
@@ -224,6 +217,6 @@ def _entries(target: jax.NamedSharding | jax.P) -> tuple[Any, ...]:
     return tuple(target if isinstance(target, jax.P) else target.spec)
 
 
-def _with_entries(target: jax.NamedSharding | jax.P, entries: Sequence[Any]) -> Any:
+def _with_entries(target: jax.NamedSharding | jax.P, entries: Any) -> Any:
     spec = jax.P(*entries)
     return spec if isinstance(target, jax.P) else target.update(spec=spec)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +56,7 @@ def quantize_weight(w: ArrayLike, recipe: RecipeLike = "fp8") -> QuantizedArray:
     Example:
         >>> q = mx.quantize_weight(w)
         >>> y = mx.dot(x, q)  # x is quantized on the fly, by the same recipe
+        >>> y = mx.dot(x, mx.quantize_weight(w, "int4"))  # x stays as it is
     """
     chosen = as_recipe(recipe)
     if chosen is None:
@@ -84,7 +86,7 @@ def quantize_packed(
     def run(w: jax.Array) -> PackedArray:
         w = lax.stop_gradient(w).transpose(stored)
         parts = round_to_codes(lax.collapse(w, first), recipe, len(rows))
-        how = {"row_axes": len(rows), "depth": w.shape[first:]}
+        how: dict[str, Any] = {"row_axes": len(rows), "depth": w.shape[first:]}
         array = from_codes(*parts, recipe=recipe, dtype=w.dtype, **how)
         return array.transpose(np.argsort(stored).tolist())
 

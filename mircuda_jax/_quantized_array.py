@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax._core.operands import block_count
-from mircuda_jax._jax.avals import spec_entries, with_auto_axes
+from mircuda_jax._jax.avals import with_auto_axes
 from mircuda_jax._jax.mapped_axes import maps_one_of_last
 from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage, name_of, tag_of
 from mircuda_jax._xla.blocks import dequantize_blocks
@@ -309,41 +309,6 @@ class QuantizedArray:
 
             return jax.tree.map(entry, array)
         return jax.tree.map(lambda x: x[index], array)
-
-    def take(self, indices: ArrayLike, axis: int = 0) -> jax.Array:
-        """`jnp.take` of the dequantized array, which widens only what it takes.
-
-        Indices that are out of bounds are clipped, and negative ones count from the end.
-
-        Example:
-            >>> h = table.take(tokens)  # [V, D] -> [..., D]
-        """
-        axis, indices = range(self.ndim)[axis], jnp.asarray(indices)
-        if not jnp.issubdtype(indices.dtype, jnp.integer):
-            raise TypeError(f"indices must be integers, not {indices.dtype}")
-        self.check()
-        like, of_indices = jax.eval_shape(lambda q: q.dequantize(), self), jax.typeof(indices)
-        like = jax.typeof(like)
-        entries, own = spec_entries(like), spec_entries(of_indices)
-        taken = set(jax.tree.leaves(own))
-        entries = [None if taken & set(jax.tree.leaves(x)) else x for x in entries]
-
-        def run(array: QuantizedArray, i: jax.Array) -> jax.Array:
-            size, i = array.shape[axis], i.astype(np.int32)
-            return array._take(jnp.where(i < 0, i + size, i).clip(0, size - 1), axis)
-
-        spec = jax.P(*entries[:axis], *own, *entries[axis + 1 :])
-        typed = of_indices if like.sharding.mesh.empty else like
-        return with_auto_axes(run, typed, spec)(self, indices)
-
-    def _take(self, indices: jax.Array, axis: int) -> jax.Array:
-        block = self.full_block
-        values = jnp.take(self.values, indices, axis, mode="clip")
-        scales = jnp.take(
-            self.scales, indices // (block[axis] or self.shape[axis]), axis, mode="clip"
-        )
-        finer = (*block[:axis], *[1] * indices.ndim, *block[axis + 1 :])
-        return dequantize_blocks(values, scales, finer, self.dtype)
 
     def check(self) -> None:
         """Raises `ValueError` unless the leaves fit. Mapping over them can break that."""

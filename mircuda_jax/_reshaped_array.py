@@ -122,6 +122,11 @@ class ReshapedArray(QuantizedArray):
         return f"QuantizedArray(shape={self.shape}, matrix={self.matrix!r})"
 
 
+def is_stored(x: Any) -> bool:
+    """Whether `x` is a quantized array that holds its own leaves."""
+    return isinstance(x, QuantizedArray) and not isinstance(x, ReshapedArray)
+
+
 def matrix_rank(array: QuantizedArray) -> int:
     """How many last axes its scales or its order speak of. The others lead each of its leaves."""
     if isinstance(array, ReshapedArray):

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from mircuda_jax._core.operands import block_count
-from mircuda_jax._quantized_array import is_quantized
 from mircuda_jax._recipes import PRESETS, STORAGES
+from mircuda_jax._reshaped_array import is_stored
 
 _TAGGED = re.compile(r"(?:packed|values)_(?!axes_)(.+?)(?:_n\d+k[\dx]*)?(?:_axes_\d+)?")
 _PLAIN = "no recipe"
@@ -33,11 +33,11 @@ def check_recipes(saved: Any, target: Any) -> None:
     parts: dict[tuple[str, ...], dict[str, Any]] = collections.defaultdict(dict)
     for path, leaf in leaves.items():
         parts[path[:-1]]["".join(path[-1:])] = leaf
-    for path, x in _with_names(target, is_leaf=is_quantized):
+    for path, x in _with_names(target, is_leaf=is_stored):
         if path not in leaves and path not in parts:
             continue  # Orbax says that it is missing
         found = _PLAIN if path in leaves else _recipe_of(parts[path])
-        wanted = _recipe_of({k[0]: y for k, y in _with_names(x)}) if is_quantized(x) else _PLAIN
+        wanted = _recipe_of({k[0]: y for k, y in _with_names(x)}) if is_stored(x) else _PLAIN
         if found != wanted:
             raise ValueError(
                 f"{'/'.join(path) or 'the array'} was saved with {found}, and the target has"

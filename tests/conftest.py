@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 from support import ON_HOPPER
 from support.interpreter import interpreting
-from support.thinning import by_test, covering, evenly_spread
+from support.thinning import by_test, evenly_spread, thinned
 
 import mircuda_jax as mx
 
@@ -41,7 +41,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     tests = by_test(items)
     if not (ON_HOPPER or config.getoption("whole_sweeps")):
-        tests = [covering(x) if x[0].get_closest_marker("sweep") else x for x in tests]
+        tests = list(map(thinned, tests))
     if most := config.getoption("cases"):
         tests = [evenly_spread(cases, most) for cases in tests]
     items[:] = itertools.chain(*tests)

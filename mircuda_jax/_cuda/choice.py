@@ -128,7 +128,7 @@ def _in_slabs(inputs: Inputs, spec: Spec) -> Choice:
     )
     tokens = Operand(jax.ShapeDtypeStruct(a.shape, widened_tokens_type(a, spec)), k_major=a.k_major)
     choice = choose(Inputs(tokens, (slab,), inputs.groups), slab_spec(spec))
-    unfused = spec.epilogue and "the weight is widened a slab at a time"
+    unfused = "the weight is widened a slab at a time" if spec.epilogue else None
     time = choice.microseconds * b.rows / rows
     return dataclasses.replace(choice, microseconds=time, unfused=unfused, in_slabs=True)
 

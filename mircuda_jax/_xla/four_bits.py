@@ -80,16 +80,19 @@ def round_to_codes(w: jax.Array, recipe: Recipe, row_axes: int = 1) -> Codes:
     *lead, depth = w.shape
     count = block_count(depth, recipe.weight_block[0])
     length = depth if count == 1 else recipe.weight_block[0] or 1
-    x = flush_subnormals(w.astype(np.float32))
-    x = jnp.pad(x, [(0, 0)] * len(lead) + [(0, count * length - depth)])
-    x = x.reshape(*lead, count, length)
-    is_finite = jnp.isfinite(x).all(-1, keepdims=True)
-    x = jnp.where(is_finite, x, 0)
+    w = jnp.pad(w, [(0, 0)] * len(lead) + [(0, count * length - depth)])
+    w = w.reshape(*lead, count, length)
+    is_finite = jnp.isfinite(w).all(-1, keepdims=True)
+
+    # The extremes are found in the weight's own type, or XLA would store a copy in f32.
+    extremes = (f(w, -1, keepdims=True, initial=0) for f in (jnp.min, jnp.max))
+    wide = (flush_subnormals(y.astype(np.float32)) for y in (w, *extremes))
+    x, low, high = (jnp.where(is_finite, y, 0) for y in wide)
     dtype = w.dtype if w.dtype.itemsize == 2 else np.dtype(np.float32)
     if recipe.storage == INT4:
-        parts = _to_integers(x, recipe, dtype)
+        parts = _to_integers(x, low, high, recipe, dtype)
     else:
-        parts = _to_e2m1(x, recipe, dtype, row_axes)
+        parts = _to_e2m1(x, jnp.maximum(high, -low), recipe, dtype, row_axes)
     nan = np.array(255 if parts.scales.dtype == np.uint8 else np.nan, parts.scales.dtype)
     return parts._replace(
         codes=parts.codes.reshape(*lead, count * length)[..., :depth],
@@ -119,9 +122,10 @@ def _overflows(levels: jax.Array, scales: jax.Array, dtype: np.dtype) -> jax.Arr
     return jnp.abs(levels) * scales > np.float32(jnp.finfo(dtype).max)
 
 
-def _to_integers(x: jax.Array, recipe: Recipe, dtype: np.dtype) -> Codes:
+def _to_integers(
+    x: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe, dtype: np.dtype
+) -> Codes:
     """Zero is always a level. Scales have the weight's type, in which the kernels multiply."""
-    low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
     if recipe.zero_points:
         scales = _over(high * 0.5 - low * 0.5, 7.5)
     else:
@@ -134,8 +138,10 @@ def _to_integers(x: jax.Array, recipe: Recipe, dtype: np.dtype) -> Codes:
     return Codes((levels + zero).astype(np.uint8), scales.astype(dtype), zero_points)
 
 
-def _to_e2m1(x: jax.Array, recipe: Recipe, dtype: np.dtype, row_axes: int) -> Codes:
-    maxima, tensor_scale = jnp.abs(x).max(-1, keepdims=True, initial=0), None
+def _to_e2m1(
+    x: jax.Array, maxima: jax.Array, recipe: Recipe, dtype: np.dtype, row_axes: int
+) -> Codes:
+    tensor_scale = None
     if recipe.power_of_two_scales:
         scales = _rounded_up(_over(maxima, 6), np.dtype(np.float32), True)
         stored, factor = (bits_of(scales) >> 23).astype(np.uint8), jnp.ones_like(scales)

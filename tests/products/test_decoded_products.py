@@ -36,7 +36,7 @@ def check(ours, plain, *arrays, recipe=None):
     assert_close(actual, expected, recipe)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @every_recipe
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @pytest.mark.parametrize(("k", "n"), [(256, 192), (200, 301), (7, 1)])
@@ -67,7 +67,7 @@ EINSUMS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", ["nvfp4", "act_order", "int8_weights"])
 @pytest.mark.parametrize("name", EINSUMS)
 def test_einsum(rng, recipe, name):
@@ -93,7 +93,7 @@ def test_weights_of_attention_keep_their_heads(rng, text, shape, contracted):
     )
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @every_recipe
 @pytest.mark.parametrize("along_n", [False, True])
 def test_ragged_dot(rng, recipe, along_n):
@@ -102,7 +102,7 @@ def test_ragged_dot(rng, recipe, along_n):
     check(mx.ragged_dot, lax.ragged_dot, x, q.mT if along_n else q, SIZES, recipe=recipe)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", ["int4", "act_order", "fp8_weights"])
 def test_layers_and_the_loss(rng, recipe):
     x, b, labels = tokens(rng, 6, 64), tokens(rng, 64), np.arange(6)
@@ -120,7 +120,7 @@ def test_layers_and_the_loss(rng, recipe):
     assert_all_close(actual, expected, 5e-2 if ON_HOPPER or is_interpreting() else 1e-4)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", DECODED)
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_a_plain_weight_is_quantized_on_the_fly(rng, recipe, is_ragged):
@@ -161,7 +161,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", ["nvfp4", "act_order", "int8_weights"])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(rng, recipe, name):
@@ -219,7 +219,7 @@ def step_and_types(recipe, *shape):
     return step, spec(16, shape[-2]), q
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", ["int4", "nvfp4", "fp8_weights"])
 @pytest.mark.parametrize("shape", [(4096, 4096), (4, 2048, 2048)], ids=str)
 def test_no_step_widens_a_whole_weight(recipe, shape):

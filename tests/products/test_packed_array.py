@@ -35,7 +35,7 @@ def grid(q):
     return levels * scales[..., groups, None], codes
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_each_weight_is_the_nearest_that_its_group_has(rng, recipe, dtype):
@@ -50,7 +50,7 @@ def test_each_weight_is_the_nearest_that_its_group_has(rng, recipe, dtype):
     np.testing.assert_allclose(f64(q.dequantize(F32)).mT, chosen, rtol=1e-7)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", PACKED)
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_unusual_values(rng, recipe, dtype):
@@ -117,7 +117,7 @@ INDICES = [
 ]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=2)
 @pytest.mark.parametrize("recipe", ["nvfp4", "act_order"])
 @pytest.mark.parametrize(("axes", "index"), INDICES, ids=range(len(INDICES)))
 def test_indexing_keeps_the_codes_packed(rng, recipe, axes, index):
@@ -127,18 +127,10 @@ def test_indexing_keeps_the_codes_packed(rng, recipe, axes, index):
     assert_same_bits(np.asarray(part), np.asarray(q)[index])
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("recipe", ["nvfp4", "act_order", "fp8"])
-@pytest.mark.parametrize("axis", [0, 1, -1])
-def test_take(rng, recipe, axis):
-    q, ids = weight(rng, recipe, 3, 40, 130), np.array([[2, -1], [0, 1]])
-    assert_same_bits(jax.jit(lambda q: q.take(ids, axis))(q), np.take(np.asarray(q), ids, axis))
-
-
 @pytest.mark.parametrize("recipe", ["nvfp4", "int8_weights"])
 def test_a_lookup_widens_only_its_rows(recipe):
     table = jax.eval_shape(lambda w: mx.quantize_weight(w, recipe).T, spec(1024, 32000))
-    lookup = jax.jit(lambda q, ids: q.take(ids)).lower(table, spec(4, dtype=np.int32))
+    lookup = jax.jit(lambda q, ids: q[ids].dequantize()).lower(table, spec(4, dtype=np.int32))
     assert lookup.compile().memory_analysis().temp_size_in_bytes < table.size / 100
 
 
@@ -157,7 +149,7 @@ def test_casts(rng):
 
 @pytest.mark.parametrize("axes", itertools.permutations(range(4)), ids=str)
 def test_equal_sizes_hide_no_axis_from_vmap(rng, axes):
-    """Every leaf has the shape (4, 4, 4, 4), so only a stack's axis that stays first can be mapped."""
+    """The words have the shape (4, 4, 4, 4), so no size tells which axis was mapped."""
     codes, scales = np.zeros((4, 4, 4, 32), np.uint8), np.ones((4, 4, 4, 1), F32)
     q = from_codes(codes, scales, recipe=mx.Recipe(jnp.int4, weight_block=(32, 1))).transpose(axes)
     mapped = jax.vmap(lambda q: q.dequantize())

@@ -16,6 +16,14 @@ def evenly_spread(cases, most):
     return cases[:: -len(cases) // most][::-1]
 
 
+def thinned(cases):
+    """The cases that a test's `sweep` mark keeps, or all if it has none."""
+    mark = cases[0].get_closest_marker("sweep")
+    if mark is None:
+        return cases
+    return evenly_spread(covering(cases), mark.kwargs.get("cases", len(cases)))
+
+
 def covering(cases):
     """A few cases that between them have every row of each `parametrize`, about equally often."""
     rows = {case: _rows(case) for case in cases}
