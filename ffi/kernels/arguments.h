@@ -93,6 +93,14 @@ struct Split {
   float* sums;
 };
 
+// An array of so many `lines`, of which a ragged product's token i is the line `picks[i]`.
+struct GatherView {
+  const unsigned char* data;
+  const int* picks;
+  int lines;
+  unsigned line_bytes;
+};
+
 // A warp's sums for one piece are followed by a line of this many floats, which holds their flag.
 constexpr int kFlagFloats = 32;
 
@@ -143,7 +151,10 @@ struct GemmArguments {
   void* result;
   HeadStart head_start;
   GroupView groups;
-  Split split;
+  union {
+    Split split;
+    GatherView gathered;  // a ragged product is never split
+  };
 };
 
 // For a product with a tail, which has no use for `result` and its map.
@@ -194,6 +205,8 @@ struct QuantizeArguments {
   const Span* tiles;      // the rows of each tile, if they follow groups
   const int* sizes;       // if set, a matrix whose size is not positive is left out
   bool releases_early;    // see `release_next_kernel`
+  const int* picks;       // if it gathers: which of the input's `lines` each row is
+  int lines;
 };
 
 struct PointwiseArguments {
@@ -203,6 +216,20 @@ struct PointwiseArguments {
   Divisor tiles_down;
   Divisor tiles_across;
   bool releases_early;
+};
+
+// Makes a row of each of so many slots, which name `experts`, of which there are `count`.
+struct SortArguments {
+  const int* experts;
+  int* block_counts;  // [blocks, count + 1]
+  int* sizes;
+  int* slots;   // each row's
+  int* tokens;  // each row's
+  int* rows;    // each slot's, or -1 if it names none of the experts
+  int length;
+  int count;
+  int per_block;
+  Divisor per_token;
 };
 
 // What a kernel copies before it starts; see copying.cuh.

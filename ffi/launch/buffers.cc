@@ -94,15 +94,15 @@ Matrices Buffers::take(std::string_view name, bool is_result, std::string_view t
 
 namespace {
 
-// Each matrix starts `lines_apart` after the one before.
-TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access access) {
+// Each matrix starts `bytes_apart` after the one before.
+TensorMap encode_map(const Matrices& matrices, cuuint64_t bytes_apart, Box box, Access access) {
   cuuint64_t pitch = matrices.pitch();
   require(pitch % 16 == 0 && reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0,
           "TMA needs rows that start on multiples of 16 bytes, and these are ", pitch,
           " bytes long from ", matrices.data);
   cuuint64_t sizes[] = {cuuint64_t(matrices.length), cuuint64_t(matrices.lines),
                         cuuint64_t(matrices.count)};
-  cuuint64_t strides[] = {pitch, pitch * lines_apart};
+  cuuint64_t strides[] = {pitch, bytes_apart};
   cuuint32_t box_sizes[] = {cuuint32_t(box.length), cuuint32_t(box.lines), 1};
   cuuint32_t steps[] = {1, 1, 1};
 
@@ -128,12 +128,14 @@ TensorMap encode_map(const Matrices& matrices, int lines_apart, Box box, Access 
 }  // namespace
 
 TensorMap tensor_map(const Matrices& matrices, Box box, Access access) {
-  return encode_map(matrices, matrices.lines, box, access);
+  return encode_map(matrices,
+                    matrices.bytes_apart ? matrices.bytes_apart : matrices.pitch() * matrices.lines,
+                    box, access);
 }
 
 TensorMap window_map(const Matrices& matrix, Box box) {
   Matrices windows{matrix.data, matrix.type, matrix.lines, 64, matrix.length};
-  return encode_map(windows, 1, box, Access::load);
+  return encode_map(windows, windows.pitch(), box, Access::load);
 }
 
 }  // namespace mircuda

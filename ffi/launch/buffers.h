@@ -35,9 +35,10 @@ struct Matrices {
   void* data;
   const ElementType& type;
   int count;
-  int lines;    // the outer axis of each matrix
-  int length;   // the contiguous one
-  int gap = 0;  // the elements between one line's end and the next one's start
+  int lines;                  // the outer axis of each matrix
+  int length;                 // the contiguous one
+  int gap = 0;                // the elements between one line's end and the next one's start
+  long long bytes_apart = 0;  // of the matrices, if each does not follow the last one's lines
 
   long long pitch() const { return (1ll * length + gap) * type.bits / 8; }
 };

@@ -26,6 +26,14 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 
 // Has the groups' `sizes`, and may have the number of rows `skipped` before the
 // first group. The result is [M, N] along rows, and [groups, M, N] along depth.
+//
+// If one operand is `gathered`, its buffer has any number of tokens, and `picks` says which of them
+// each of the product's is. Picks are clamped.
+//
+// If it is `windowed`, each weight is a part of its buffer's matrices, which settings such as
+// b_first_line, b_line_step, b_lines, b_first_column and b_length describe. Two weights that are
+// `zipped` are the even and the odd columns of b. Along rows, a tail's column input may have a line
+// for each group; rows that no group has read the first.
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 
 // Has only `a`, `b` and `result`.
@@ -35,12 +43,18 @@ Launch prepare_portable(const Kernel& kernel, Buffers& buffers);
 // copy whose extent is `given` takes its maxima. With `sizes`, matrices of size zero are left out.
 Launch prepare_quantize(const Kernel& kernel, Buffers& buffers);
 
-// The same without `sizes`. `tiles` holds the first row and the end of each tile.
+// The same without `sizes`. `tiles` holds the first row and the end of each tile. If it is
+// `gathered`, its rows are the `picks` of the input.
 Launch prepare_quantize_groups(const Kernel& kernel, Buffers& buffers);
 
 // Runs a tail on `count` matrices of so many `rows` and `columns`, which are settings. There is a
 // partial sum for each 128 columns of a row, and for each 128 rows of a column.
 Launch prepare_pointwise(const Kernel& kernel, Buffers& buffers);
+
+// Sorts the [tokens, k] slots that name `experts`, `per_block` of them in each block. With more
+// than one block, it takes the `block_counts` that a launch which `counts` has made. Slots that
+// name none of the `count` experts go last. See SortArguments for the results.
+Launch prepare_sort_slots(const Kernel& kernel, Buffers& buffers);
 
 // The bytes on a multiple of which a slot must start; 1 if it is read element by element.
 int persistent_alignment(const Description& description, std::string_view slot);
@@ -48,6 +62,7 @@ int few_rows_alignment(const Description& description, std::string_view slot);
 int side_by_side_alignment(const Description& description, std::string_view slot);
 int portable_alignment(const Description& description, std::string_view slot);
 int quantize_alignment(const Description& description, std::string_view slot);
+int sort_alignment(const Description& description, std::string_view slot);
 
 inline const Family& find_family(std::string_view name) {
   static constexpr Family families[] = {
@@ -61,6 +76,7 @@ inline const Family& find_family(std::string_view name) {
       {"quantize_groups", "QuantizeGroups", true, nullptr, prepare_quantize_groups,
        quantize_alignment},
       {"pointwise", "Pointwise", true, nullptr, prepare_pointwise, tail_alignment},
+      {"sort_slots", "SortSlots", true, nullptr, prepare_sort_slots, sort_alignment},
   };
   for (const Family& family : families) {
     if (family.name == name) return family;

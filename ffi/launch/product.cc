@@ -19,7 +19,8 @@ ScaleView take_scales(const Description& description, const std::string& name, c
   int shift = description.number(laid_as + "_scale_rows") == 128 ? 7 : 0;
   int rows = k_major ? scales.lines : scales.length,
       blocks = k_major ? scales.length : scales.lines;
-  require((rows == 1 || rows == ceil_div(side.rows, 1 << shift)) &&
+  require(!side.picks || shift == 0, "gathered tokens need a scale for each");
+  require((rows == 1 || rows == ceil_div(side.picks ? side.values.lines : side.rows, 1 << shift)) &&
               (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
               1ll * rows * blocks <= INT_MAX / scales.count,
           "the scales of operand ", name, " do not fit its shape");
@@ -32,6 +33,32 @@ ScaleView take_scales(const Description& description, const std::string& name, c
 }
 
 int weight_count(const Description& description) { return description.number("gated") ? 2 : 1; }
+
+// Whether the description is a ragged product's, and has this set.
+bool is_ragged_with(const Description& description, std::string_view key) {
+  return description.family == "ragged" && description.number(key);
+}
+
+// A weight's buffer, or the window of its matrices that the settings describe.
+Matrices take_weight(const Description& description, const std::string& name, Buffers& buffers) {
+  Matrices whole = buffers.operand(name, description.word("b"));
+  if (!is_ragged_with(description, "windowed")) return whole;
+  auto number = [&](const char* key) { return description.number(name + key); };
+  int first_line = number("_first_line"), step = number("_line_step"), lines = number("_lines");
+  int first = number("_first_column"), length = number("_length");
+  require(std::min(first_line, first) >= 0 && std::min({step, lines, length}) >= 1 &&
+              first_line + (lines - 1ll) * step < whole.lines && first <= whole.length - length &&
+              step <= INT_MAX / whole.length,
+          "the window of operand ", name, " does not lie in its buffer");
+  long long start = first_line * whole.pitch() + 1ll * first * whole.type.bits / 8;
+  return {static_cast<char*>(whole.data) + start,
+          whole.type,
+          whole.count,
+          lines,
+          length,
+          step * whole.length - length,
+          whole.pitch() * whole.lines};
+}
 
 // A tile that is not K-major takes a box for each panel of 64 rows.
 int a_bytes(const Side& a, Box box, int tile_m) {
@@ -60,7 +87,7 @@ HeadStart head_start(const Description& description, const Product& product,
 void take_up(const Description& description, const Product& product, Box box, Access access,
              FusedArguments& arguments, Buffers& buffers) {
   const Side& b = product.b;
-  Side up{buffers.operand("up", description.word("b")), b.k_major, b.rows};
+  Side up{take_weight(description, "up", buffers), b.k_major, b.rows};
   require(up.values.lines == b.values.lines && up.values.length == b.values.length,
           "the two weights of a gated layer differ in shape");
   bool fits =
@@ -105,10 +132,19 @@ void take_epilogue(const Description& description, const Product& product, Box b
                    FusedArguments& arguments, Buffers& buffers) {
   const Matrices& result = product.result;
   require(result.count == 1 || description.number("batched"), "this fused product has no batch");
-  if (description.number("gated")) take_up(description, product, b_box, access, arguments, buffers);
-  arguments.tail = take_tail(description, buffers, {result.count, result.lines, result.length},
-                             ceil_div(result.length, tile_columns(description)),
-                             ceil_div(result.lines, description.number("tile_m")));
+  if (is_ragged_with(description, "zipped")) {
+    require(description.number("gated") && !product.b.k_major &&
+                product.b.values.length / 2 >= result.length,
+            "zipped weights are the alternate columns of an array that is not K-major");
+  } else if (description.number("gated")) {
+    take_up(description, product, b_box, access, arguments, buffers);
+  }
+  int groups =
+      description.family == "ragged" && !description.number("batched") ? product.b.values.count : 0;
+  arguments.tail =
+      take_tail(description, buffers, {result.count, result.lines, result.length, groups},
+                ceil_div(result.length, tile_columns(description)),
+                ceil_div(result.lines, description.number("tile_m")));
 }
 
 }  // namespace
@@ -118,10 +154,16 @@ Product take_product(const Description& description, Buffers& buffers, bool b_is
                         ? shape_of_tail(description, buffers)
                         : buffers.result("result", description.word("result"));
   auto take_side = [&](const std::string& name, int rows, bool any_count) {
-    Side side{buffers.operand(name, description.word(name)),
+    Side side{name == "a" ? buffers.operand(name, description.word(name))
+                          : take_weight(description, name, buffers),
               bool(description.number(name + "_k_major")), rows};
+    if (is_ragged_with(description, name + "_gathered")) {
+      Matrices picks = buffers.operand("picks", "s32");
+      side.picks = static_cast<const int*>(picks.data);
+      side.picked = picks.length;
+    }
     int count = side.values.count;
-    require((side.k_major ? side.values.lines : side.values.length) >= rows &&
+    require((side.k_major ? side.lines() : side.values.length) >= rows &&
                 (any_count || count == 1 || count == result.count),
             "operand ", name, " does not fit the result's shape");
     return side;

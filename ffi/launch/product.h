@@ -10,8 +10,11 @@ struct Side {
   Matrices values;
   bool k_major;
   int rows;
+  const int* picks = nullptr;  // if its tokens are gathered: a line of `values` for each
+  int picked = 0;
 
-  int depth() const { return k_major ? values.length : values.lines; }
+  int lines() const { return picks ? picked : values.lines; }
+  int depth() const { return k_major ? values.length : lines(); }
 };
 
 // The buffers that every product has. With a tail, `result` gives only the shape and has no data.

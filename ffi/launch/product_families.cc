@@ -109,7 +109,7 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
   int step = !product.b.k_major ? 64 : std::gcd(tile_n, has_runs ? 128 : is_split ? 64 : 32);
   arguments.order.last_row = round_up(std::max(product.a.rows - tile_m, 0), is_split ? 16 : 8);
   arguments.order.last_column = round_up(std::max(product.b.rows - tile_n, 0), step);
-  if (description.number("bulk_scales")) {
+  if (description.number("bulk_scales") && !product.a.picks) {
     require(arguments.a.scales.in_fours && (has_runs || arguments.b.scales.in_fours),
             "this kernel needs a scale for each row, in aligned runs of four");
   }
@@ -119,7 +119,8 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
         scales.row_shift == 0 && scales.row_stride == arguments.k_blocks && scales.k_stride == 1,
         "this kernel needs each row's scales together");
     Matrices matrices{const_cast<float*>(scales.data), element_type("f32"), arguments.a.matrices,
-                      arguments.a.rows, arguments.k_blocks};
+                      product.a.picks ? product.a.values.lines : arguments.a.rows,
+                      arguments.k_blocks};
     arguments.a_scales_map = tensor_map(matrices, {4, tile_m, false}, Access::load);
   }
   if (description.number("fused")) {
@@ -142,6 +143,14 @@ int persistent_clusters(const TileOrder& order, int resident) {
 GroupView take_groups(Buffers& buffers) {
   Matrices sizes = buffers.operand("sizes", "s32");
   return {static_cast<const int*>(sizes.data), buffers.optional_number("skipped"), sizes.length, 0};
+}
+
+GatherView gather_view(const Side& side) {
+  const Matrices& array = side.values;
+  require(array.pitch() <= INT_MAX / 2 && array.type.xla != xla::ffi::DataType::F32,
+          "tokens of this type or length cannot be gathered");
+  return {static_cast<const unsigned char*>(array.data), side.picks, array.lines,
+          unsigned(array.pitch())};
 }
 
 }  // namespace
@@ -191,6 +200,13 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
   FusedArguments arguments = hopper_arguments(description, product, buffers);
   GroupView& groups = arguments.groups = take_groups(buffers);
   groups.rows = along_rows ? a.rows : description.number("tokens");
+  require(!description.number("zipped") || description.number("fused"),
+          "only a tail takes two weights");
+  require(along_rows || !description.number("windowed"), "a ragged contraction reads whole arrays");
+  if (a.picks || b.picks) {
+    require(along_rows ? !b.picks : !a.k_major, "only tokens that lie in lines can be gathered");
+    arguments.gathered = gather_view(a.picks ? a : b);
+  }
   int cluster = kernel.cluster_blocks(), clusters = kernel.resident_clusters();
   if (along_rows) {
     require(a.values.count == 1 && product.result.count == 1 && b.values.count == groups.count,
@@ -262,7 +278,9 @@ int few_rows_alignment(const Description&, std::string_view slot) {
 int persistent_alignment(const Description& description, std::string_view slot) {
   if (slot == "a" || slot == "b" || slot == "up" || slot == "workspace") return 16;
   bool in_bulk = description.number("bulk_scales"), aligned = description.number("aligned_result");
-  if (slot == "a_scales") return in_bulk || description.number("boxed_scales") ? 16 : 1;
+  bool is_gathered = description.family == "ragged" && description.number("a_gathered");
+  if (slot == "a_scales")
+    return (in_bulk && !is_gathered) || description.number("boxed_scales") ? 16 : 1;
   if (slot == "b_scales") return in_bulk && description.word("scaling") != "block_scaled" ? 16 : 1;
   if (slot == "result") {
     // The rows that no group has are zeroed 16 bytes at a time.

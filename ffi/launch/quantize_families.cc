@@ -52,7 +52,16 @@ Launch prepare_quantize_groups(const Kernel& kernel, Buffers& buffers) {
   Matrices tiles = buffers.operand("tiles", "s32");
   Matrices input = buffers.operand("input", description.word("input"));
   require(tiles.length == 2 && input.count == 1, "groups need one matrix, and two rows for a tile");
+  int lines = input.lines;
+  const int* picks = nullptr;
+  if (description.number("gathered")) {
+    Matrices rows = buffers.operand("picks", "s32");
+    picks = static_cast<const int*>(rows.data);
+    input.lines = rows.length;
+  }
   QuantizeArguments arguments = quantize_arguments(description, input, tiles.lines, buffers);
+  arguments.picks = picks;
+  arguments.lines = lines;
   arguments.tiles = static_cast<const Span*>(tiles.data);
   return {tiles.lines * ceil_div(input.length, 128), arguments};
 }

@@ -28,8 +28,8 @@ TailInputView take_input(const Description& description, const std::string& name
   int length = 1;
   if (input.kind == InputKind::row) length = domain.rows;
   if (input.kind == InputKind::column) length = domain.columns;
-  require((array.count == 1 || array.count == domain.count) && array.lines == 1 &&
-              array.length == length,
+  int count = input.kind == InputKind::column && domain.groups ? domain.groups : domain.count;
+  require((array.count == 1 || array.count == count) && array.lines == 1 && array.length == length,
           "the call's '", name, "' must have ", length, " values for each matrix");
   return {array.data, array.count == 1 ? 0 : length, 0};
 }

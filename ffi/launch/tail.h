@@ -12,6 +12,7 @@ struct Domain {
   int count;
   int rows;
   int columns;
+  int groups = 0;  // that divide the rows, each of which may have its own column inputs
 };
 
 // A `tile` is [count, rows, columns or more], a `row` [count, 1, rows], a `column`

@@ -11,10 +11,12 @@
 // refused.
 //
 //   products    operands  a, a_scales, b, b_scales, b_index, up, up_scales, up_index, sizes,
-//                         skipped
+//                         skipped, picks
 //               results   result (unless it has a tail), workspace
-//   quantizers  operands  input, tiles, sizes, straight_maxima, transposed_maxima
+//   quantizers  operands  input, tiles, picks, sizes, straight_maxima, transposed_maxima
 //               results   straight, straight_scales, transposed, transposed_scales
+//   the sort    operands  experts, block_counts
+//               results   sizes, slots, tokens, rows; or block_counts
 //
 // families.h says what each holds. Every family has the settings `max_sms` (0 for no limit) and
 // `dependent_launch`, which lets the kernel start before the previous one has ended. A quantizer

@@ -18,7 +18,7 @@ struct Launch {
   long long clusters;
   std::variant<FusedArguments, SideBySideArguments<GemmArguments, kMostSideBySide>,
                SideBySideArguments<TailedArguments, kMostSideBySide>, PortableArguments,
-               QuantizeArguments, PointwiseArguments>
+               QuantizeArguments, PointwiseArguments, SortArguments>
       arguments;
 };
 

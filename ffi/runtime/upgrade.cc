@@ -29,6 +29,7 @@ void upgrade_quantizer(Description& description) {
   Description::Fields& settings = description.settings;
   std::string straight = description.word("straight"), transposed = description.word("transposed");
   settings["releases_early"] = "false";
+  if (description.family == "quantize_groups") description.constants["gathered"] = "false";
   settings["operands"] = names({{"tiles", description.family == "quantize_groups"},
                                 {"input"},
                                 {"straight_maxima", straight == "given"},
@@ -66,6 +67,10 @@ void upgrade_product(Description& description) {
     for (const char* key : {"bulk_scales", "boxed_scales", "staged_inputs"})
       constants.emplace(key, "false");
     require(remove(constants, "cluster_n", "1"), "no release planned a cluster_n other than 1");
+  }
+  if (family == "ragged") {
+    for (const char* key : {"a_gathered", "b_gathered", "zipped"}) constants[key] = "false";
+    settings["windowed"] = "false";
   }
 
   bool scaled = family != "portable" && description.word("scaling") != "unscaled";

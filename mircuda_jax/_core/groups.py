@@ -56,8 +56,8 @@ class Groups:
         return (edges[0] <= row) & (row < edges[-1])
 
     def of_each_row(self) -> jax.Array:
-        """Each row's group, or the nearest if it has none."""
-        return _group_of(jnp.arange(self.rows), self.edges())
+        """Each row's group, or the first if it has none."""
+        return jnp.where(self.is_live(), _group_of(jnp.arange(self.rows), self.edges()), 0)
 
     def of_experts(self, first: Any, count: int) -> Self:
         """`count` consecutive groups. Any that lie outside the list are empty."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._core.packing import PER_WORD
@@ -89,6 +90,19 @@ def covers(block: int | None, size: int) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Picks:
+    """For each of a ragged product's tokens, its index in an array. Indices are clamped."""
+
+    indices: Any  # int32
+    of_depth: bool = dataclasses.field(default=False, metadata=STATIC)  # and not of the rows
+
+    @property
+    def T(self) -> Self:
+        return dataclasses.replace(self, of_depth=not self.of_depth)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Operand:
     """A [rows, depth] matrix or a batch of them, where `depth` is the contraction.
 
@@ -105,6 +119,9 @@ class Operand:
     `packing.py`. They never move: `.T` only says that N is contracted. K is a multiple of 32 and
     one axis, since the tokens have been merged, reordered and padded to suit it.
 
+    With `picks`, a matrix stands for those of its rows, or of its depth, which kernels gather as
+    they read. If it is quantized, each of them has its own scales. It has no derivative.
+
     A primitive's operand may keep its rows, depth and batch as any number of axes each, because two
     sharded axes cannot be merged without moving data. Kernels take `merged()` operands.
     """
@@ -120,11 +137,15 @@ class Operand:
     source: "Operand | None" = None
     zero_points: Any = None  # uint8; without them, the zero of int4 is 8
     tensor_scale: Any = None  # f32, of the batch's shape
+    picks: Picks | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the values, if they were unpacked."""
+        """That of the values, if they were unpacked and gathered."""
         shape = tuple(self.values.shape)
+        if self.picks:
+            (count,) = self.picks.indices.shape
+            return (shape[0], count) if self.picks.of_depth == self.k_major else (count, shape[1])
         return (*shape[:-1], shape[-1] * PER_WORD) if self.is_packed else shape
 
     @property
@@ -201,7 +222,19 @@ class Operand:
             row_axes=self.depth_axes,
             depth_axes=self.row_axes,
             source=self.source and self.source.T,
+            picks=self.picks and self.picks.T,
         )
+
+    def gathered(self) -> Self:
+        """With no picks, which takes a copy if it had any."""
+        if (picks := self.picks) is None:
+            return self
+
+        def take(x: jax.Array, k_major: bool) -> jax.Array:
+            return jnp.take(x, picks.indices, int(picks.of_depth == k_major), mode="clip")
+
+        scales = take(self.scales, self.scales_k_major) if self.is_quantized else None
+        return self.replace(values=take(self.values, self.k_major), scales=scales, picks=None)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -79,6 +79,9 @@ class Inputs(NamedTuple):
     def without_sources(self) -> Self:
         return self.with_operands([x.replace(source=None) for x in self.operands])
 
+    def gathered(self) -> Self:
+        return self.with_operands([x.gathered() for x in self.operands])
+
     def bare_products(self) -> list["Inputs"]:
         """One for each weight, with nothing for an epilogue."""
         return [Inputs(self.tokens, (weight,), self.groups) for weight in self.weights]

@@ -97,6 +97,9 @@ def quantized(
     """The operand, quantized if it is pending."""
     if not x.is_pending:
         return x
+    if x.picks and not groups_divide_depth and x.format and x.format.rows == 1:
+        once = quantize(Quantization(x.replace(picks=None), x.format))[0]
+        return once.replace(picks=x.picks)
     if groups_divide_depth:
         return quantize(Quantization(x.T, None, x.format, groups))[1]
     return quantize(Quantization(x, x.format, None, groups))[0]

@@ -29,6 +29,9 @@ class Input:
     A `tile` has the matrix's shape, a `row` has a value for each row, `(*batch, *rows)`, and a
     `column` one for each column, after the batch's axes or without them. With a `first_column`, a
     tile is wider than the matrix along its one axis of columns, and is read from there on.
+
+    If groups divide the rows of one device's product, a `column` may be `[groups, N]`. Each row
+    reads its group's line, and a row that no group has reads the first.
     """
 
     kind: Kind
@@ -148,6 +151,10 @@ class Tail:
         values = range(FIRST_INPUT + len(self.inputs) + len(self.steps))
         numbers = {old: old + (FIRST_INPUT if old < FIRST_INPUT else count) for old in values}
         return self.replace(inputs=(*[Input("tile")] * count, *self.inputs))._renumbered(numbers)
+
+    def with_products_swapped(self) -> Self:
+        later = range(FIRST_INPUT, FIRST_INPUT + len(self.inputs) + len(self.steps))
+        return self._renumbered(dict(enumerate([1, 0, *later])))
 
     def _renumbered(self, numbers: Mapping[int, int]) -> Self:
         """With a new number for each value that is still there."""

@@ -85,12 +85,30 @@ def problem_for(inputs: Inputs, spec: Spec) -> Problem:
     elif inputs.groups_divide_depth:
         # 16-bit tokens are read in place. Others must be K-major, which takes a padded copy.
         a_side, b_side = (Side(type, BYTES[type] != 2) for type in types)
+        if device.is_hopper and not a_side.k_major and a.format is None:
+            a_side = dataclasses.replace(a_side, gathered=_has_picks(inputs.tokens, a.rows))
+            gathers_b = _has_picks(inputs.weight, b.rows) and not a_side.gathered
+            b_side = dataclasses.replace(b_side, gathered=gathers_b)
         changes.update(k=groups.rows, a=a_side, b=b_side)
     else:
         # A group starts on any row, and TMA's innermost axis only on multiples of 16 bytes.
         # That cuts runs of scales too, so they come in boxes, even if that takes a transposition.
-        changes = {"a": Side(types[0]), "scales_in_boxes": _scales_fill_boxes(a, scaling)}
+        gathers = device.is_hopper and _gathers_rows(a, types[0], scaling)
+        in_boxes = _scales_fill_boxes(a, scaling)
+        changes = {"a": Side(types[0], gathered=gathers), "scales_in_boxes": in_boxes}
     return dataclasses.replace(problem, **changes)
+
+
+def _has_picks(x: Operand, channels: int) -> bool:
+    """And is narrow enough for the kernels, which count a token's bytes in 31 bits."""
+    return x.picks is not None and channels <= 2**28
+
+
+def _gathers_rows(a: Operand, type: Type, scaling: Scaling) -> bool:
+    """Only TMA rounds f32, and the other scalings need one of the warps that would gather."""
+    has_own_scales = a.format is None or a.format.rows == 1
+    is_suited = type != "f32" and scaling in ("unscaled", "block_scaled") and has_own_scales
+    return is_suited and _has_picks(a, a.depth)
 
 
 def _with_padded_groups(x: Operand, groups: Groups) -> Operand:
@@ -101,7 +119,7 @@ def _with_padded_groups(x: Operand, groups: Groups) -> Operand:
     elif format and not x.is_padded:  # its blocks do not follow the groups, so it must be widened
         format = dataclasses.replace(format, depth=1)
     shape = (x.rows, groups.padded_rows) if x.k_major else (groups.padded_rows, x.rows)
-    return x.replace(values=jax.ShapeDtypeStruct(shape, x.values.dtype), format=format)
+    return x.replace(values=jax.ShapeDtypeStruct(shape, x.values.dtype), format=format, picks=None)
 
 
 def _check_limits(inputs: Inputs, a: Operand, b: Operand) -> None:
@@ -199,7 +217,8 @@ def _scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
     """Whether TMA could load a's scales, if they were K-major."""
     if scaling != "block_scaled" or a.format is None or covers(a.format.depth, a.depth):
         return False
-    return a.format.rows == 1 and ceil_div(a.depth, 128) % BOX_BLOCKS == 0
+    has_several = a.replace(picks=None).rows > 1
+    return has_several and a.format.rows == 1 and ceil_div(a.depth, 128) % BOX_BLOCKS == 0
 
 
 def _raw_tokens(a: Operand, scaling: Scaling) -> Type | None:

@@ -22,6 +22,7 @@ from mircuda_jax._cuda.problems import DTYPES, kernel_scale_rows, kernel_scale_s
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._cuda.runtime import call_kernel
 from mircuda_jax._cuda.tail import TailSlots, tail_results, tail_slots
+from mircuda_jax._cuda.windows import Window, window_slots
 from mircuda_jax._jax.lowering import safe_to_update
 from mircuda_jax._planning.plans import (
     ALIGNMENT,
@@ -30,6 +31,7 @@ from mircuda_jax._planning.plans import (
     Fields,
     HopperPlan,
     PortablePlan,
+    RaggedPlan,
     SplitPlan,
     ceil_div,
     product_constants,
@@ -51,6 +53,10 @@ class Stack(NamedTuple):
     index: Any
 
 
+# Where a weight lies, if that is within a larger array.
+Place = Stack | Window | None
+
+
 class KernelCall(NamedTuple):
     """What `call_kernel` takes after the family, and how its buffers become a product's results."""
 
@@ -63,7 +69,7 @@ class KernelCall(NamedTuple):
 
 
 def call_product(
-    inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None] = (None, None)
+    inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Place] = (None, None)
 ) -> list[jax.Array]:
     """The product, or the results of a tail that is fused. `stacks` has one for each weight."""
     if choice.in_slabs:
@@ -75,18 +81,18 @@ def call_product(
     return call.finish(call_kernel(choice.plan.family, *described))
 
 
-def kernel_call(
-    inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Stack | None]
-) -> KernelCall:
+def kernel_call(inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Place]) -> KernelCall:
     problem, plan, options = choice.problem, choice.plan, spec.options
     operands: dict[str, Any] = {}
     settings: dict[str, Any] = {**plan.settings(), "dependent_launch": options.dependent_launch}
     settings["max_sms"] = (options.max_sms or 0) if isinstance(plan, HopperPlan) else 0
     for name, x, stack in zip(("a", "b", "up"), inputs.operands, (None, *stacks), strict=False):
-        if stack is not None:
+        if isinstance(stack, Stack):
             x, operands[f"{name}_index"] = stack
         x = _as_read(name, inputs, choice, _quantized(name, inputs, spec, choice, x))
         operands |= {name: x.values, f"{name}_scales": x.scales}
+        if x.picks:
+            operands["picks"] = x.picks.indices
         if x.format and x.is_quantized and name != "up":  # whose scales lie as b's do
             settings[f"{name}_scale_rows"] = kernel_scale_rows(x.format)
             settings[f"{name}_scales_k_major"] = x.scales_k_major
@@ -95,6 +101,13 @@ def kernel_call(
         settings["tokens"] = groups.rows if inputs.groups_divide_depth else 0
     operands = {name: x for name, x in operands.items() if x is not None}
     constants, results = product_constants(problem, plan), {}
+    if windows := [x for x in stacks if isinstance(x, Window)]:
+        of_windows, operands = window_slots(windows, operands)
+        settings |= of_windows
+    if windows and windows[0].parity is not None and spec.epilogue:
+        constants = {**constants, "zipped": True}
+        if windows[0].parity:
+            spec = spec.replace(epilogue=spec.epilogue.with_products_swapped())
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
 
@@ -165,7 +178,11 @@ def _quantized(name: str, inputs: Inputs, spec: Spec, choice: Choice, x: Operand
             groups = None
 
     def quantize(request: Quantization) -> Copies:
+        if x.picks and request.groups is None:  # a gatherer reads a token's scales together
+            request = request.replace(scales_k_major=True)
         (copy,) = filter(None, request.copy_types())
+        if request.groups is None:
+            copy = copy.replace(picks=x.picks)
         between = jax.make_jaxpr(functools.partial(_as_read, name, inputs, choice))(copy)
         return quantize_on_cuda(request, spec.options, sizes, releases_early=not between.eqns)
 
@@ -176,13 +193,15 @@ def _as_read(name: str, inputs: Inputs, choice: Choice, x: Operand) -> Operand:
     """The operand in the type, layout and padding that the kernel reads."""
     problem, plan, groups = choice.problem, choice.plan, inputs.groups
     side = problem.a if name == "a" else problem.b
+    if x.picks and not side.gathered:
+        x = x.gathered()
     if problem.scaling == "unscaled":
         x = widened(x, DTYPES[side.type], groups)
         if groups and inputs.groups_divide_depth and side.k_major:
             x = Operand(groups.pad(x.laid(False).values)).T
     x = _with_kernel_scales(x.laid(side.k_major))
     if isinstance(plan, HopperPlan):
-        if name == "a" and (plan.bulk_scales or plan.boxed_scales):
+        if name == "a" and (plan.boxed_scales or (plan.bulk_scales and not side.gathered)):
             x = x.scales_laid(plan.boxed_scales)
         elif name != "a" and problem.scaling == "column_scaled":
             x = x.scales_laid(False)  # the kernel is much faster if it can copy them in runs
@@ -223,6 +242,8 @@ def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
         dtype = x.format.storage if x.format else x.values.dtype
         if dtype != DTYPES[side.type]:
             yield i, f"{'widened' if x.format else 'converted'} to {side.type}"
+        if x.picks and not side.gathered and not x.is_pending:
+            yield i, "gathered"
         if x.k_major != side.k_major and x.rows > 1 and not x.is_pending:
             yield i, "transposed"
         shape = (x.rows, x.depth) if side.k_major else (x.depth, x.rows)
@@ -230,6 +251,17 @@ def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
         is_regrouped = inputs.groups_divide_depth and side.k_major and x.format is None
         if is_regrouped or any(_padding(name, as_read, choice)):
             yield i, "padded"
+
+
+def reads_windows(inputs: Inputs, choice: Choice, windows: Sequence[Window]) -> bool:
+    """Whether the ragged kernel can take its weights from these, one for each."""
+    problem, weight = choice.problem, inputs.weight
+    if not isinstance(choice.plan, RaggedPlan) or weight.is_pending or inputs.is_decoded:
+        return False
+    if windows[0].parity is not None and not (problem.weights == 2 and problem.b.bytes == 2):
+        return False
+    is_untouched = not any(operand for operand, _ in copies_made(inputs, choice))
+    return is_untouched and all(x.is_aligned for x in windows)
 
 
 def reads_in_place(inputs: Inputs, choice: Choice) -> bool:

@@ -33,6 +33,8 @@ def quantize_on_cuda(
         releases_early: lets the next kernel start before this one ends. Only our kernels may read
             the copies then: XLA's may load their operands before they wait.
     """
+    if request.groups is None:
+        request = request.replace(operand=request.operand.gathered())
     if request.groups is None and not request.operand.k_major:
         return quantize_on_cuda(request.T, options, sizes, releases_early)[::-1]
     extents = _extents(request) if _fits_the_kernel(request, options) else None
@@ -41,16 +43,22 @@ def quantize_on_cuda(
 
     x, groups = request.operand.laid(True).values, request.groups
     x = x if TYPES.get(x.dtype) in ("bf16", "f16") else x.astype(np.float32)
-    operands = {"input": x}
+    operands, picks = {"input": x}, request.operand.picks
     results: dict[str, jax.ShapeDtypeStruct] = {}
     for i, (name, copy) in enumerate(zip(_COPIES, request.copy_types(), strict=True)):
         if copy:
             results |= {name: copy.values, f"{name}_scales": copy.scales}
         if extents[name] == "given":
-            operands[f"{name}_maxima"] = _maxima(request, x, i)
+            operands[f"{name}_maxima"] = _maxima(
+                request, Operand(x, picks=picks).gathered().values, i
+            )
     if sizes is not None:
         operands["sizes"] = sizes
+    constants: dict[str, Any] = {**_constants(request, x), **extents}
+    if picks:
+        operands["picks"] = picks.indices
     if groups is not None:
+        constants["gathered"] = bool(picks)
         tiles = groups.tiles()
         operands["tiles"] = jnp.stack([tiles.begin, tiles.end], axis=1)
     settings = {
@@ -60,7 +68,6 @@ def quantize_on_cuda(
         "scales_k_major": request.scales_k_major,
     }
     family = "quantize_groups" if groups else "quantize"
-    constants = {**_constants(request, x), **extents}
     written = call_kernel(family, constants, settings, operands, results)
     return request.copies_from([written[name] for name in results])
 

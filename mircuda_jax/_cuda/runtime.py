@@ -23,6 +23,7 @@ FAMILIES = (
     "quantize",
     "quantize_groups",
     "pointwise",
+    "sort_slots",
 )
 
 _INCLUDE = Path(_ffi.__file__).parent / "include"

@@ -6,16 +6,19 @@ from typing import Any
 
 import jax
 
+from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import Copies, Quantization
 from mircuda_jax._core.tail import Domain, Tail
 from mircuda_jax._cuda.choice import Choice, choose
 from mircuda_jax._cuda.problems import NoKernel
+from mircuda_jax._cuda.product import Place
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.pointwise import apply_tail
 from mircuda_jax._primitives.product.lowering import multiply_on_device
 from mircuda_jax._xla.quantizer import quantize_in_xla
+from mircuda_jax._xla.tail import with_lines_for_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,18 +34,24 @@ class Device:
         except NoKernel:
             return None
 
-    def multiply(self, name: str, inputs: Inputs, spec: Spec) -> list[jax.Array]:
+    def multiply(
+        self, name: str, inputs: Inputs, spec: Spec, places: Sequence[Place] = (None, None)
+    ) -> list[jax.Array]:
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
         self.products.append((name, types, spec))
         choice = self.choice(inputs, spec)
-        return multiply_on_device(inputs, spec, choice, bool(self.kernels), inputs.domain)
+        return multiply_on_device(inputs, spec, choice, bool(self.kernels), inputs.domain, places)
 
     def finish(
-        self, tail: Tail, products: Sequence[jax.Array], extras: Sequence[Any]
+        self, tail: Tail, products: Sequence[jax.Array], extras: Sequence[Any], groups: Groups
     ) -> list[jax.Array]:
         """Runs a tail on products that have been stored."""
         domain = Domain((), products[0].shape[:1], products[0].shape[1:])
+        tail, extras = with_lines_for_rows(tail, extras, groups)
         return apply_tail(tail, domain, products, extras, self.kernels)
 
-    def quantize(self, request: Quantization) -> Copies:
-        return quantize_on_cuda(request, self.kernels) if self.kernels else quantize_in_xla(request)
+    def quantize(self, request: Quantization, sizes: jax.Array | None = None) -> Copies:
+        """With `sizes`, experts that have no rows may be left out."""
+        if self.kernels is None:
+            return quantize_in_xla(request)
+        return quantize_on_cuda(request, self.kernels, sizes)

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from mircuda_jax._core.operands import Format, Operand, weight_format
-from mircuda_jax._core.product import Inputs
-from mircuda_jax._core.quantization import Quantization
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._core.quantization import Quantization, quantized
 from mircuda_jax._core.steps import Program
 from mircuda_jax._core.tail import FIRST_INPUT, Input, Output, Quantized, Store, Tail
+from mircuda_jax._cuda.product import reads_windows
 from mircuda_jax._experts import moves
 from mircuda_jax._experts.device import Device
 from mircuda_jax._experts.formats import forward_recipe, token_format
@@ -50,7 +51,7 @@ class Pass:
         tokens = Operand(x)
         if format:
             tokens, _ = self.device.quantize(Quantization(tokens, format, scales_k_major=True))
-        return moves.gathered(tokens, routing, self.device)
+        return moves.gathered(tokens, routing)
 
     def tail(self, inputs: Sequence[Input], program: Program, outputs: Sequence[Output]) -> Tail:
         return Tail(tuple(inputs), program.steps, tuple(outputs), rough=self.dtype.itemsize == 2)
@@ -82,11 +83,10 @@ class Forward(Pass):
     def _biased(self, names: Sequence[str]) -> tuple[Program, list[int], tuple[Any, Any]]:
         """A program that adds these products' biases, its sums, and its inputs and their arrays."""
         biases = {i: x for i, x in enumerate(map(self.layer.bias, names)) if x is not None}
-        pairs = [moves.bias_of_rows(x, self.routing, self.device) for x in biases.values()]
         program, values = Program(FIRST_INPUT + len(biases)), list(range(len(names)))
         for bias, product in enumerate(biases, FIRST_INPUT):
             values[product] = program.apply("add", product, bias)
-        return program, values, (tuple(x for x, _ in pairs), tuple(x for _, x in pairs))
+        return program, values, ([Input("column")] * len(biases), tuple(biases.values()))
 
     def _hidden(self, format: Format | None, keeps: bool) -> tuple[Operand, list[jax.Array]]:
         """The down product's tokens, quantized or pending if it has a format."""
@@ -114,20 +114,34 @@ class Forward(Pass):
             inputs = Inputs(rows[recipe], (self.as_weight(matrix, recipe),), groups)
             return device.multiply(name, inputs, self.settings.spec(self.dtype, recipe))[0]
 
-        weights = tuple(self.as_weight(layer.matrix(name), x) for name, x in recipes.items())
-        if self.joined:
-            products = self.joined.split(alone("gate and up", self.joined.whole, recipes["up"]))
-        elif len(rows) > 1 or not _are_alike(weights):
-            products = [alone(name, layer.matrix(name), x) for name, x in recipes.items()]
-        else:
-            inputs = Inputs(rows[recipes["up"]], weights, groups, extras)
+        def together(weights: Sequence[Operand]) -> tuple[Tail, Inputs, Spec]:
+            inputs = Inputs(rows[recipes["up"]], tuple(weights), groups, extras)
             specs = [
                 self.settings.spec(self.dtype, recipes["up"]).replace(epilogue=x) for x in tails
             ]
             choices = ((x, device.choice(inputs, x)) for x in specs)
             spec = next((x for x, choice in choices if choice and choice.problem.fusion), specs[0])
-            return tails[specs.index(spec)], device.multiply(" and ".join(recipes), inputs, spec)
-        return tails[0], device.finish(tails[0], products, extras)
+            return tails[specs.index(spec)], inputs, spec
+
+        label = " and ".join(recipes)
+        weights = [self.as_weight(layer.matrix(name), x) for name, x in recipes.items()]
+        if self.joined:
+            quantize = functools.partial(device.quantize, sizes=groups.sizes)
+            whole = quantized(self.as_weight(self.joined.whole, recipes["up"]), quantize)
+            if not whole.is_packed:
+                weights, windows = self.joined.parts(whole)
+                tail, inputs, spec = together(weights)
+                if (choice := device.choice(inputs, spec)) and reads_windows(
+                    inputs, choice, windows
+                ):
+                    return tail, device.multiply(label, inputs, spec, windows)
+            products = self.joined.split(alone(label, whole, recipes["up"]))
+        elif len(rows) > 1 or not _are_alike(weights):
+            products = [alone(name, layer.matrix(name), x) for name, x in recipes.items()]
+        else:
+            tail, inputs, spec = together(weights)
+            return tail, device.multiply(label, inputs, spec)
+        return tails[0], device.finish(tails[0], products, extras, groups)
 
 
 def _are_alike(weights: Sequence[Operand]) -> bool:

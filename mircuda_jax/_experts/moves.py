@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from mircuda_jax._core.groups import Groups
-from mircuda_jax._core.operands import Operand
-from mircuda_jax._core.tail import Input
+from mircuda_jax._core.operands import Operand, Picks
+from mircuda_jax._cuda.sort_slots import call_sort, can_sort
 from mircuda_jax._experts.device import Device
 
 
@@ -39,6 +39,8 @@ class Routing(NamedTuple):
 
 def sort(experts: jax.Array, count: int, device: Device) -> Routing:
     """Sorts `[T, k]` slots stably. Those that name none of the `count` experts come last."""
+    if device.kernels and can_sort(experts.size, count, device.kernels):
+        return Routing(**call_sort(experts, count, device.kernels))
     is_ours = (experts >= 0) & (experts < count)
     keys = jnp.where(is_ours, experts, count).ravel()
     index = lax.iota(np.int32, keys.size)
@@ -49,25 +51,13 @@ def sort(experts: jax.Array, count: int, device: Device) -> Routing:
     return Routing(sizes, slots, tokens, jnp.where(is_ours, rows.reshape(experts.shape), -1))
 
 
-def gathered(x: Operand, routing: Routing, device: Device) -> Operand:
+def gathered(x: Operand, routing: Routing) -> Operand:
     """Each row's token of a K-major `[T, D]`, which may be quantized with scales for each token.
 
     It is a ragged product's tokens; or, as `.T`, either side of a weight gradient. The caller may
-    give it a format, and so make it pending.
+    give it a format, and so make it pending. The kernel that reads it does the gathering.
     """
-
-    def take(array: jax.Array, axis: int) -> jax.Array:
-        return jnp.take(array, routing.tokens, axis, mode="clip")
-
-    scales = take(x.scales, 0 if x.scales_k_major else 1) if x.is_quantized else None
-    return x.replace(values=take(x.values, 0), scales=scales)
-
-
-def bias_of_rows(bias: jax.Array, routing: Routing, device: Device) -> tuple[Input, jax.Array]:
-    """An `[E, N]` bias as an input of a ragged product's tail, and that input's array."""
-    row, ends = lax.iota(np.int32, routing.slots.shape[0]), lax.cumsum(routing.sizes)
-    experts = jnp.searchsorted(ends, row, side="right", method="compare_all")
-    return Input("tile"), jnp.take(bias, experts, 0, mode="clip")
+    return x.replace(picks=Picks(routing.tokens))
 
 
 def combine(

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mircuda_jax._core.operands import STATIC, Operand
+from mircuda_jax._cuda.windows import Window
 from mircuda_jax._experts.layer import MATRICES, Layer
 from mircuda_jax._jax.producers import View, lies_swapped
 
@@ -24,6 +26,32 @@ class Joined:
     def split(self, y: jax.Array) -> list[jax.Array]:
         """A product with the whole, as those with the gate and the up matrix."""
         parts = [y[:, 0::2], y[:, 1::2]] if self.alternate else jnp.split(y, 2, 1)
+        return parts if self.gate_first else parts[::-1]
+
+    def parts(self, whole: Operand) -> tuple[list[Operand], list[Window]]:
+        """The gate and the up matrix of the whole or of its copy, and where their values lie."""
+
+        def part(x: jax.Array, k_major: bool, which: int) -> jax.Array:
+            kept = self._indices(x.shape[1 if k_major else 2])[which]
+            return lax.slice_in_dim(x, kept.start, kept.stop, kept.step, 1 if k_major else 2)
+
+        def matrix(which: int) -> Operand:
+            scales = part(whole.scales, whole.scales_k_major, which) if whole.is_quantized else None
+            return whole.replace(values=part(whole.values, whole.k_major, which), scales=scales)
+
+        def window(kept: range) -> Window:
+            if whole.k_major:
+                return Window(whole.values, kept, range(whole.depth))
+            if self.alternate:
+                return Window(whole.values, range(whole.depth), range(whole.rows), kept.start)
+            return Window(whole.values, range(whole.depth), kept)
+
+        return [matrix(0), matrix(1)], list(map(window, self._indices(whole.rows)))
+
+    def _indices(self, size: int) -> list[range]:
+        """The gate's and the up matrix's, among so many."""
+        halves = [range(size // 2), range(size // 2, size)]
+        parts = [range(0, size, 2), range(1, size, 2)] if self.alternate else halves
         return parts if self.gate_first else parts[::-1]
 
     def join(self, gate: jax.Array, up: jax.Array) -> jax.Array:

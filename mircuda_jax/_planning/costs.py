@@ -43,6 +43,7 @@ class Rates:
     power_per_mb: float = 0.0079  # reads from L2 draw power, which the clock then lacks
     load_per_mb: float = 6.5  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
+    gathered_line: float = 0.003  # for the gatherers to send for one; counted, not fitted
 
     # One block of K.
     tile_block: float = 0.565  # the tensor cores' time, for a full tile
@@ -222,6 +223,7 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
         _area(plan) * (rates.tile_block + promotion + is_exposed * (promotion + rates.unhidden)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
         stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
+        (problem.a.gathered * plan.tile_m + problem.b.gathered * plan.tile_n) * rates.gathered_line,
         rates.block_latency,
         rates.load_latency / plan.stages,
     )

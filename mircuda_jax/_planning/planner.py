@@ -152,6 +152,13 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
 def ragged_plans(problem: Problem, groups: int, axis: Axis, device: Device) -> Iterator[RaggedPlan]:
     for dense in hopper_plans(problem, device):
         plan = RaggedPlan(**{**vars(dense), "head_start": 0}, ragged=axis)
+        if problem.b.gathered and plan.cluster_m > 1:
+            continue  # only TMA can share a tile
+        if (problem.a.gathered or problem.b.gathered) and plan.tile_m > 128:
+            continue  # three warpgroups leave the gatherers too few registers
+        if problem.a.gathered and axis == "along_rows":
+            has_rows = problem.scaling == "block_scaled" and not plan.boxed_scales
+            plan = dataclasses.replace(plan, bulk_scales=has_rows)
         is_short = axis == "along_depth" and problem.k_blocks <= 8 * groups
         if is_short and problem.is_fp8 and plan.store_buffers == 1:
             # So short a sum gains more from room for its stores than from another stage.

@@ -39,6 +39,7 @@ class Side:
 
     type: Type
     k_major: bool = True
+    gathered: bool = False  # see ffi/kernels/load/gathering.cuh
 
     @property
     def bytes(self) -> int:
@@ -265,7 +266,11 @@ class RaggedPlan(HopperPlan):
     ragged: Axis = "along_rows"
 
     def constants(self, problem: Problem) -> Fields:
-        return {**super().constants(problem), "ragged": self.ragged}
+        gathers = {"a_gathered": problem.a.gathered, "b_gathered": problem.b.gathered}
+        return {**super().constants(problem), **gathers, "ragged": self.ragged, "zipped": False}
+
+    def settings(self) -> Fields:
+        return {**super().settings(), "windowed": False}
 
     def __str__(self) -> str:
         return f"ragged {self.ragged.replace('_', ' ')}, {super().__str__()}"

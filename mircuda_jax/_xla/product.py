@@ -58,10 +58,10 @@ def _unquantized(inputs: Inputs, wide: Any) -> tuple[Operand, Operand]:
     """The two operands as they are, or else what they stand for once quantized, as `wide`."""
     a, b, groups, by_depth = *inputs.operands, inputs.groups, inputs.groups_divide_depth
     if a.format is None:
-        return a, b
+        return a.gathered(), b.gathered()
     a = quantized(a, quantize_in_xla, groups, by_depth)
     b = quantized(b, quantize_in_xla, groups if by_depth else None, by_depth)
-    return widened(a, wide, groups), widened(b, wide, groups)
+    return widened(a.gathered(), wide, groups), widened(b.gathered(), wide, groups)
 
 
 def accumulator_type(dtype: np.dtype) -> np.dtype:

@@ -16,7 +16,7 @@ from mircuda_jax._xla.four_bits import widen_packed
 
 
 def quantize_in_xla(request: Quantization) -> Copies:
-    groups = request.groups
+    request, groups = request.replace(operand=request.operand.gathered()), request.groups
     if groups is None:
         straight, transposed = (
             format and copy_of(x, format, maxima).scales_laid(request.scales_k_major)
@@ -82,6 +82,8 @@ def row_maxima(x: jax.Array, groups: Groups, format: Format) -> jax.Array:
 
 def widened(x: Operand, dtype: Any, groups: Groups | None = None) -> Operand:
     """What an operand stands for, without any padding. A pending one is taken at face value."""
+    if x.picks:
+        return widened(x.replace(picks=None), dtype, groups).replace(picks=x.picks)
     if not x.is_quantized:
         return x.replace(values=x.values.astype(dtype), format=None)
     if x.is_packed:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.quantization import Copies, Quantization
 from mircuda_jax._core.steps import OPERATIONS
 from mircuda_jax._core.tail import FIRST_INPUT, Domain, Input, Store, Sums, Tail
@@ -50,6 +51,20 @@ def tail_in_xla(
             operand = domain.operand(value.astype(output.dtype)).merged()
             results += jax.tree.leaves(quantize(output.request(operand)))
     return [y.reshape(x.shape) for y, x in zip(results, tail.result_types(domain), strict=True)]
+
+
+def with_lines_for_rows(
+    tail: Tail, arrays: Sequence[Any], groups: Groups
+) -> tuple[Tail, tuple[Any, ...]]:
+    """With a tile for each column input that differs by group, as only the ragged kernel reads."""
+    inputs, tiles = list(tail.inputs), list(arrays)
+    for i, array in enumerate(arrays):
+        if inputs[i] == Input("column") and array.ndim == 2:
+            inputs[i], tiles[i] = (
+                Input("tile"),
+                jnp.take(array, groups.of_each_row(), 0, mode="clip"),
+            )
+    return tail.replace(inputs=tuple(inputs)), tuple(tiles)
 
 
 def _spread(input: Input, x: jax.Array, domain: Domain) -> jax.Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from support import BF16, F32, launching, training_step
+from support.gathering import BACKWARD, GATED, Gathering
 from support.ragged import step
 from support.side_by_side import side_by_side
 from support.tail_cases import Case
@@ -36,6 +37,22 @@ def product(m, n, k, dtype=BF16, **keywords):
 def experts(recipe, sizes):
     arrays = normal(300, 272), normal(5, 272, 144), normal(300, 144)
     return step(recipe=recipe), *arrays, np.array(sizes, np.int32)
+
+
+def gathering(form, depth, *how):
+    case = Gathering(form, 530, depth, 264, (0, 400, 1, 65), *how)
+    return case.__call__, *case.arrays
+
+
+def layer_of_experts(tokens, k):
+    """Its gate and up matrix are alternate columns, and some slots name no expert."""
+
+    def layer(x, w, down, experts, weights):
+        return mx.moe(x, w[..., ::2], w[..., 1::2], down, experts, weights)
+
+    chosen = np.random.default_rng(0).integers(-1, 6, (tokens, k), np.int32)
+    matrices = normal(5, 72, 144) / 8, normal(5, 72, 72) / 8
+    return layer, normal(tokens, 72), *(x.astype(BF16) for x in matrices), chosen, normal(tokens, k)
 
 
 def layers(m):
@@ -108,6 +125,12 @@ PROGRAMS = {
     "true f32": (["portable"], None, product(70, 33, 50, F32, precision="highest")),
     "bf16 experts": (["ragged"], None, experts(None, [-5, 40, 0, 129, 2**31 - 1])),
     "fp8 experts": (["ragged", "quantize_groups"], None, experts("fp8", [1, 7, 0, 129, 64])),
+    "gathered rows": (["ragged"], None, gathering("rows", 648, None, GATED)),
+    "gathered fp8 rows": (["ragged"], STAGED_GROUPS, gathering("rows", 1008, "fp8", BACKWARD)),
+    "gathered depth": (["ragged"], None, gathering("b", 200)),
+    "gathered fp8 depth": (["quantize_groups"], None, gathering("a", 200, "fp8")),
+    "moe in decoding": (["sort_slots", "ragged"], None, layer_of_experts(3, 2)),
+    "moe": (["sort_slots", "ragged"], None, layer_of_experts(1100, 4)),
     "fused layers": (["hopper"], HopperPlan(128, 128, 4), layers(300)),
     "fused decode": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), layers(13)),
     "ensemble": (["hopper"], HopperPlan(128, 128, 4), ensemble(300)),

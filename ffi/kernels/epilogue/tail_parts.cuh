@@ -70,13 +70,16 @@ __forceinline__ int result_matrix(const Tile& tile) {
   return Config::fused && !Config::batched ? 0 : tile.batch;
 }
 
-// Where an input's values for that matrix begin.
+// Where an input's values for that matrix begin. Where groups divide the rows, each may have its
+// own values for the columns.
 template <class Config, int Index>
 __forceinline__ auto input_array(const TailedArguments& arguments, const Tile& tile) {
   const TailInputView& view = arguments.tail.inputs[Index];
   constexpr Type kType = Config::inputs[Index].type;
+  constexpr bool kByGroup = Config::inputs[Index].kind == InputKind::column && !Config::batched &&
+                            requires { Config::ragged; };
   return static_cast<const Bits<kType>*>(view.data) +
-         result_matrix<Config>(tile) * view.batch_stride;
+         (kByGroup ? tile.b_matrix : result_matrix<Config>(tile)) * view.batch_stride;
 }
 
 // Of an output that is a store.

@@ -2,15 +2,17 @@
 //
 // A block has tile_m / 64 warpgroups that multiply, then one that loads: its first warp drives TMA
 // and its second copies the column scales that TMA cannot. In a ragged product its third finds the
-// tiles and, if it is bare, its fourth zeroes unused rows. The blocks of a cluster lie in one
-// column of tiles, and share b's by multicast.
+// tiles and, if it is bare, its fourth zeroes unused rows; if it gathers, the second and the fourth
+// do that. The blocks of a cluster lie in one column of tiles, and share b's by multicast.
 #pragma once
 
 #include "epilogue/epilogue.cuh"
+#include "load/gathering.cuh"
 #include "load/scale_source.cuh"
 #include "load/sources.cuh"
 #include "mainloop/handover.cuh"
 #include "mainloop/mainloop.cuh"
+#include "mainloop/unzipping.cuh"
 #include "mainloop/weight_scaling.cuh"
 #include "schedule/dense.cuh"
 
@@ -49,6 +51,14 @@ struct Hopper {
   static_assert(!(Config::gated && Scaling::kStaged && Scaling::kBulk), "only b's come in bulk");
   static_assert(!(Ending::kStaged && Scales::kHelperWarps), "nothing else may fill their stages");
 
+  static constexpr bool kGathers = kGathersA<Config> || kGathersB<Config>;
+  static constexpr int kGatheringThreads = kGathers ? kGatherers : 0;
+  using TokensByTma = ByTma<kGathersA<Config>, Tokens>;
+  using WeightsByTma = ByTma<kGathersB<Config>, Weights>;
+  using ScalesByTma = ByTma<kGathers, Scales>;
+  static_assert(!(kGathers && Scales::kHelperWarps), "the same warp would do both");
+  static_assert(!kGathersB<Config> || (Scheduler::kWindows && kBlocks == 1 && !kGathersA<Config>));
+
   struct Storage {
     typename Tokens::Tiles tokens;
     typename Weights::Tiles weights;
@@ -62,16 +72,18 @@ struct Hopper {
     Storage& storage = *reinterpret_cast<Storage*>(shared);
     int warp = warp_index();
     if (warp == kMultiplyingWarps && elect_one()) {
-      Tokens::prefetch_maps(arguments);
-      Weights::prefetch_maps(arguments);
-      Scales::prefetch_maps(arguments);
+      TokensByTma::prefetch_maps(arguments);
+      WeightsByTma::prefetch_maps(arguments);
+      ScalesByTma::prefetch_maps(arguments);
       Ending::prefetch_maps(arguments);
     }
     if (warp == kMultiplyingWarps + 1) {
-      storage.barriers.init(1 + Tokens::kArrivals + Weights::kArrivals + Scales::kArrivals,
-                            kMultiplyingWarps * Stages::kArrivals);
+      storage.barriers.init(
+          1 + Tokens::kArrivals + Weights::kArrivals + Scales::kArrivals + kGatheringThreads,
+          kMultiplyingWarps * Stages::kArrivals);
       if constexpr (Scheduler::kRagged) {
-        storage.scheduler.init((kMultiplyingWarps + Scales::kHelperWarps) * 32 + 1);
+        storage.scheduler.init((kMultiplyingWarps + Scales::kHelperWarps) * 32 + kGatheringThreads +
+                               1);
       }
       publish_barriers();
     }
@@ -95,6 +107,9 @@ struct Hopper {
         if (warp == kMultiplyingWarps + 3) {
           scheduler(arguments, storage).template clear<Config::result>();
         }
+      }
+      if constexpr (kGathers) {
+        if (warp % 2) gather(arguments, storage);
       }
     } else {
       if constexpr (kGroups > 1) claim_registers<kMultiplierRegisters>();
@@ -130,9 +145,9 @@ struct Hopper {
   static __forceinline__ void load_blocks(const Arguments& arguments, Storage& storage,
                                           const Tile& tile, Stages& ring, int rank,
                                           const Others&... others) {
-    load_stages(tile, ring, Scales{arguments, storage.scales, tile},
-                Tokens{arguments, storage.tokens, tile},
-                Weights{arguments, storage.weights, tile, rank}, others...);
+    load_stages(tile, ring, ScalesByTma{arguments, storage.scales, tile},
+                TokensByTma{arguments, storage.tokens, tile},
+                WeightsByTma{arguments, storage.weights, tile, rank}, others...);
   }
 
   static __forceinline__ void load_operands(const Arguments& arguments, Storage& storage) {
@@ -157,6 +172,30 @@ struct Hopper {
     Scheduler tiles = scheduler(arguments, storage);
     for (Tile tile; tiles.next(tile);) {
       Scales::help(storage.scales.stages, WeightList<Config>{arguments}, tile, ring);
+    }
+    wait_for_copies();
+  }
+
+  static __forceinline__ void gather(const Arguments& arguments, Storage& storage) {
+    Stages ring{storage.barriers};
+    Scheduler tiles = scheduler(arguments, storage);
+    for (Tile tile; tiles.next(tile);) {
+      Gatherer gatherer{arguments.gathered};
+      if constexpr (kGathersB<Config>) {
+        DepthGatherer{gatherer}.fill(storage.weights.stages, tile.b_row, tile, ring);
+      } else if constexpr (Scheduler::kWindows) {
+        DepthGatherer{gatherer}.fill(storage.tokens.stages, tile.a_row, tile, ring);
+      } else {
+        RowGatherer<Config>{gatherer}.fill(storage.tokens.stages, storage.scales.stages,
+                                           arguments.a.scales, tile, ring);
+      }
+      if constexpr (Ending::kStaged) {
+        // These stages' barriers count on the gatherers too.
+        for (int i = 0; i < Ending::Stages::kCount; ++i, ring.advance()) {
+          ring.wait_until_empty();
+          ring.full().arrive();
+        }
+      }
     }
     wait_for_copies();
   }
@@ -191,6 +230,7 @@ struct Hopper {
         if constexpr (Ending::kReusesSums && !is_fp8(Config::a) && Config::a != s8) loop.claim(sum);
         epilogue.start(tile);
         loop.multiply(sum, tile);
+        if constexpr (WeightList<Config>::kZipped) unzip(sum);
         // The next tile's first scales travel while this one is stored.
         Tile finished = tile;
         more = next_tile();

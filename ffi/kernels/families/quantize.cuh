@@ -24,6 +24,7 @@ struct Quantize {
   using Patch = typename Quantizer::Patch;
 
   static constexpr Type kInput = Config::input;
+  static constexpr bool kGathers = requires { requires Config::gathered; };
   static constexpr int kWords = Quantizer::kWords;
   static constexpr int kThreads = 256;
   static constexpr int kMinBlocks = size_of(kInput) == 4 ? 2 : 4;
@@ -54,9 +55,16 @@ struct Quantize {
     const Element* source =
         static_cast<const Element*>(arguments.input) +
         (static_cast<long long>(place.matrix) * arguments.rows + row) * arguments.columns + column;
+    const Element* picked[8];
+#pragma unroll
+    for (int i = 0; i < 8 * kGathers; ++i) {
+      int line = min(max(arguments.picks[min(row + i, place.row_end - 1)], 0), arguments.lines - 1);
+      picked[i] = static_cast<const Element*>(arguments.input) + 1ll * line * arguments.columns;
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i, source += arguments.columns) {
       int count = row + i < place.row_end ? arguments.columns - column : 0;
+      if constexpr (kGathers) source = picked[i] + column;
 #pragma unroll
       for (int j = 0; j < kWords; ++j) patch[i][j] = 0;
       if constexpr (Config::aligned_columns) {

@@ -70,7 +70,8 @@ template <class Config, Reuse Policy, int Sharers = 1, bool Windows = false>
 struct WeightSource {
   using List = WeightList<Config>;
   using Operand = OperandTile<Config::b, Config::tile_n, kDepthOf<Config>, Config::b_k_major>;
-  using Part = OperandTile<Config::b, List::kRows, kDepthOf<Config>, Config::b_k_major>;
+  using Part =
+      OperandTile<Config::b, Config::tile_n / List::kArrays, kDepthOf<Config>, Config::b_k_major>;
   static constexpr int kArrivals = 0;
 
   struct Tiles {
@@ -92,7 +93,7 @@ struct WeightSource {
 
   static __forceinline__ void prefetch_maps(const ArgumentsFor<Config>& arguments) {
 #pragma unroll
-    for (int i = 0; i < List::kCount; ++i) prefetch_map(List{arguments}[i].map);
+    for (int i = 0; i < List::kArrays; ++i) prefetch_map(List{arguments}[i].map);
   }
 
   // By the block's first `Threads` threads, before the previous kernel has ended. So it reads no
@@ -116,9 +117,10 @@ struct WeightSource {
 
   __forceinline__ void load(int k, int stage, Barrier& full) const {
 #pragma unroll
-    for (int i = 0; i < List::kCount; ++i) {
+    for (int i = 0; i < List::kArrays; ++i) {
       Part& part = reinterpret_cast<Part*>(&tiles.stages[stage])[i];
-      Corner at = corner_of<Part, Windows>(tile, tile.b_row, k, matrices[i]);
+      Corner at = corner_of<Part, Windows>(tile, List::kZipped ? 2 * tile.b_row : tile.b_row, k,
+                                           matrices[i]);
       if (Sharers == 1 || tile.shares_b) {
         part.template load_share<Sharers>(weights[i].map, at, full, Policy, rank,
                                           (1 << Sharers) - 1);

@@ -1,7 +1,7 @@
 // The weights by which a product multiplies the same tokens: b, and a gated layer's `up`.
 //
 // They are shaped and laid alike, and so are their scales. Each fills an equal part of a tile of
-// operand b, in the list's order.
+// operand b, in the list's order, unless they are `zipped`: then they are b's alternate columns.
 #pragma once
 
 #include "schedule/tile.cuh"
@@ -12,6 +12,8 @@ template <class Config>
 struct WeightList {
   static constexpr int kCount = Config::gated ? 2 : 1;
   static constexpr int kRows = Config::tile_n / kCount;  // of each, in a tile
+  static constexpr bool kZipped = requires { requires Config::zipped; };
+  static constexpr int kArrays = kZipped ? 1 : kCount;
 
   struct Weight {
     const TensorMap& map;

@@ -20,6 +20,13 @@ __forceinline__ void copy_vector_if(bool condition, uint4* target, const uint4* 
 #undef MIRCUDA_COPY
 }
 
+// Copies 16 bytes of a line that later copies go on with; or reads nothing and writes zeros.
+__forceinline__ void copy_or_clear(Word target, const Byte* source, bool clears) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(clears ? 0 : 16)
+               : "memory");
+}
+
 __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Latest>

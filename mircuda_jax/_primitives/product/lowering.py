@@ -16,7 +16,7 @@ from mircuda_jax._core.quantization import quantized
 from mircuda_jax._core.tail import Domain, Tail
 from mircuda_jax._cuda.choice import Choice, FasterInXla, choose, choose_for_whole
 from mircuda_jax._cuda.problems import NoKernel
-from mircuda_jax._cuda.product import Stack, call_product, reads_in_place
+from mircuda_jax._cuda.product import Place, Stack, call_product, reads_in_place
 from mircuda_jax._jax.avals import Aval, reshaped, shapes_of
 from mircuda_jax._jax.lowering import device_count, is_partitioned, lower_first, lowering_platforms
 from mircuda_jax._jax.producers import is_transpose, sliced_from
@@ -29,6 +29,7 @@ from mircuda_jax._sharding.rules import on_device, product_rule, result_factors
 from mircuda_jax._sharding.shard import Shard
 from mircuda_jax._sharding.tails import SharedTail, with_even_windows
 from mircuda_jax._xla.product import multiply_in_xla
+from mircuda_jax._xla.tail import with_lines_for_rows
 
 
 class FallbackError(ValueError):
@@ -142,7 +143,7 @@ def multiply_on_device(
     choice: Choice | None,
     on_cuda: bool,
     domain: Domain,
-    stacks: Sequence[Stack | None] = (None, None),
+    stacks: Sequence[Place] = (None, None),
     total: Callable[[jax.Array], jax.Array] = lambda y: y,
 ) -> list[jax.Array]:
     """One device's results. `total` adds up the devices' terms of each bare product."""
@@ -154,7 +155,10 @@ def multiply_on_device(
     if spec.epilogue is None:
         return products
     summed, options = domain.with_shape(products[0].shape), spec.options if on_cuda else None
-    return apply_tail(spec.epilogue, summed, products, matrices.extras, options)
+    tail, extras = spec.epilogue, matrices.extras
+    if matrices.groups and not matrices.groups_divide_depth:
+        tail, extras = with_lines_for_rows(tail, extras, matrices.groups)
+    return apply_tail(tail, summed, products, extras, options)
 
 
 def _bare_products(
@@ -163,7 +167,7 @@ def _bare_products(
     choice: Choice | None,
     on_cuda: bool,
     domain: Domain,
-    stacks: Sequence[Stack | None] = (None, None),
+    stacks: Sequence[Place] = (None, None),
 ) -> list[jax.Array]:
     widened_precision = lax.Precision.DEFAULT if on_cuda else lax.Precision.HIGHEST
     products, precision = [], widened_precision if matrices.tokens.format else spec.precision
@@ -196,7 +200,7 @@ def _lower_partitioned(
     devices, tail = device_count(context), spec.epilogue
 
     def prepared(*arrays: jax.Array) -> Inputs:
-        inputs = _quantized_early(tree.unflatten(arrays), spec, devices)
+        inputs = _quantized_early(tree.unflatten(arrays).gathered(), spec, devices)
         extras = with_even_windows(tail, inputs.domain, inputs.extras) if tail else ()
         return inputs._replace(extras=extras)
 

@@ -21,6 +21,7 @@ from support.interpreter import products, quantizers, tails
 from support.interpreter.calls import Call
 from support.interpreter.handler import as_ffi_handler
 from support.interpreter.side_by_side import side_by_side
+from support.interpreter.sort_slots import sort_slots
 
 FAMILIES = {
     "hopper": products.hopper,
@@ -32,6 +33,7 @@ FAMILIES = {
     "quantize": quantizers.quantize,
     "quantize_groups": quantizers.quantize_groups,
     "pointwise": tails.pointwise,
+    "sort_slots": sort_slots,
 }
 
 # As a part of jit's key, this keeps the two lowerings of a function apart.

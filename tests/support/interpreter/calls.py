@@ -88,6 +88,11 @@ class Call:
         self.require(array.size == 1, f"'{slot}' is not one number")
         return array.item()
 
+    def take_picks(self, lines):
+        picks = self.take("picks", "s32")
+        self.require(picks.shape[:2] == (1, 1), "the picks must be a vector")
+        return picks.ravel().clip(0, lines - 1)
+
     def require_aligned(self, name, matrices):
         """As TMA and vector loads do."""
         pitch = matrices.shape[-1] * matrices.itemsize

@@ -22,6 +22,8 @@ class Side:
     scales_k_major: bool = True
     scale_rows: int = 1
     index: int | None = None
+    picks: np.ndarray | None = None  # of the buffer's `lines`
+    lines: int = 0
 
     @property
     def depth(self):
@@ -58,11 +60,27 @@ def _take_side(call, slot, rows, batch, like=None, aligned=True):
     k_major = bool(call.number(f"{like or slot}_k_major"))
     if aligned:
         call.require_aligned(slot, values)
+    is_ragged, picks, lines = call.family == "ragged", None, values.shape[1]
+    if is_ragged and slot != "a" and call.number("windowed"):
+        values = _window(call, slot, values)
+    if is_ragged and slot != "up" and call.number(f"{slot}_gathered"):
+        call.require(values.itemsize < 4, "only TMA rounds f32")
+        picks = call.take_picks(lines)
+        values = values[:, picks]
     values = values if k_major else values.mT
     index = call.take_integer(f"{slot}_index") if call.has(f"{slot}_index") else None
     count_fits = batch is None or index is not None or len(values) in (1, batch)
     call.require(values.shape[1] >= rows and count_fits, f"'{slot}' does not fit the result")
-    return Side(values[:, :rows], k_major, index=index)
+    return Side(values[:, :rows], k_major, index=index, picks=picks, lines=lines)
+
+
+def _window(call, slot, whole):
+    keys = "first_line", "line_step", "lines", "first_column", "length"
+    line, step, lines, column, length = (call.number(f"{slot}_{key}") for key in keys)
+    values = whole[:, line::step, column:][:, :lines, :length]
+    call.require(values.shape[1:] == (lines, length), f"the window of '{slot}' is too large")
+    call.require(column * whole.itemsize % 16 == 0, f"the window of '{slot}' is not aligned")
+    return values
 
 
 def _take_scales(call, slot, side, k_blocks, like=None):
@@ -70,6 +88,10 @@ def _take_scales(call, slot, side, k_blocks, like=None):
     side.scales_k_major = bool(call.number(f"{like or slot}_scales_k_major"))
     side.scale_rows = 128 if call.number(f"{like or slot}_scale_rows") == 128 else 1
     side.scales = scales if side.scales_k_major else scales.mT
+    if side.picks is not None and side.scales.shape[1] > 1:
+        has_own = side.scale_rows == 1 and side.scales.shape[1] == side.lines
+        call.require(has_own, "gathered tokens need a scale for each")
+        side.scales = side.scales[:, side.picks]
     count, rows, blocks = side.scales.shape
     call.require(
         count == len(side.values)
@@ -106,7 +128,9 @@ class Product:
         self.shape = _shape_of_tail(call) if self.is_fused else self.result.shape
         self.batch, self.m, self.n = self.shape
         self.a = _take_side(call, "a", self.m, self.batch)
-        self.b = _take_side(call, "b", self.n, None if b_is_a_stack else self.batch)
+        self.is_zipped = call.family == "ragged" and call.number("zipped")
+        columns = 2 * self.n if self.is_zipped else self.n
+        self.b = _take_side(call, "b", columns, None if b_is_a_stack else self.batch)
         self.block = 128 // self.b.values.itemsize
         self.k_blocks = ceil_div(min(self.a.depth, self.b.depth), self.block)
         self.scaling = call.word("scaling")
@@ -197,7 +221,7 @@ def _check_hopper(call, product):
         _check_outputs(call, product, columns)
     if call.number("staged_inputs"):
         _check_staging(call, product, columns)
-    if call.number("bulk_scales"):
+    if call.number("bulk_scales") and a.picks is None:
         sides = [a] if product.scaling == "block_scaled" else [a, b]
         in_fours = product.scaling != "unscaled" and all(x.has_scales_in_fours for x in sides)
         call.require(in_fours, "bulk scales must lie in aligned runs of four")
@@ -224,16 +248,24 @@ def _take_up(call, product):
     return up
 
 
-def _finish(call, product, sums_for=None):
+def _weights(call, product):
+    b = product.b
+    if product.is_zipped:
+        is_plain = product.scaling == "unscaled" and not b.k_major
+        call.require(is_plain and product.weights == 2, "these weights cannot be zipped")
+        return [dataclasses.replace(b, values=b.values[:, first::2]) for first in (0, 1)]
+    return [b, _take_up(call, product)] if product.weights == 2 else [b]
+
+
+def _finish(call, product, sums_for=None, group_of_rows=None):
     """Stores the product, or runs the tail. `sums_for` gives a weight's, if they are not dense."""
-    weights = [product.b, _take_up(call, product)] if product.weights == 2 else [product.b]
-    sums = list(map(sums_for or product.sums, weights))
+    sums = list(map(sums_for or product.sums, _weights(call, product)))
     if not product.is_fused:
         return _store(product.result, *sums)
     call.require(product.batch == 1 or call.number("batched"), "this fused product has no batch")
     across = ceil_div(product.n * product.weights, call.number("tile_n"))
     down = ceil_div(product.m, call.number("tile_m"))
-    return run_tail(call, product.shape, [sums[0], sums[-1]], across, down)
+    return run_tail(call, product.shape, [sums[0], sums[-1]], across, down, group_of_rows)
 
 
 def hopper(call):
@@ -302,7 +334,13 @@ def _along_rows(call, product):
     a, b, groups = product.a, product.b, _take_groups(call, product.m)
     call.require(product.batch == 1 and len(b.values) == len(groups), "one matrix for each group")
     call.require(a.k_major, "a ragged product needs K-major tokens")
-    call.require(not call.number("bulk_scales"), "a group may start inside a run of scales")
+    call.require(b.picks is None, "only tokens are gathered")
+    if a.picks is None:
+        call.require(not call.number("bulk_scales"), "a group may start inside a run of scales")
+    else:
+        brings_scales = call.number("bulk_scales") or call.number("boxed_scales")
+        scaling = "block_scaled" if brings_scales else "unscaled"
+        call.require(product.scaling == scaling, "the gatherers cannot bring these scales")
     tokens = product.read(a, 0)
 
     def sums_for(weight):
@@ -312,7 +350,10 @@ def _along_rows(call, product):
                 sums[0, rows] = tokens[rows] @ product.read(weight, i).T
         return sums
 
-    _finish(call, product, sums_for)
+    group_of_rows = np.zeros(product.m, int)
+    for i, rows in enumerate(groups):
+        group_of_rows[rows] = i
+    _finish(call, product, sums_for, group_of_rows)
 
 
 def _along_depth(call, product):
@@ -328,6 +369,9 @@ def _along_depth(call, product):
     )
     call.require(not call.number("boxed_scales"), "a group's K is not whole boxes of scales")
     call.require(product.weights == 1, "a ragged contraction has one weight")
+    gathers = a.picks is not None or b.picks is not None
+    call.require(not (gathers and a.k_major), "only tokens that lie in lines can be gathered")
+    call.require(b.picks is None or call.number("cluster_m") == 1, "only TMA can share a tile")
     left, right, start, sums = product.read(a, 0), product.read(b, 0), 0, []
     for span in groups:
         if a.k_major:  # each group starts on a multiple of 128, and whole blocks of it are read

@@ -125,6 +125,8 @@ def quantize(call):
 def quantize_groups(call):
     tiles, input = call.take("tiles", "s32"), _take_input(call)
     call.require(tiles.shape[::2] == (1, 2) and len(input) == 1, "one matrix, and two rows a tile")
+    if call.number("gathered"):
+        input = input[:, call.take_picks(input.shape[1])]
     straight, transposed = (
         _take_copy(call, name, input, tiles.shape[1]) for name in ("straight", "transposed")
     )

@@ -13,15 +13,15 @@ def entries(call, key):
     return [] if text == "none" else [entry.split(".") for entry in text.split(",")]
 
 
-def run_tail(call, shape, products=(), row_parts=1, column_parts=1, written=None):
+def run_tail(call, shape, products=(), row_parts=1, column_parts=1, group_of_rows=None):
     """Takes the tail's slots and fills its outputs. `shape` is the batch, M and N.
 
     Args:
-        written: which elements count in the sums, if not all; it broadcasts to `shape`.
+        group_of_rows: for a ragged product, whose column inputs may have a line for each group.
     """
     call.require_fields("rough")
     inputs = [
-        np.nan if kind == "absent" else _input(call, f"input{i}", shape, kind, *type)
+        np.nan if kind == "absent" else _input(call, f"input{i}", shape, kind, *type, group_of_rows)
         for i, (kind, *type) in enumerate(entries(call, "inputs"))
     ]
     values = values_of(call.word("steps"), [*[*products, np.nan, np.nan][:2], *inputs])
@@ -32,7 +32,6 @@ def run_tail(call, shape, products=(), row_parts=1, column_parts=1, written=None
         elif kind == "quantized":
             _quantize(call, name, value.astype(DTYPES[type]).astype(np.float32), *format)
         else:
-            value = value if written is None else np.where(written, value, 0)
             lines, parts = (value, row_parts) if kind == "row_sums" else (value.mT, column_parts)
             sums = _take(call, name, "f32", (shape[0], parts, lines.shape[1]))
             for j, part in enumerate(np.array_split(lines, parts, 2)):
@@ -45,7 +44,7 @@ def _take(call, name, type, shape):
     return array
 
 
-def _input(call, name, shape, kind, type):
+def _input(call, name, shape, kind, type, group_of_rows):
     (count, m, n), x = shape, call.take(name, type)
     if kind == "tile":
         first = call.number(f"{name}_first_column") if x.shape[2] > n else 0
@@ -54,6 +53,9 @@ def _input(call, name, shape, kind, type):
         if call.family == "pointwise":
             call.require(first % 8 == x.shape[2] % 8 == 0, f"'{name}' is not aligned")
         return x[..., first : first + n]
+    if kind == "column" and group_of_rows is not None and len(x) > 1:
+        call.require(x.shape[1:] == (1, n), f"'{name}' does not fit")
+        return x[None, group_of_rows, 0]
     length = {"row": m, "column": n, "scalar": 1}[kind]
     call.require(x.shape in [(1, 1, length), (count, 1, length)], f"'{name}' does not fit")
     return x.mT if kind == "row" else x
