@@ -14,7 +14,7 @@ from mircuda_jax import _options
 from mircuda_jax._experts.layer import MATRICES, Layer
 from mircuda_jax._experts.moe import run_layer
 from mircuda_jax._experts.primitives import forward_p as moe_p
-from mircuda_jax._jax.avals import types_of, with_auto_axes
+from mircuda_jax._jax.avals import typed_sharding, types_of, with_auto_axes
 from mircuda_jax._jax.equations import DENSE, RAGGED, only_retypes, unknown_dot_parameters
 from mircuda_jax._jax.tracing import Traced
 from mircuda_jax._lookups import has_rows, take_rows
@@ -100,9 +100,11 @@ def _dense(equation: core.JaxprEqn, pair: Sequence[Any]) -> jax.Array | None:
     (contracted, _), _ = numbers = parameters["dimension_numbers"]
     if not (contracted and can_quantize(pair, result)) or unknown_dot_parameters(parameters):
         return None
-    side = int(is_quantized(pair[1]))
     if not all(is_read_in_place(pair, i, numbers) for i in (0, 1)):
         return None
+    # The blocks of a first operand with no recipe say whether it is the weight, as in `dot`.
+    is_marked = not is_quantized(pair[1]) and (pair[0].recipe or None in pair[0].block)
+    side = 0 if is_marked else 1
     lhs, rhs = Traced(pair[0], 1 - side), Traced(pair[1], side)
     return any_dot(None, options)(lhs, rhs, parameters, result)
 
@@ -206,7 +208,7 @@ def _cut(equation: core.JaxprEqn, result: int, x: Any, *starts: Any) -> Any:
     return reshape(x, like.shape) if is_quantized(x) else x.reshape(like.shape)
 
 
-def _gather(equation: core.JaxprEqn, table: QuantizedArray, indices: Any) -> jax.Array | None:
+def _gather(equation: core.JaxprEqn, table: QuantizedArray, indices: Any) -> Any:
     """Widens the rows that are asked for, and lets the gather itself put them in their places."""
     numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
     (like,), cut = (
@@ -219,12 +221,20 @@ def _gather(equation: core.JaxprEqn, table: QuantizedArray, indices: Any) -> jax
     if numbers.operand_batching_dims or not like.size or not has_rows(table, axis):
         return None
 
+    fills = equation.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
+    is_in_order = numbers.offset_dims == tuple(range(np.ndim(indices) - 1, like.ndim))
+    if axis == 0 and stack_rank(table) and is_in_order and not (fills or typed_sharding(like)):
+        chosen = jnp.asarray(indices)[..., place].ravel()  # whole matrices, which stay quantized
+        return reshape(
+            jax.tree.map(lambda x: jnp.take(x, chosen, 0, mode="clip"), table), like.shape
+        )
+
     def look_up(table: QuantizedArray, indices: jax.Array) -> jax.Array:
         indices = indices.astype(np.int32)
         wanted = indices[..., place]
         rows = jnp.clip(wanted, 0, table.shape[axis] - 1)
         places = jnp.arange(rows.size, dtype=np.int32).reshape(rows.shape)
-        if equation.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP:
+        if fills:
             places = jnp.where(rows == wanted, places, -1)
         wide = take_rows(lax.stop_gradient(table), axis, rows.ravel())
         operands = wide, indices.at[..., place].set(places)

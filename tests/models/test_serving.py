@@ -1,6 +1,7 @@
 """`accelerate` on functions that expect plain weights and are given quantized ones."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,7 @@ IN_PLACE = {
     "batched": lambda w, x: jnp.einsum("etd,edf->etf", jnp.stack([x, -x]), w),
     "ragged": lambda w, x: lax.ragged_dot(x, w, jnp.array([3, 5])),
     "traced index": lambda w, x: x @ w[jnp.argmax(x[0, :2])],
+    "chosen experts": lambda w, x: jnp.einsum("td,tdf->tf", x, w[x[:, :2].argmax(1)]),
     "unstacked": lambda w, x: sum(x @ each for each in w),
     "scan": scanned,
     "scan on the second axis": scanned_on_the_second_axis,
@@ -145,6 +147,11 @@ KNOWING = {
 def test_a_program_that_knows_its_arrays_keeps_its_bits(rng, name):
     both = jax.jit(lambda *x: (mx.accelerate(KNOWING[name])(*x), KNOWING[name](*x)))
     assert_same_bits(*both(quantized_stack("fp8"), normal(rng, 8, D, dtype=F32)))
+
+
+def test_quantized_tokens_stay_the_tokens(rng):
+    both = jax.jit(lambda *x: (mx.accelerate(operator.matmul)(*x), operator.matmul(*x)))
+    assert_same_bits(*both(mx.quantize(normal(rng, 8, D)), normal(rng, D, D)))
 
 
 OURS = {
