@@ -109,7 +109,7 @@ def _from_leaves(saved: dict[str, Any], path: Any, wanted: QuantizedArray) -> An
         x is not None and (x.shape, x.dtype) == (like.shape, like.dtype)
         for x, (_, like) in zip(leaves, pairs, strict=True)
     ):
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
     start = _text(path) + "/"
     others = {key.removeprefix(start): x.shape for key, x in saved.items() if key.startswith(start)}
     if others:

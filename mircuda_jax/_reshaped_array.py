@@ -50,7 +50,8 @@ class ReshapedArray(QuantizedArray):
     @property
     def pieces(self) -> Pieces:
         """The major piece of an axis takes what the others leave, so the leaves may be shards."""
-        shape, current = self.matrix.shape, {}
+        shape = self.matrix.shape
+        current: dict[Piece, Piece] = {}
         for size, axis in zip(shape[-self._rank :], self._stored_pieces(), strict=True):
             if size % (axis[0].stride if axis else size):
                 raise ValueError(
@@ -225,7 +226,7 @@ def reshaped_dot(dot: Dot, lhs: Traced, rhs: Traced, parameters: Any, result: Av
     stored = pieces.original_axes(axes, matrix.ndim)
     batch, _, contracted = map(sorted, _kinds(view.value, side, numbers, ranks))
 
-    free = [(Piece(i, 1, other.value.shape[i]),) for i in theirs.free]
+    free: list[tuple[Piece, ...]] = [(Piece(i, 1, other.value.shape[i]),) for i in theirs.free]
     given = dict(zip(theirs.free, free, strict=True))
     pairs = zip((*theirs.batch, *theirs.contracted), (*ours.batch, *ours.contracted), strict=True)
     given |= {i: axes[j] for i, j in pairs}

@@ -1,6 +1,7 @@
 """Quantizes the weights of any model, which it traces to see how each is multiplied."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from mircuda_jax import _options
 from mircuda_jax._core import pieces
-from mircuda_jax._core.pieces import Piece, in_stored_order, shape_of
+from mircuda_jax._core.pieces import Piece, in_stored_order
 from mircuda_jax._jax.tracing import split_leaves
 from mircuda_jax._models.choices import Settings
 from mircuda_jax._models.flow import Program
@@ -119,7 +120,7 @@ def _quantize(weight: jax.Array, axes: WeightAxes, recipe: Recipe) -> QuantizedA
     of_matrix: dict[Piece, Piece] = {}
     for axis, parts in enumerate(target, -len(target)):
         for i, piece in enumerate(parts):
-            of_matrix[piece] = Piece(axis, *shape_of((parts[i + 1 :],)), piece.size)
+            of_matrix[piece] = Piece(axis, math.prod(x.size for x in parts[i + 1 :]), piece.size)
     own = pieces.after_reshape(tuple((of_matrix[x],) for x in pieces.joined(source)), weight.shape)
     assert own is not None
     return viewed(matrix, own)

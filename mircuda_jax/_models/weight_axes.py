@@ -87,7 +87,7 @@ def _step(source: Value, view: _View, value: Value) -> _View | None:
             return None
         view = functools.reduce(_cut, cuts, view)
         axes = after_reshape(view.axes, value.aval.shape)
-        return axes and view._replace(axes=axes)
+        return None if axes is None else view._replace(axes=axes)
     axes = views.moved(view.axes, equation)
     return None if axes is None else view._replace(axes=axes)
 
@@ -97,8 +97,10 @@ def _shard(view: _View, whole: Sequence[int], part: Sequence[int]) -> _View | No
         return view
     if len(whole) != len(part) or any(not y or x % y for x, y in zip(whole, part, strict=True)):
         return None
-    axes = after_reshape(view.axes, joined((x // y, y) for x, y in zip(whole, part, strict=True)))
-    return axes and view._replace(axes=axes[1::2], sharded=view.sharded + joined(axes[::2]))
+    shape = [size for x, y in zip(whole, part, strict=True) for size in (x // y, y)]
+    if (axes := after_reshape(view.axes, shape)) is None:
+        return None
+    return view._replace(axes=axes[1::2], sharded=view.sharded + joined(axes[::2]))
 
 
 def _cut(view: _View, cut: views.Cut) -> _View:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from mircuda_jax._core.pieces import whole_axes
+from mircuda_jax._core.pieces import Piece, whole_axes
 from mircuda_jax._jax.avals import typed_sharding
 from mircuda_jax._models.quantize_params import quantize_along
 from mircuda_jax._models.weight_axes import WeightAxes
@@ -100,7 +100,7 @@ def _einsum_axes(layer: nnx.Einsum) -> WeightAxes:
     kernel = kernel.replace("...", "." * (len(layer.kernel_shape) - len(kernel) + 3))
     shape = layer.kernel.get_value().shape
     names = [None] * (len(shape) - len(kernel)) + list(kernel)
-    stack, inputs, outputs = [], [], []
+    stack, inputs, outputs = (list[Piece]() for _ in range(3))
     for name, pieces in zip(names, whole_axes(shape), strict=True):
         if name is None or (name in tokens and name in result):
             stack += pieces

@@ -13,7 +13,10 @@ from support.serving import assert_near, assert_reads_in_place, quantized_paths,
 import mircuda_jax as mx
 
 D, WORDS, TOKENS = 128, 160, np.arange(8)[None] * 20
-recipes = pytest.mark.parametrize("recipe", ["fp8", "int4"])
+
+
+def recipes(first, second):
+    return pytest.mark.parametrize("recipe", [first, pytest.param(second, marks=pytest.mark.gpu)])
 
 
 def every_weight(product):
@@ -62,7 +65,7 @@ def linen_model(recipe):
     return model, mx.quantize_params(model.apply, params, TOKENS, recipe=recipe, where=every_weight)
 
 
-@recipes
+@recipes("int4", "fp8")
 def test_linen(tmp_path, recipe):
     model, params = linen_model(recipe)
     assert len(quantized_paths(params)) == 6
@@ -108,7 +111,7 @@ def quantized_nnx(model, recipe):
     )
 
 
-@recipes
+@recipes("fp8", "int4")
 def test_nnx(tmp_path, recipe):
     nnx, Model = nnx_classes()
     plain = filled(nnx.eval_shape(Model))
@@ -125,7 +128,7 @@ def test_nnx(tmp_path, recipe):
     assert_same_tree(nnx.state(nnx.merge(structure, state)), nnx.state(model))
 
 
-@recipes
+@recipes("int4", "fp8")
 def test_quantize_model_takes_einsums(recipe):
     nnx, Model = nnx_classes()
     plain = filled(nnx.eval_shape(Model))
@@ -143,7 +146,7 @@ def test_quantize_model_takes_einsums(recipe):
     assert len(quantized_paths(as_released)) == 1
 
 
-@recipes
+@recipes("fp8", "nvfp4")
 def test_equinox(tmp_path, recipe):
     eqx = pytest.importorskip("equinox")
 
