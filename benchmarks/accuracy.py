@@ -20,6 +20,8 @@ RECIPES = {
     "`gradient_storage=e5m2`": mx.Recipe(gradient_storage=jnp.float8_e5m2),
     "`power_of_two_scales=True`": mx.Recipe(power_of_two_scales=True),
     "`activation_block=(128, 128)`": mx.Recipe(activation_block=(128, 128)),
+    **{f'`"{name}"`': name for name in ("int4", "int4_fp8", "mxfp4", "nvfp4")},
+    **{f'`"{name}"`': name for name in ("int8_weights", "fp8_weights")},
 }
 
 

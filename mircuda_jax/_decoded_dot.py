@@ -134,7 +134,8 @@ def as_weight(w: Any, axes: Axes, spec: Spec) -> Weight:
         return dataclasses.replace(weight, operand=weight.operand.replace(source=source))
     operand = as_operand(w, axes)
     if is_quantized(w):
-        agreed_recipe(recipe, [w], [operand])
+        if w.recipe is None or weight_format(w.recipe) != weight_format(recipe):
+            agreed_recipe(recipe, [w], [operand])  # which refuses blocks that do not suit it
         return Weight(_standing_for(operand, w.dtype), axes)
     copy, _ = copies_of(operand, weight_format(recipe), None, None, spec)
     return Weight(_standing_for(copy, operand.values.dtype), axes)

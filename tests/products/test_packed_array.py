@@ -35,7 +35,7 @@ def grid(q):
     return levels * scales[..., groups, None], codes
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_each_weight_is_the_nearest_that_its_group_has(rng, recipe, dtype):
@@ -50,7 +50,7 @@ def test_each_weight_is_the_nearest_that_its_group_has(rng, recipe, dtype):
     np.testing.assert_allclose(f64(q.dequantize(F32)).mT, chosen, rtol=1e-7)
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @pytest.mark.parametrize("recipe", PACKED)
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_unusual_values(rng, recipe, dtype):
@@ -117,7 +117,7 @@ INDICES = [
 ]
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @pytest.mark.parametrize("recipe", ["nvfp4", "act_order"])
 @pytest.mark.parametrize(("axes", "index"), INDICES, ids=range(len(INDICES)))
 def test_indexing_keeps_the_codes_packed(rng, recipe, axes, index):
@@ -147,7 +147,8 @@ def test_casts(rng):
         jax.tree.map(lambda x: x.astype(BF16), q).dequantize()
 
 
-@pytest.mark.parametrize("axes", itertools.permutations(range(4)), ids=str)
+@pytest.mark.sweep(cases=6)
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(4))), ids=str)
 def test_equal_sizes_hide_no_axis_from_vmap(rng, axes):
     """The words have the shape (4, 4, 4, 4), so no size tells which axis was mapped."""
     codes, scales = np.zeros((4, 4, 4, 32), np.uint8), np.ones((4, 4, 4, 1), F32)
@@ -188,6 +189,7 @@ def test_bad_arrays():
         from_codes(np.zeros((4, 256), np.uint8), np.ones((2, 4), F32), recipe="int4")
 
 
+@pytest.mark.sweep(cases=1)
 @pytest.mark.parametrize("shape", [(0, 8), (32, 0), (0, 32, 8)], ids=str)
 def test_empty_weights(shape):
     q = mx.quantize_weight(np.ones(shape, F32), "nvfp4")

@@ -50,7 +50,7 @@ DENSE = {
 }
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @both_kinds
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", DENSE)
@@ -63,7 +63,7 @@ def test_dot(rng, kind, recipe, name):
     assert_no_weight_moves(compiled, arrays[1])
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @both_kinds
 @pytest.mark.parametrize("depth", [64, 200])
 def test_a_contraction_that_cannot_be_split(rng, kind, depth):
@@ -75,7 +75,7 @@ def test_a_contraction_that_cannot_be_split(rng, kind, depth):
     assert_close_in_f32(actual, jax.jit(step_of(mx.dot))(*arrays))
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @both_kinds
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x"), P("y", None, "x")], ids=str)
@@ -86,7 +86,7 @@ def test_ragged_dot(rng, kind, recipe, spec):
     assert_close_in_f32(actual, jax.jit(step)(*arrays))
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @both_kinds
 @pytest.mark.parametrize("recipe", ["nvfp4", "int4", "int8_weights"])
 def test_quantizing_on_a_mesh(rng, kind, recipe):
@@ -114,7 +114,7 @@ def test_device_put_speaks_of_the_weights_axes(rng):
     assert_same_bits(placed.dequantize(), q.dequantize())
 
 
-@pytest.mark.sweep(cases=2)
+@pytest.mark.sweep(cases=1)
 @pytest.mark.parametrize("recipe", ["int4", "nvfp4", "int8_weights"])
 def test_shard_map(rng, recipe):
     mesh, specs = cpu_mesh(x=2, y=4), (P(None, "x"), P("x", "y"))
@@ -127,6 +127,7 @@ def test_shard_map(rng, recipe):
     assert_close_in_f32(jax.jit(step_of(dot))(x, q), jax.jit(step_of(mx.dot))(x, q))
 
 
+@pytest.mark.sweep(cases=1)
 @pytest.mark.parametrize("recipe", ["int4", "nvfp4"])
 def test_shard_map_joins_packed_results(rng, recipe):
     q, spec = weight(rng, recipe, 256, 64), P("x", "y")

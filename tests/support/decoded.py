@@ -27,7 +27,21 @@ def weight(rng, recipe, *shape, dtype=jnp.float32):
     """A quantized `[..., K, N]` weight on the host. `recipe` may also be "act_order"."""
     if recipe == "act_order":
         return act_order(rng, *shape, dtype=dtype)
-    return jax.device_get(mx.quantize_weight(rng.normal(size=shape).astype(dtype), recipe))
+    types = jax.eval_shape(
+        lambda w: mx.quantize_weight(w, recipe), jax.ShapeDtypeStruct(shape, dtype)
+    )
+    return jax.tree.map_with_path(lambda path, x: _random_leaf(rng, path[0].name, x), types)
+
+
+def _random_leaf(rng, name, like):
+    """Made in NumPy, since compiling the quantizer would take longer than most tests."""
+    if name.startswith("packed"):
+        return rng.integers(0, 2**32, like.shape, np.uint32)
+    if name.startswith("values"):
+        return rng.uniform(-8, 8, like.shape).astype(like.dtype)
+    if like.dtype == np.uint8:
+        return rng.integers(*(0, 16) if name == "zero_points" else (123, 127), like.shape, np.uint8)
+    return rng.uniform(0.1, 0.4, like.shape).astype(like.dtype)
 
 
 def as_multiplied(x, recipe):
