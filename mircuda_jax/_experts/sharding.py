@@ -6,7 +6,7 @@ for another device's expert adds nothing. The devices then add up their results.
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,13 +17,13 @@ from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.packing import RUN
 from mircuda_jax._experts.layer import MATRICES, OF_TOKENS, Layer, Settings
 from mircuda_jax._experts.primitives import Arguments
-from mircuda_jax._jax.avals import mesh_of, spans_devices
+from mircuda_jax._jax.avals import Aval, mesh_of, spans_devices, splits_arrays
 from mircuda_jax._jax.tracers import varying_alike
 from mircuda_jax._sharding.cut_blocks import Factors
 from mircuda_jax._sharding.partitioning import has_typed_shardings, obstacle, placed
 from mircuda_jax._sharding.resharding import as_partition_spec
 from mircuda_jax._sharding.shard import Shard
-from mircuda_jax._sharding.splits import Axis, Rule, choose_split, plain_axes
+from mircuda_jax._sharding.splits import Axis, Rule, Split, choose_split, plain_axes
 
 SUMMED = "expert", "hidden"
 
@@ -83,37 +83,44 @@ def rule(arguments: Arguments, settings: Settings, wanted: tuple[str, ...] | Non
     return Rule((*operands, of_x), results, **shared)
 
 
-def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]) -> Any:
-    """`run` on each device, or `None` unless the types have a split that moves no matrix.
+def _settled_split(rule: Rule, types: Sequence[Aval]) -> Split | None:
+    """The split that a layer's types give it, if that uses every device and moves no matrix.
 
-    That split then holds for both passes, so each device can keep its pre-activations.
+    A mesh axis that it does not use may be one that `vmap` maps over, or is yet to.
     """
-    leaves, tree = jax.tree.flatten(layer)
-    types = list(map(jax.typeof, leaves))
     if not (spans_devices(types) and has_typed_shardings(types)) or obstacle(types):
         return None
     if any(x.sharding.spec.reduced or x.sharding.spec.unreduced for x in types):
         return None
-    mesh, forward = mesh_of(types), rule(Arguments(layer), settings, None)
+    mesh = mesh_of(types)
     arrays = [placed(x, mesh) for x in (*types, types[0])]
-    split = choose_split(forward, arrays, mesh.shape)
-    *specs, of_result = split.specs(forward)
-    if any(x.spec != spec for x, spec in list(zip(arrays, specs, strict=False))[len(OF_TOKENS) :]):
-        return None
-    in_specs = list(map(as_partition_spec, specs))
+    split = choose_split(rule, arrays, mesh.shape)
+    pairs = list(zip(arrays, split.specs(rule), strict=True))[len(OF_TOKENS) : -1]
+    is_idle = splits_arrays(mesh, (*mesh.manual_axes, *split.over(list(split.sizes))))
+    return None if is_idle or any(x.spec != spec for x, spec in pairs) else split
 
+
+def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]) -> Any:
+    """`run` on each device, or `None` if the split is not known until the layer is lowered.
+
+    One split then holds for both passes, so each device can keep its pre-activations.
+    """
+    leaves, tree = jax.tree.flatten(layer)
+    types, forward = list(map(jax.typeof, leaves)), rule(Arguments(layer), settings, None)
+    if (split := _settled_split(forward, types)) is None:
+        return None
+    *in_specs, out_specs = map(as_partition_spec, split.specs(forward))
+    shard = Shard(forward, split, on_cuda=False)
+
+    @jax.shard_map(
+        in_specs=(*in_specs,), out_specs=out_specs, axis_names={*split.over([*split.sizes])}
+    )
     def per_device(*arrays: jax.Array) -> jax.Array:
-        shard = Shard(forward, split, on_cuda=False)
         y = run(varying_alike(on_device(shard, tree.unflatten(arrays))), settings)
         return shard.sum(y.astype(np.float32)).astype(y.dtype)
 
-    names = set(mesh.axis_names) - set(mesh.manual_axes)
-    out_specs = as_partition_spec(of_result)
-    with jax.sharding.use_abstract_mesh(mesh):
-        mapped = jax.shard_map(
-            per_device, in_specs=(*in_specs,), out_specs=out_specs, axis_names=names
-        )
-        return jax.reshard(mapped(*jax.reshard(leaves, in_specs)), types[0].sharding.spec)
+    with jax.sharding.use_abstract_mesh(mesh_of(types)):
+        return jax.reshard(per_device(*jax.reshard(leaves, in_specs)), types[0].sharding.spec)
 
 
 def on_device(shard: Shard, layer: Layer) -> Layer:
