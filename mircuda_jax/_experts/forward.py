@@ -65,7 +65,7 @@ class Forward(Pass):
     def run(self, dtype: np.dtype, keeps: bool) -> tuple[jax.Array, Kept | None]:
         """The layer's result, as a `dtype`."""
         layer, recipe = self.layer, forward_recipe(self.layer, "down", self.settings)
-        h, before = self._hidden(recipe and token_format(recipe), keeps)
+        h, before = self._hidden(token_format(recipe), keeps)
         program, values, (kinds, extras) = self._biased(["down"])
         tail = self.tail(kinds, program, [Store(values[0], self.dtype)]) if kinds else None
         inputs = Inputs(h, (self.as_weight(layer.down, recipe),), self.routing.groups, extras)
@@ -105,43 +105,41 @@ class Forward(Pass):
         """The gate's and the up product, with the first of these tails that the kernel can run."""
         layer, device, groups = self.layer, self.device, self.routing.groups
         recipes = {name: forward_recipe(layer, name, self.settings) for name in layer.first}
-        rows = {
-            x: self.rows_of(layer.x, self.routing, x and token_format(x))
-            for x in {*recipes.values()}
+        specs = {name: self.settings.spec(self.dtype, x) for name, x in recipes.items()}
+        rows_of = functools.cache(lambda format: self.rows_of(layer.x, self.routing, format))
+        each = {
+            name: Inputs(rows_of(token_format(x)), (self.as_weight(layer.matrix(name), x),), groups)
+            for name, x in recipes.items()
         }
-
-        def alone(name: str, matrix: Operand, recipe: Recipe | None) -> jax.Array:
-            inputs = Inputs(rows[recipe], (self.as_weight(matrix, recipe),), groups)
-            return device.multiply(name, inputs, self.settings.spec(self.dtype, recipe))[0]
-
-        def together(weights: Sequence[Operand]) -> tuple[Tail, Inputs, Spec]:
-            inputs = Inputs(rows[recipes["up"]], tuple(weights), groups, extras)
-            specs = [
-                self.settings.spec(self.dtype, recipes["up"]).replace(epilogue=x) for x in tails
-            ]
-            choices = ((x, device.choice(inputs, x)) for x in specs)
-            spec = next((x for x, choice in choices if choice and choice.problem.fusion), specs[0])
-            return tails[specs.index(spec)], inputs, spec
-
-        label = " and ".join(recipes)
-        weights = [self.as_weight(layer.matrix(name), x) for name, x in recipes.items()]
-        if self.joined:
-            quantize = functools.partial(device.quantize, sizes=groups.sizes)
-            whole = quantized(self.as_weight(self.joined.whole, recipes["up"]), quantize)
-            if not whole.is_packed:
-                weights, windows = self.joined.parts(whole)
-                tail, inputs, spec = together(weights)
-                if (choice := device.choice(inputs, spec)) and reads_windows(
-                    inputs, choice, windows
-                ):
-                    return tail, device.multiply(label, inputs, spec, windows)
-            products = self.joined.split(alone(label, whole, recipes["up"]))
-        elif len(rows) > 1 or not _are_alike(weights):
-            products = [alone(name, layer.matrix(name), x) for name, x in recipes.items()]
-        else:
-            tail, inputs, spec = together(weights)
-            return tail, device.multiply(label, inputs, spec)
+        both = each["up"]._replace(weights=tuple(x.weight for x in each.values()), extras=extras)
+        if self.joined and len(set(recipes.values())) == 1:
+            return self._of_one_array(self.joined, both, specs["up"], tails)
+        if len(set(recipes.values())) == 1 and _are_alike(both.weights):
+            tail, spec = self._with_tail(both, specs["up"], tails)
+            return tail, device.multiply(" and ".join(each), both, spec)
+        products = [device.multiply(name, x, specs[name])[0] for name, x in each.items()]
         return tails[0], device.finish(tails[0], products, extras, groups)
+
+    def _of_one_array(
+        self, joined: Joined, both: Inputs, bare: Spec, tails: Sequence[Tail]
+    ) -> tuple[Tail, list[jax.Array]]:
+        """The kernel reads both parts where they lie; or else the whole is one wide product."""
+        device, groups, name = self.device, self.routing.groups, "gate and up"
+        quantize = functools.partial(device.quantize, sizes=groups.sizes)
+        whole = quantized(self.as_weight(joined.whole, bare.recipe), quantize)
+        if joined.has_parts(whole):
+            weights, windows = joined.parts(whole)
+            inputs = both._replace(weights=tuple(weights))
+            tail, spec = self._with_tail(inputs, bare, tails)
+            if (choice := device.choice(inputs, spec)) and reads_windows(inputs, choice, windows):
+                return tail, device.multiply(name, inputs, spec, windows)
+        (y,) = device.multiply(name, Inputs(both.tokens, (whole,), groups), bare)
+        return tails[0], device.finish(tails[0], joined.split(y), both.extras, groups)
+
+    def _with_tail(self, inputs: Inputs, bare: Spec, tails: Sequence[Tail]) -> tuple[Tail, Spec]:
+        choices = ((x, self.device.choice(inputs, bare.replace(epilogue=x))) for x in tails)
+        tail = next((x for x, choice in choices if choice and choice.problem.fusion), tails[0])
+        return tail, bare.replace(epilogue=tail)
 
 
 def _are_alike(weights: Sequence[Operand]) -> bool:

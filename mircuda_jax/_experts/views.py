@@ -28,12 +28,19 @@ class Joined:
         parts = [y[:, 0::2], y[:, 1::2]] if self.alternate else jnp.split(y, 2, 1)
         return parts if self.gate_first else parts[::-1]
 
+    def has_parts(self, whole: Operand) -> bool:
+        """Whether the whole, or its copy, can be taken apart again."""
+        return not whole.is_packed and _has_whole_blocks(whole, whole.rows // 2, self.alternate)
+
     def parts(self, whole: Operand) -> tuple[list[Operand], list[Window]]:
         """The gate and the up matrix of the whole or of its copy, and where their values lie."""
 
         def part(x: jax.Array, k_major: bool, which: int) -> jax.Array:
-            kept = self._indices(x.shape[1 if k_major else 2])[which]
-            return lax.slice_in_dim(x, kept.start, kept.stop, kept.step, 1 if k_major else 2)
+            axis = 1 if k_major else 2
+            if x.shape[axis] == 1:  # a scale that covers both
+                return x
+            kept = self._indices(x.shape[axis])[which]
+            return lax.slice_in_dim(x, kept.start, kept.stop, kept.step, axis)
 
         def matrix(which: int) -> Operand:
             scales = part(whole.scales, whole.scales_k_major, which) if whole.is_quantized else None
@@ -97,8 +104,9 @@ def find_views(types: Layer, values: Layer, view_of: Callable[[Any], View]) -> t
     if jax.tree.structure(types.gate) != jax.tree.structure(types.up):
         return Views(flipped), []
     gates, ups = ([*map(view_of, jax.tree.leaves(x))] for x in (values.gate, values.up))
-    parts = _parts(gates[0], ups[0])
-    if parts is None or not _has_whole_blocks(types.up, ups[0], alternate=parts[0]):
+    parts, cut = _parts(gates[0], ups[0]), ups[0].cut
+    is_of_outputs = cut is not None and cut.axis == (1 if types.up.k_major else 2)
+    if not (parts and is_of_outputs and _has_whole_blocks(types.up, types.up.rows, parts[0])):
         return Views(flipped), []
     # Scales are cut as the values are, unless each covers all of the outputs.
     for gate, up in zip(gates, ups, strict=True):
@@ -108,12 +116,10 @@ def find_views(types: Layer, values: Layer, view_of: Callable[[Any], View]) -> t
     return Views(flipped, parts, layouts), [x.base for x in ups]
 
 
-def _has_whole_blocks(matrix: Operand, values: View, alternate: bool) -> bool:
-    """Whether the values are a cut of the outputs, between any blocks of them."""
-    if values.cut is None or values.cut.axis != (1 if matrix.k_major else 2):
-        return False
-    block = matrix.format.rows if matrix.format else 1
-    return block in (1, None) or not (alternate or matrix.rows % (block or 1))
+def _has_whole_blocks(matrix: Operand, rows: int, alternate: bool) -> bool:
+    """Whether two parts of so many `rows` cut none of a matrix's blocks."""
+    block = matrix.format.rows if matrix.format else None
+    return block is None or block == 1 or not (alternate or rows % block)
 
 
 def _parts(gate: View, up: View) -> tuple[bool, bool] | None:

@@ -20,6 +20,7 @@ from mircuda_jax._quantize import quantize_weight
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._recipes import Recipe, RecipeLike, as_recipe, name_of
 from mircuda_jax.flax._hooks import KeepQuantized, QuantizedDot, merged_sharding
+from mircuda_jax.flax._moe import MoE
 
 Model = TypeVar("Model")
 Path = tuple[Any, ...]
@@ -35,7 +36,7 @@ def quantize_model(
     """Quantizes the weights of an NNX model's `Linear`, `LinearGeneral` and `Einsum`, in place.
 
     Each kernel becomes a `QuantizedArray` of shape `[..., K, N]`, after any axes that stack layers.
-    An `Einsum`'s keeps its shape.
+    An `Einsum`'s keeps its shape. The experts of our `MoE` are quantized too, but not its router.
 
     Args:
         model: an NNX module, real or from `nnx.eval_shape`. It is returned.
@@ -56,8 +57,10 @@ def quantize_model(
         raise TypeError(f"where must be a function of a layer's path, or None, not {where!r}")
 
     # Every layer is checked before the first is changed.
-    layers, normalized = [], _normalized(model)
+    layers, experts, normalized = [], [], _normalized(model)
     for path, layer in nnx.iter_graph(model):
+        if isinstance(layer, MoE) and (where(path) if where else _has_wide_experts(layer)):
+            experts += _plain_experts(path, layer, chosen)
         is_einsum = einsums and isinstance(layer, nnx.Einsum)
         if not (is_einsum or isinstance(layer, nnx.Linear | nnx.LinearGeneral)):
             continue
@@ -81,7 +84,30 @@ def quantize_model(
         for layer in group:
             layer.kernel = kernel
             _set_hooks(layer)
+    for layer, name in experts:
+        *_, inputs, outputs = (variable := getattr(layer, name)).get_value().shape
+        setattr(layer, name, _quantized_variable(variable, ((inputs,), (outputs,)), chosen))
+        layer.recipe = None  # the matrices now have their own
     return model
+
+
+def _has_wide_experts(layer: MoE) -> bool:
+    return min(layer.w_up.get_value().shape[-2:]) >= 128
+
+
+def _plain_experts(path: Path, layer: MoE, recipe: Recipe) -> list[tuple[MoE, str]]:
+    names = "w_gate", "w_up", "w_down"
+    return [(layer, x) for x in names if not _has_recipe(path, getattr(layer, x), recipe)]
+
+
+def _has_recipe(path: Path, variable: nnx.Variable, recipe: Recipe) -> bool:
+    """Whether it is quantized already. Another recipe is an error."""
+    kernel = variable.get_value()
+    if isinstance(kernel, QuantizedArray) and kernel.recipe != recipe:
+        raise ValueError(
+            f"the layer at {path} is already quantized, and not by {name_of(recipe)!r}"
+        )
+    return isinstance(kernel, QuantizedArray)
 
 
 def _set_hooks(layer: Any) -> None:
@@ -138,11 +164,7 @@ def _features(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _needs_quantizing(path: Path, layer: Any, recipe: Recipe) -> bool:
     kernel = layer.kernel.get_value()
-    if isinstance(kernel, QuantizedArray):
-        if kernel.recipe != recipe:
-            raise ValueError(
-                f"the layer at {path} is already quantized, and not by {name_of(recipe)!r}"
-            )
+    if _has_recipe(path, layer.kernel, recipe):
         return False
     is_einsum = isinstance(layer, nnx.Einsum)
     features = tuple(layer.kernel_shape) if is_einsum else sum(_features(layer), ())

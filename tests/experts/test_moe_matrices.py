@@ -96,6 +96,36 @@ def test_stored_experts(rng, recipe, parts):
     assert not [x for p in listed for x in p.copies if "w_" in x]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensorwise"])
+@pytest.mark.parametrize("hidden", [128, 192])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_recipe_on_parts_whose_sizes_differ(rng, step, hidden, recipe):
+    arrays, experts = arguments(rng, **{**SIZES, "hidden": hidden})
+    both = np.concatenate([arrays.pop("w_gate"), arrays.pop("w_up")], -1)
+    scales = np.repeat([0.5, 2, 1], 128)[: 2 * hidden]
+    arrays["both"] = np.ascontiguousarray((both * scales).astype(both.dtype).mT)
+    cuts = np.s_[::2, 1::2] if step == 2 else np.s_[:hidden, hidden:]
+
+    def call(layer, arrays):
+        arrays = dict(arrays)
+        both = arrays.pop("both")
+        gate, up = (both[:, cut].mT for cut in cuts)
+        return layer(w_gate=gate, w_up=up, experts=experts, recipe=recipe, **arrays)
+
+    compare(call, arrays, 0.09)
+
+
+def test_a_stack_is_sliced_between_its_blocks(rng):
+    values = rng.integers(-9, 9, (2, 300, 8)).astype(np.int8)
+    stack = mx.QuantizedArray(values, rng.random((2, 3, 8), np.float32), (128, 1)).mT
+    for index in np.s_[..., 128:], np.s_[:, :, :256], np.s_[:, 1::3]:
+        assert stack[index].stored_axes == stack.stored_axes
+        np.testing.assert_array_equal(stack[index], np.asarray(stack)[index])
+    with pytest.raises(IndexError):
+        stack[..., :100]
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("form", ["padded", "mixed", "quantized as it is read"])
 def test_matrices_of_other_kinds(rng, form):

@@ -172,3 +172,16 @@ def test_the_flax_router_learns_with_one_expert_for_each_token(rng):
     assert np.abs(of_router).min() > 0 and np.isclose(loads.sum(), 1)
     with pytest.raises(ValueError, match="top_k=5"):
         mx.flax.MoE(32, 16, 4, 5, rngs=keys)
+
+
+@pytest.mark.gpu
+def test_quantize_model_takes_the_experts_and_not_the_router(rng):
+    nnx = import_nnx()
+    layer = mx.flax.MoE(128, 128, 4, 2, recipe="fp8", rngs=nnx.Rngs(0))
+    x = jnp.asarray(rng.standard_normal((9, 128)), jnp.bfloat16)
+    run = nnx.jit(lambda layer: layer(x))
+    before = run(layer)
+    mx.flax.quantize_model(layer, "int8_weights")
+    assert isinstance(layer.w_down[...], mx.QuantizedArray)
+    assert isinstance(layer.router[...], jax.Array)
+    assert_close(run(layer), before, 0.09)
