@@ -173,6 +173,18 @@ struct FusedArguments : TailedArguments {
   TensorMap input_maps[kMostStagedInputs];  // of the tile inputs in turn, if they are staged
 };
 
+// What a 4-bit weight has beside its codes. The maps are of [matrices, groups, N].
+struct PackingView {
+  TensorMap scales_map;
+  TensorMap zeros_map;
+  const float* tensor_scales;  // one for each matrix, or none
+};
+
+// For weights that are decoded in registers. A store of whole lines uses `result_map`.
+struct PackedArguments : TailedArguments {
+  PackingView packing[2];  // of b, and of `up`
+};
+
 constexpr int kMostSideBySide = 4;
 
 // A kernel for fewer products than the most reads only the beginning.

@@ -10,7 +10,7 @@
 
 namespace mircuda {
 
-enum Type { bf16, f16, f32, e4m3, e5m2, s8, s32, none };
+enum Type { bf16, f16, f32, e4m3, e5m2, s8, s32, none, u4, e2m1, e8m0 };
 
 // What one scale of a quantized copy covers.
 enum Extent {

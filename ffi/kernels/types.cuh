@@ -10,6 +10,7 @@ using Byte = unsigned char;
 using Word = unsigned;
 
 constexpr int bits_of(Type type) {
+  if (type == u4 || type == e2m1) return 4;
   return type == f32 || type == s32 ? 32 : type == bf16 || type == f16 ? 16 : 8;
 }
 

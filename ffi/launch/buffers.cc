@@ -20,6 +20,11 @@ constexpr ElementType kElementTypes[] = {
     {"e5m2", DataType::F8E5M2, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
     {"s8", DataType::S8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
     {"s32", DataType::S32, CU_TENSOR_MAP_DATA_TYPE_INT32, 32},
+    {"u8", DataType::U8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
+    {"e8m0", DataType::U8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 8},
+    // An element of these is a word of eight codes.
+    {"u4", DataType::U32, CU_TENSOR_MAP_DATA_TYPE_UINT32, 32},
+    {"e2m1", DataType::U32, CU_TENSOR_MAP_DATA_TYPE_UINT32, 32},
 };
 
 // Leaves room for a tile to overhang the edge in 32-bit arithmetic.
@@ -108,6 +113,7 @@ TensorMap encode_map(const Matrices& matrices, cuuint64_t bytes_apart, Box box, 
 
   int box_bytes = box.length * matrices.type.bits / 8;
   CUtensorMapSwizzle swizzle = !box.swizzled     ? CU_TENSOR_MAP_SWIZZLE_NONE
+                               : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                  : CU_TENSOR_MAP_SWIZZLE_128B;
   // f32 on its way to the tensor cores is rounded to tf32 by TMA; wgmma would truncate it.

@@ -36,6 +36,16 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 // for each group; rows that no group has read the first.
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 
+// These take the slots of `hopper`, `few_rows`, `side_by_side` and `ragged` along rows. A weight of
+// four bits is words, [matrices, N, K / 8]. Its `b_scales` and, with `zero_points`, `b_zeros` are
+// [matrices, groups, N or more], and it may have `b_tensor_scales`, [matrices]. A weight of eight
+// bits has f32 scales. So do FP8 tokens, for the whole of K. A tail only stores.
+Launch prepare_packed(const Kernel& kernel, Buffers& buffers);
+Launch prepare_packed_few_rows(const Kernel& kernel, Buffers& buffers);
+Launch prepare_packed_side_by_side(const Kernel& kernel, Buffers& buffers);
+Launch prepare_packed_ragged(const Kernel& kernel, Buffers& buffers);
+PackedArguments packed_few_rows_arguments(const Description& description, Buffers& buffers);
+
 // Has only `a`, `b` and `result`.
 Launch prepare_portable(const Kernel& kernel, Buffers& buffers);
 
@@ -60,6 +70,7 @@ Launch prepare_sort_slots(const Kernel& kernel, Buffers& buffers);
 int persistent_alignment(const Description& description, std::string_view slot);
 int few_rows_alignment(const Description& description, std::string_view slot);
 int side_by_side_alignment(const Description& description, std::string_view slot);
+int packed_alignment(const Description& description, std::string_view slot);
 int portable_alignment(const Description& description, std::string_view slot);
 int quantize_alignment(const Description& description, std::string_view slot);
 int sort_alignment(const Description& description, std::string_view slot);
@@ -71,6 +82,12 @@ inline const Family& find_family(std::string_view name) {
       {"few_rows", "FewRows", true, "split", prepare_few_rows, few_rows_alignment},
       {"side_by_side", "SideBySide", true, "split", prepare_side_by_side, side_by_side_alignment},
       {"ragged", "Ragged", true, "cluster_m", prepare_ragged, persistent_alignment},
+      {"packed", "Packed", true, "cluster_n", prepare_packed, packed_alignment},
+      {"packed_few_rows", "PackedFewRows", true, "split", prepare_packed_few_rows,
+       packed_alignment},
+      {"packed_side_by_side", "PackedSideBySide", true, "split", prepare_packed_side_by_side,
+       side_by_side_alignment},
+      {"packed_ragged", "PackedRagged", true, nullptr, prepare_packed_ragged, packed_alignment},
       {"portable", "Portable", false, nullptr, prepare_portable, portable_alignment},
       {"quantize", "Quantize", true, nullptr, prepare_quantize, quantize_alignment},
       {"quantize_groups", "QuantizeGroups", true, nullptr, prepare_quantize_groups,

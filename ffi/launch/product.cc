@@ -11,25 +11,9 @@
 namespace mircuda {
 namespace {
 
-ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
-                      int k_blocks, Buffers& buffers) {
-  Matrices scales = buffers.operand(name + "_scales", "f32");
-  std::string laid_as = name == "up" ? "b" : name;
-  bool k_major = description.number(laid_as + "_scales_k_major");
-  int shift = description.number(laid_as + "_scale_rows") == 128 ? 7 : 0;
-  int rows = k_major ? scales.lines : scales.length,
-      blocks = k_major ? scales.length : scales.lines;
-  require(!side.picks || shift == 0, "gathered tokens need a scale for each");
-  require((rows == 1 || rows == ceil_div(side.picks ? side.values.lines : side.rows, 1 << shift)) &&
-              (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
-              1ll * rows * blocks <= INT_MAX / scales.count,
-          "the scales of operand ", name, " do not fit its shape");
-  int row_stride = rows == 1 ? 0 : k_major ? blocks : 1;
-  int k_stride = blocks == 1 ? 0 : k_major ? 1 : rows;
-  bool in_fours = row_stride == 1 && shift == 0 && rows % 4 == 0 &&
-                  reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
-  return {
-      static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
+// Packed weights have scales of other kinds, which their launcher takes.
+bool has_scaling(const Description& description) {
+  return !description.family.starts_with("packed") && description.word("scaling") != "unscaled";
 }
 
 int weight_count(const Description& description) { return description.number("gated") ? 2 : 1; }
@@ -67,10 +51,6 @@ int a_bytes(const Side& a, Box box, int tile_m) {
 
 HeadStart head_start(const Description& description, const Product& product,
                      const OperandView& a_view, const OperandView& b_view) {
-  auto if_small = [](const void* data, long long size) {
-    constexpr long long kSmall = 2 << 20;
-    return ByteRange{static_cast<const unsigned char*>(data), size <= kSmall ? unsigned(size) : 0};
-  };
   auto scales = [&](const OperandView& operand) {
     return if_small(operand.scales.data, 4ll * operand.scales.batch_stride * operand.matrices);
   };
@@ -92,13 +72,13 @@ void take_up(const Description& description, const Product& product, Box box, Ac
           "the two weights of a gated layer differ in shape");
   bool fits =
       buffers.has("up_index") || up.values.count == 1 || up.values.count == product.result.count;
-  require(description.family == "ragged" ? up.values.count == b.values.count : fits,
+  require(description.family.ends_with("ragged") ? up.values.count == b.values.count : fits,
           "operand up does not fit the result's shape");
   arguments.up_map = tensor_map(up.values, box, access);
   OperandView& view = arguments.up;
   view.rows = up.rows;
   view.matrices = up.values.count;
-  if (description.word("scaling") != "unscaled") {
+  if (has_scaling(description)) {
     view.scales = take_scales(description, "up", up, arguments.k_blocks, buffers);
     const ScaleView& like = arguments.b.scales;
     require(view.scales.batch_stride == like.batch_stride &&
@@ -139,8 +119,9 @@ void take_epilogue(const Description& description, const Product& product, Box b
   } else if (description.number("gated")) {
     take_up(description, product, b_box, access, arguments, buffers);
   }
-  int groups =
-      description.family == "ragged" && !description.number("batched") ? product.b.values.count : 0;
+  int groups = description.family.ends_with("ragged") && !description.number("batched")
+                   ? product.b.values.count
+                   : 0;
   arguments.tail =
       take_tail(description, buffers, {result.count, result.lines, result.length, groups},
                 ceil_div(result.length, tile_columns(description)),
@@ -170,6 +151,41 @@ Product take_product(const Description& description, Buffers& buffers, bool b_is
   };
   return {result, take_side("a", result.lines, false),
           take_side("b", result.length, b_is_a_stack || buffers.has("b_index"))};
+}
+
+ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
+                      int k_blocks, Buffers& buffers) {
+  Matrices scales = buffers.operand(name + "_scales", "f32");
+  std::string laid_as = name == "up" ? "b" : name;
+  bool k_major = description.number(laid_as + "_scales_k_major");
+  int shift = description.number(laid_as + "_scale_rows") == 128 ? 7 : 0;
+  int rows = k_major ? scales.lines : scales.length,
+      blocks = k_major ? scales.length : scales.lines;
+  require(!side.picks || shift == 0, "gathered tokens need a scale for each");
+  require((rows == 1 || rows == ceil_div(side.picks ? side.values.lines : side.rows, 1 << shift)) &&
+              (blocks == 1 || blocks == k_blocks) && scales.count == side.values.count &&
+              1ll * rows * blocks <= INT_MAX / scales.count,
+          "the scales of operand ", name, " do not fit its shape");
+  int row_stride = rows == 1 ? 0 : k_major ? blocks : 1;
+  int k_stride = blocks == 1 ? 0 : k_major ? 1 : rows;
+  bool in_fours = row_stride == 1 && shift == 0 && rows % 4 == 0 &&
+                  reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
+  return {
+      static_cast<const float*>(scales.data), rows * blocks, row_stride, k_stride, shift, in_fours};
+}
+
+GroupView take_groups(Buffers& buffers) {
+  Matrices sizes = buffers.operand("sizes", "s32");
+  return {static_cast<const int*>(sizes.data), buffers.optional_number("skipped"), sizes.length, 0};
+}
+
+bool is_in_place(const TailArguments& tail, const TailOutputView& output) {
+  return output.data && std::ranges::count(tail.inputs, output.data, &TailInputView::data);
+}
+
+ByteRange if_small(const void* data, long long size) {
+  constexpr long long kSmall = 2 << 20;
+  return {static_cast<const unsigned char*>(data), size <= kSmall ? unsigned(size) : 0};
 }
 
 Divisor divisor(unsigned value) {
@@ -224,7 +240,7 @@ FusedArguments product_arguments(const Description& description, const Product& 
     view.matrices = side.values.count;
     if (scaled) view.scales = take_scales(description, name, side, arguments.k_blocks, buffers);
   };
-  bool scaled = description.word("scaling") != "unscaled";
+  bool scaled = has_scaling(description);
   fill(arguments.a, "a", product.a, scaled && !quantizes_tokens(description));
   fill(arguments.b, "b", product.b, scaled);
   arguments.b.matrix = buffers.optional_number("b_index");

@@ -28,6 +28,19 @@ struct Product {
 
 Product take_product(const Description& description, Buffers& buffers, bool b_is_a_stack = false);
 
+// The f32 scales of the operand in the slot `name`, whose K has so many blocks.
+ScaleView take_scales(const Description& description, const std::string& name, const Side& side,
+                      int k_blocks, Buffers& buffers);
+
+// All but its `rows`.
+GroupView take_groups(Buffers& buffers);
+
+// Whether a store takes the buffer of an input.
+bool is_in_place(const TailArguments& tail, const TailOutputView& output);
+
+// An array to prefetch whole, or nothing if it is too large for that.
+ByteRange if_small(const void* data, long long size);
+
 Divisor divisor(unsigned value);
 
 TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band);

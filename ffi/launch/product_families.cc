@@ -16,11 +16,6 @@ int rows_to_load(const Side& a, int tile_m) {
   return a.k_major ? std::min(tile_m, a.rows) : tile_m;
 }
 
-// Whether a store takes the buffer of an input.
-bool is_in_place(const TailArguments& tail, const TailOutputView& output) {
-  return output.data && std::ranges::count(tail.inputs, output.data, &TailInputView::data);
-}
-
 // Vectors of tile inputs hold as many elements as those of the narrowest store.
 void require_aligned_tiles(const Description& description, const Matrices& result,
                            const TailArguments& tail) {
@@ -138,11 +133,6 @@ FusedArguments hopper_arguments(const Description& description, const Product& p
 int persistent_clusters(const TileOrder& order, int resident) {
   int most = std::min(order.tiles, resident), whole = most - most % order.band_height.value;
   return whole && ceil_div(order.tiles, whole) == ceil_div(order.tiles, most) ? whole : most;
-}
-
-GroupView take_groups(Buffers& buffers) {
-  Matrices sizes = buffers.operand("sizes", "s32");
-  return {static_cast<const int*>(sizes.data), buffers.optional_number("skipped"), sizes.length, 0};
 }
 
 GatherView gather_view(const Side& side) {

@@ -16,7 +16,9 @@ class Kernel;
 // The size of a grid, and what its kernel is passed.
 struct Launch {
   long long clusters;
-  std::variant<FusedArguments, SideBySideArguments<GemmArguments, kMostSideBySide>,
+  std::variant<FusedArguments, PackedArguments,
+               SideBySideArguments<PackedArguments, kMostSideBySide>,
+               SideBySideArguments<GemmArguments, kMostSideBySide>,
                SideBySideArguments<TailedArguments, kMostSideBySide>, PortableArguments,
                QuantizeArguments, PointwiseArguments, SortArguments>
       arguments;

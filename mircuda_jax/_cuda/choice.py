@@ -8,10 +8,12 @@ import numpy as np
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.epilogue import why_unfused, with_tail
+from mircuda_jax._cuda.packed import why_not_decoded
 from mircuda_jax._cuda.problems import DTYPES, NoKernel, problem_for
 from mircuda_jax._planning import costs
+from mircuda_jax._planning.packed import choose_packed_plan, packed_microseconds
 from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan, hopper_plans, runs_tail
-from mircuda_jax._planning.plans import Axis, Plan, Problem, RaggedPlan, Side
+from mircuda_jax._planning.plans import Axis, PackedPlan, Plan, Problem, RaggedPlan, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
 from mircuda_jax._xla.slabs import LARGE_SLABS, slab_rows
 
@@ -36,7 +38,7 @@ class Choice:
     microseconds: float  # the planner's estimate for one call of the kernel, on the whole device
     unfused: str | None = None  # why there is no fusion
     loops: bool = False
-    in_slabs: bool = False
+    in_slabs: str | None = None  # why no kernel decodes the weight
 
     def __str__(self) -> str:
         problem = self.problem
@@ -45,9 +47,10 @@ class Choice:
         scaling = "" if problem.scaling == "unscaled" else " " + problem.scaling.replace("_", "-")
         text = f"{self.plan}, {types}{scaling}"
         if self.in_slabs:
-            return (
-                f"a loop over slabs of the weight, each {dataclasses.replace(self, in_slabs=False)}"
-            )
+            each = dataclasses.replace(self, in_slabs=None)
+            return f"a loop over slabs of the weight ({self.in_slabs}), each {each}"
+        if problem.packing:
+            text += f" by {problem.packing}, decoded in registers"
         if self.loops:
             return f"a loop over the groups' tiles, each {text}"
         if problem.fusion:
@@ -57,15 +60,17 @@ class Choice:
 
 def choose(inputs: Inputs, spec: Spec) -> Choice:
     """For merged operands. Raises `NoKernel` if XLA must run the product."""
-    if inputs.is_decoded:
-        return _in_slabs(inputs, spec)
+    if inputs.is_decoded and (reason := why_not_decoded(inputs, spec)):
+        return _in_slabs(inputs, spec, reason)
     problem = problem_for(inputs, spec)
     if spec.epilogue is None:
         return _planned(problem, inputs, spec)
     unfused = why_unfused(problem, inputs, spec.epilogue, spec.options)
     if unfused is None:
         fused = with_tail(problem, inputs, spec.epilogue)
-        if not any(hopper_plans(fused, spec.options.target())):
+        if fused.packing and fused.fusion and not fused.fusion.only_stores:
+            unfused = "a kernel that decodes its weights only stores"
+        elif not _has_plan(fused, inputs, spec):
             unfused = "no tile leaves it enough registers"
         elif runs_tail(fused, (choice := _planned(fused, inputs, spec)).plan):
             return choice
@@ -86,7 +91,27 @@ def choose_for_whole(inputs: Inputs, spec: Spec, obstacle: str | None) -> Choice
     return choice
 
 
+def _has_plan(problem: Problem, inputs: Inputs, spec: Spec) -> bool:
+    if problem.packing:
+        return _packed_plan(problem, inputs, spec) is not None
+    return any(hopper_plans(problem, spec.options.target()))
+
+
+def _packed_plan(problem: Problem, inputs: Inputs, spec: Spec) -> PackedPlan | None:
+    options, groups = spec.options, inputs.groups and inputs.groups.count
+    if isinstance(options.plan, PackedPlan) and (options.plan.schedule == "ragged") == bool(groups):
+        return options.plan
+    device = options.target().limited_to(options.max_sms)
+    is_persistent = options.batch_invariant or options.max_sms is not None
+    return choose_packed_plan(problem, device, groups, is_persistent)
+
+
 def _planned(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
+    if problem.packing:
+        packed, count = _packed_plan(problem, inputs, spec), inputs.groups and inputs.groups.count
+        assert packed is not None
+        time = packed_microseconds(problem, packed, spec.options.target(), count)
+        return Choice(problem, packed, time)
     if inputs.groups is not None:
         return _ragged(problem, inputs, spec)
     options, device = spec.options, spec.options.target()
@@ -118,7 +143,7 @@ def widened_tokens_type(tokens: Operand, spec: Spec) -> np.dtype:
     return spec.dtype if spec.dtype.itemsize == 2 else np.dtype(np.float32)
 
 
-def _in_slabs(inputs: Inputs, spec: Spec) -> Choice:
+def _in_slabs(inputs: Inputs, spec: Spec, reason: str) -> Choice:
     a, b = inputs.tokens, inputs.weight
     assert b.format is not None
     rows = slab_rows(b, LARGE_SLABS)
@@ -130,7 +155,7 @@ def _in_slabs(inputs: Inputs, spec: Spec) -> Choice:
     choice = choose(Inputs(tokens, (slab,), inputs.groups), slab_spec(spec))
     unfused = "the weight is widened a slab at a time" if spec.epilogue else None
     time = choice.microseconds * b.rows / rows
-    return dataclasses.replace(choice, microseconds=time, unfused=unfused, in_slabs=True)
+    return dataclasses.replace(choice, microseconds=time, unfused=unfused, in_slabs=reason)
 
 
 def _of_one_tile(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:

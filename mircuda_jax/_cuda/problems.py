@@ -13,6 +13,7 @@ from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.operands import Format, Operand, covers
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import padded_format
+from mircuda_jax._cuda.packed import packing_of
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.plans import BOX_BLOCKS, BYTES, Problem, Scaling, Side, Type, ceil_div
 
@@ -54,6 +55,8 @@ def problem_for(inputs: Inputs, spec: Spec) -> Problem:
         raise NoKernel(f"there are kernels for sm_80 to sm_90, and this is sm_{device.capability}")
     if not all(isinstance(size, int) for x in jax.tree.leaves(inputs) for size in x.shape):
         raise NoKernel("its shape is symbolic")
+    if inputs.is_decoded:
+        return _packed_problem(inputs, dtype)
     a, b = inputs.tokens, inputs.weight
     if groups and inputs.groups_divide_depth:
         a, b = _with_padded_groups(a, groups), _with_padded_groups(b, groups)
@@ -109,6 +112,16 @@ def _gathers_rows(a: Operand, type: Type, scaling: Scaling) -> bool:
     has_own_scales = a.format is None or a.format.rows == 1
     is_suited = type != "f32" and scaling in ("unscaled", "block_scaled") and has_own_scales
     return is_suited and _has_picks(a, a.depth)
+
+
+def _packed_problem(inputs: Inputs, dtype: np.dtype) -> Problem:
+    """For operands against which `why_not_decoded` has nothing."""
+    a, b = inputs.tokens, inputs.weight
+    _check_limits(inputs, a, b)
+    side = Side(TYPES[a.format.storage if a.format else a.values.dtype])
+    result: Type = TYPES[dtype] if TYPES.get(dtype) in _FLOATS else "f32"
+    batch = 1 if inputs.groups else math.prod(inputs.batch)
+    return Problem(batch, a.rows, b.rows, a.depth, side, side, result, packing=packing_of(b))
 
 
 def _with_padded_groups(x: Operand, groups: Groups) -> Operand:

@@ -18,6 +18,7 @@ from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import Copies, Quantization, quantized
 from mircuda_jax._core.tail import FIRST_INPUT, Tail
 from mircuda_jax._cuda.choice import Choice, choose, slab_spec, widened_tokens_type
+from mircuda_jax._cuda.packed import packed_slots, pads_scales
 from mircuda_jax._cuda.problems import DTYPES, kernel_scale_rows, kernel_scale_shape
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
 from mircuda_jax._cuda.runtime import call_kernel
@@ -30,6 +31,7 @@ from mircuda_jax._planning.plans import (
     FewRowsPlan,
     Fields,
     HopperPlan,
+    PackedPlan,
     PortablePlan,
     RaggedPlan,
     SplitPlan,
@@ -85,10 +87,13 @@ def kernel_call(inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Pla
     problem, plan, options = choice.problem, choice.plan, spec.options
     operands: dict[str, Any] = {}
     settings: dict[str, Any] = {**plan.settings(), "dependent_launch": options.dependent_launch}
-    settings["max_sms"] = (options.max_sms or 0) if isinstance(plan, HopperPlan) else 0
+    settings["max_sms"] = (options.max_sms or 0) if isinstance(plan, HopperPlan | PackedPlan) else 0
     for name, x, stack in zip(("a", "b", "up"), inputs.operands, (None, *stacks), strict=False):
         if isinstance(stack, Stack):
             x, operands[f"{name}_index"] = stack
+        if x.is_packed:
+            operands |= packed_slots(name, x)
+            continue
         x = _as_read(name, inputs, choice, _quantized(name, inputs, spec, choice, x))
         operands |= {name: x.values, f"{name}_scales": x.scales}
         if x.picks:
@@ -195,7 +200,7 @@ def _as_read(name: str, inputs: Inputs, choice: Choice, x: Operand) -> Operand:
     side = problem.a if name == "a" else problem.b
     if x.picks and not side.gathered:
         x = x.gathered()
-    if problem.scaling == "unscaled":
+    if problem.scaling == "unscaled" and not problem.packing:
         x = widened(x, DTYPES[side.type], groups)
         if groups and inputs.groups_divide_depth and side.k_major:
             x = Operand(groups.pad(x.laid(False).values)).T
@@ -239,15 +244,20 @@ def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
         return
     for i, x in enumerate(inputs.operands):
         name, side = ("b", problem.b) if i else ("a", problem.a)
+        if x.is_packed:
+            if pads_scales(x):
+                yield i, "given padded scales"
+            continue
         dtype = x.format.storage if x.format else x.values.dtype
-        if dtype != DTYPES[side.type]:
+        read_as = dtype if problem.packing else DTYPES[side.type]
+        if dtype != read_as:
             yield i, f"{'widened' if x.format else 'converted'} to {side.type}"
         if x.picks and not side.gathered and not x.is_pending:
             yield i, "gathered"
         if x.k_major != side.k_major and x.rows > 1 and not x.is_pending:
             yield i, "transposed"
         shape = (x.rows, x.depth) if side.k_major else (x.depth, x.rows)
-        as_read = Operand(jax.ShapeDtypeStruct(shape, DTYPES[side.type]), k_major=side.k_major)
+        as_read = Operand(jax.ShapeDtypeStruct(shape, read_as), k_major=side.k_major)
         is_regrouped = inputs.groups_divide_depth and side.k_major and x.format is None
         if is_regrouped or any(_padding(name, as_read, choice)):
             yield i, "padded"

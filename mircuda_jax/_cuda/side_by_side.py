@@ -11,10 +11,13 @@ from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import Stack, kernel_call
 from mircuda_jax._cuda.runtime import call_kernel
 from mircuda_jax._planning import costs
+from mircuda_jax._planning.device import Device
+from mircuda_jax._planning.packed import packed_microseconds, packed_plans
 from mircuda_jax._planning.planner import few_rows_plans
-from mircuda_jax._planning.plans import FewRowsPlan, Problem, round_up
+from mircuda_jax._planning.plans import FewRowsPlan, PackedPlan, Plan, Problem, round_up
 
 MOST_PRODUCTS = 4  # see ffi/kernels/arguments.h
+_MOST_PACKED_ROWS = 128
 _SHARED_SLOTS = "a", "a_scales"
 
 
@@ -44,8 +47,7 @@ def choose_joint(products: Sequence[Inputs], spec: Spec) -> JointChoice | None:
     whole = _as_one([choice.problem for choice in alone])
     if whole is None or whole.true_f32 or (spec.epilogue and not whole.fusion):
         return None
-    plans = [options.plan] if options.plan else few_rows_plans(whole, device)
-    times = {x: costs.microseconds(whole, x, device) for x in plans if isinstance(x, FewRowsPlan)}
+    times = _times(whole, device, options.plan)
     if not times:
         return None
     plan = min(times, key=times.__getitem__)
@@ -54,8 +56,23 @@ def choose_joint(products: Sequence[Inputs], spec: Spec) -> JointChoice | None:
     return JointChoice(each, apart - times[plan])
 
 
+def _times(whole: Problem, device: Device, forced: Plan | None) -> dict[Plan, float]:
+    """For each few-rows plan."""
+    if not whole.packing:
+        plans = [forced] if forced else few_rows_plans(whole, device)
+        return {
+            x: costs.microseconds(whole, x, device) for x in plans if isinstance(x, FewRowsPlan)
+        }
+    if whole.m > _MOST_PACKED_ROWS:
+        return {}
+    packed = [forced] if isinstance(forced, PackedPlan) else packed_plans(whole, device, "few_rows")
+    return {x: packed_microseconds(whole, x, device) for x in packed if x.schedule == "few_rows"}
+
+
 def _as_one(problems: Sequence[Problem]) -> Problem | None:
     """The problem with all their columns, if they differ in nothing else that the kernel knows."""
+    if problems[0].packing and len({x.aligned_result for x in problems}) > 1:
+        return None
     n = sum(round_up(problem.n, 64) for problem in problems)  # no tile has two products' columns
     first, *others = {dataclasses.replace(x, n=n, scales_in_runs=False) for x in problems}
     return None if others else first
@@ -75,6 +92,7 @@ def call_side_by_side(
         operands |= {f"p{i}_{k}": x for k, x in call.operands.items() if k not in _SHARED_SLOTS}
         results |= {f"p{i}_{name}": x for name, x in call.results.items()}
     constants = {**first.constants, "products": len(calls)}
-    ys = call_kernel("side_by_side", constants, first.settings, operands, results)
+    family = "packed_side_by_side" if joint.each[0].problem.packing else "side_by_side"
+    ys = call_kernel(family, constants, first.settings, operands, results)
     own = [{name: ys[f"p{i}_{name}"] for name in call.results} for i, call in enumerate(calls)]
     return [y for call, buffers in zip(calls, own, strict=True) for y in call.finish(buffers)]

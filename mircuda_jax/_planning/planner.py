@@ -20,6 +20,7 @@ from mircuda_jax._planning.plans import (
     FewRowsPlan,
     Fusion,
     HopperPlan,
+    PackedPlan,
     Plan,
     PortablePlan,
     Problem,
@@ -86,7 +87,7 @@ def runs_tail(problem: Problem, plan: Plan) -> bool:
     if fusion is None:
         return True
     if not isinstance(plan, HopperPlan):
-        return isinstance(plan, FewRowsPlan) and fusion.only_stores
+        return isinstance(plan, FewRowsPlan | PackedPlan) and fusion.only_stores
     if fusion.joins_warps and isinstance(plan, SplitPlan | RaggedPlan):
         return False
     if fusion.transposed_copies and plan.tile_m != 128:

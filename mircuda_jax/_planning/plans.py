@@ -47,6 +47,30 @@ class Side:
 
 
 @dataclasses.dataclass(frozen=True)
+class Packing:
+    """Weights that are decoded in registers. A `group` of 0 is the whole of K."""
+
+    codes: Literal["u4", "e2m1", "s8", "e4m3", "e5m2"]
+    scales: Literal["bf16", "f16", "f32", "e4m3", "e8m0"]
+    group: int
+    zero_points: bool = False
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes in ("u4", "e2m1") else 8
+
+    @property
+    def scale_bytes(self) -> int:
+        return 1 if self.scales == "e8m0" else BYTES[self.scales]
+
+    def __str__(self) -> str:
+        codes = {"u4": "int4", "s8": "int8"}.get(self.codes, self.codes)
+        extent = f"each {self.group}" if self.group else "all of K"
+        zeros = " and a zero point" if self.zero_points else ""
+        return f"{codes} with a scale in {self.scales}{zeros} for {extent}"
+
+
+@dataclasses.dataclass(frozen=True)
 class Fusion:
     """What a tail adds to a product; see ffi/kernels/epilogue/. Bytes are for one element."""
 
@@ -115,6 +139,7 @@ class Problem:
     scales_in_runs: bool = False
     # Whether a's lie together for each row, in whole boxes.
     scales_in_boxes: bool = False
+    packing: Packing | None = None  # with it, `b` has the type that its codes are decoded to
 
     @property
     def weights(self) -> int:
@@ -357,7 +382,81 @@ BULK = PortablePlan("bulk", 128, 128, 32, warp_m=64, warp_n=64, stages=3)
 WIDE = PortablePlan("wide", 64, 64, 64, warp_m=32, warp_n=32, stages=5)
 SIMT = PortablePlan("simt", 64, 64, 8, warp_m=32, warp_n=32, stages=2, tensor_cores=False)
 
-Plan = HopperPlan | FewRowsPlan | PortablePlan
+PackedSchedule = Literal["persistent", "few_rows", "ragged"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedPlan:
+    """For ffi/kernels/families/packed.cuh and its variants.
+
+    A stage holds `depth` values of K. Only `few_rows` has a `split`, and only a `persistent` plan
+    has a cluster. One that `streams` expects to read each weight once. `line_stores` takes the
+    result through shared memory.
+    """
+
+    schedule: PackedSchedule
+    tile_m: int
+    tile_n: int
+    depth: int
+    stages: int
+    split: int = 1
+    cluster_n: int = 1
+    resident: int = 1
+    streams: bool = False
+    line_stores: bool = False
+    band: int = 1
+    head_start: int = 0
+
+    @property
+    def family(self) -> str:
+        return "packed" if self.schedule == "persistent" else f"packed_{self.schedule}"
+
+    @property
+    def inbox_pieces(self) -> int:
+        pieces = self.tile_n // 16 * self.tile_m // 8
+        return 0 if self.split == 1 else round_up(pieces, self.split)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        packing, weights = problem.packing, problem.weights
+        assert packing is not None
+        stage = self.depth * (self.tile_n * packing.bits // 8 + self.tile_m * problem.a.bytes)
+        groups = max(self.depth // packing.group, 1) if packing.group else 1
+
+        def by_groups(size: int, is_staged: bool) -> int:
+            each = round_up(groups * self.tile_n // weights * size, 128)
+            return (self.stages if is_staged else 1) * weights * each
+
+        factors = by_groups(packing.scale_bytes, packing.bits == 4)
+        factors += by_groups(1, packing.zero_points)
+        lines = self.tile_m * self.tile_n // weights * 2 if self.line_stores else 0
+        barriers = (2 * self.stages + 1) * _BARRIER_BYTES
+        queue = RaggedPlan.scheduler_bytes if self.schedule == "ragged" else 0
+        small = factors + self.inbox_pieces * 512 + 16 + barriers + queue
+        return round_up(self.stages * stage + lines + small, 1024)
+
+    def constants(self, problem: Problem) -> Fields:
+        packing = problem.packing
+        assert packing is not None
+        own = "tile_m tile_n depth stages split cluster_n resident streams line_stores inbox_pieces"
+        return {
+            **_fields(self, own),
+            **_fields(problem, "aligned_result"),
+            **_fields(packing, "group zero_points"),
+            **{"b": packing.codes, "b_scales": packing.scales},
+            **({"ragged": True} if self.schedule == "ragged" else {}),
+        }
+
+    def settings(self) -> Fields:
+        return _fields(self, "band head_start")
+
+    def __str__(self) -> str:
+        text = f"{self.family} {self.tile_m}x{self.tile_n}, {self.stages} stages of {self.depth}"
+        if self.schedule == "few_rows":
+            return f"{text}, K split {self.split}"
+        return f"{text}, cluster 1x{self.cluster_n}" if self.schedule == "persistent" else text
+
+
+Plan = HopperPlan | FewRowsPlan | PortablePlan | PackedPlan
 
 
 def product_constants(problem: Problem, plan: Plan) -> Fields:

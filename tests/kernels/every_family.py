@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from support import BF16, F32, launching, training_step
 from support.gathering import BACKWARD, GATED, Gathering
+from support.packed import packed_weight
 from support.ragged import step
 from support.side_by_side import side_by_side
 from support.tail_cases import Case
@@ -18,7 +19,7 @@ from support.tails import SAMPLES, pointwise_program
 import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._core.tail import Domain
-from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, RaggedPlan, SplitPlan
+from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, PackedPlan, RaggedPlan, SplitPlan
 
 
 def normal(*shape, dtype=BF16):
@@ -73,6 +74,24 @@ def projections(recipe):
     return side_by_side(functools.partial(mx.dot, recipe=recipe)), normal(13, 1680), weights
 
 
+def packed(function, kind, m, *shapes):
+    """Its weights are made when it is traced."""
+
+    def run(x):
+        rng = np.random.default_rng(0)
+        return function(x, *(packed_weight(rng, kind, *shape) for shape in shapes))
+
+    return run, normal(m, shapes[0][-2])
+
+
+def packed_experts(x, w):
+    return mx.ragged_dot(x, w, np.int32([1, 0, 85, 16]))
+
+
+def packed_projections(x, *weights):
+    return side_by_side(mx.dot)(x, weights)
+
+
 def loss():
     """Its weight's gradient is summed in place, over three chunks."""
     mean = functools.partial(mx.linear_cross_entropy, labels=np.arange(520), reduction="mean")
@@ -94,6 +113,10 @@ STAGED = HopperPlan(128, 256, 4, cluster_m=2, bulk_scales=True, staged_inputs=Tr
 STAGED_GROUPS = RaggedPlan(128, 256, 4, cluster_m=2, boxed_scales=True, staged_inputs=True)
 WIDE = HopperPlan(128, 256, 4, cluster_m=2, store_buffers=1, bulk_scales=True)
 BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
+PACKED_SPLIT = PackedPlan("few_rows", 16, 64, 128, 3, split=2)
+PACKED_PAIRS = PackedPlan("persistent", 128, 128, 256, 2, cluster_n=2, line_stores=True)
+PACKED_GROUPS = PackedPlan("ragged", 64, 128, 128, 3, line_stores=True)
+DEEP = 1056, 200
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
 
 # Each one's families, its plan if that is forced, and its function and arguments. Most sums are
@@ -141,6 +164,24 @@ PROGRAMS = {
     "pointwise norm": (["pointwise"], None, pointwise("norm backward fp8", 131)),
     "pointwise sums": (["pointwise"], None, pointwise("norm backward sums", 131)),
     "pointwise swiglu": (["pointwise"], None, pointwise("swiglu backward fp8", 144)),
+    "int4 decode": (["packed_few_rows"], PACKED_SPLIT, packed(mx.dot, "int4", 13, DEEP)),
+    "fp8 weights, gated": (
+        ["packed_few_rows"],
+        PACKED_SPLIT,
+        packed(mx.gated_linear, "fp8_weights", 13, DEEP, DEEP),
+    ),
+    "nvfp4 side by side": (
+        ["packed_side_by_side"],
+        None,
+        packed(packed_projections, "nvfp4", 13, DEEP, (1056, 72)),
+    ),
+    "int4 prefill": (["packed"], PACKED_PAIRS, packed(mx.dot, "int4", 300, DEEP)),
+    "int4 with fp8 tokens": (["packed"], PACKED_PAIRS, packed(mx.dot, "int4_fp8", 300, DEEP)),
+    "mxfp4 experts": (
+        ["packed_ragged"],
+        PACKED_GROUPS,
+        packed(packed_experts, "mxfp4", 110, (4, 544, 136)),
+    ),
     "loss": (["hopper"], None, loss()),
 }
 

@@ -99,6 +99,21 @@ def estimated_shared_bytes(kernel):
     return plan.shared_bytes(dataclasses.replace(problem, raw_tokens=words["a"], fusion=fusion))
 
 
+def _check_packed(code, words):
+    values = {key: int(word) if word.isdigit() else word == "true" for key, word in words.items()}
+    names = [field.name for field in dataclasses.fields(plans.PackedPlan) if field.name in values]
+    schedule = "ragged" if "ragged" in words else "few_rows"
+    plan = plans.PackedPlan(schedule, **{name: values[name] for name in names})
+    packing = plans.Packing(words["b"], words["b_scales"], values["group"], values["zero_points"])
+    side, fusion = plans.Side(words["a"]), plans.Fusion(gated=values["gated"])
+    problem = plans.Problem(1, 1, 1, 1, side, side, "bf16", fusion=fusion, packing=packing)
+    assert code.shared_bytes == plan.shared_bytes(problem)
+    assert {_WGMMA[words["a"]], "UTMALDG"} <= code.opcodes
+    assert ("UTMALDG.3D.MULTICAST" in code.instructions) == (plan.cluster_n > 1)
+    assert ("UTMASTG" in code.opcodes) == plan.line_stores
+    assert ("STAS" in code.opcodes) == (plan.split > 1)
+
+
 def checked(kernel, capability=90):
     """Compiles a kernel, which must have the parts that its constants name and no slow way out."""
     code = compiled(kernel, capability)
@@ -116,6 +131,8 @@ def checked(kernel, capability=90):
         stores = "store" in words.get("outputs", "store")
         assert ("UTMASTG" in code.opcodes) == (stores and words.get("aligned_result") == "true")
         assert ("STAS" in code.opcodes) == (words.get("split", "1") != "1")
+    elif family.startswith("packed"):
+        _check_packed(code, words)
     elif family == "portable":
         assert code.shared_bytes <= 99 * 1024  # all that sm_86 and sm_89 have
         assert ({"HMMA", "LDGSTS"} <= code.opcodes) == (words["tensor_cores"] == "true")

@@ -34,6 +34,7 @@ from mircuda_jax._planning.plans import (
     SIMT,
     FewRowsPlan,
     HopperPlan,
+    PackedPlan,
     Problem,
     Side,
     SplitPlan,
@@ -64,6 +65,25 @@ def expert_gradient(x, g, recipe=None):
 
 def layer(x, w, bias, residual):
     return mx.linear(x, w, bias, activation=jax.nn.relu, residual=residual)
+
+
+def with_packed(function, recipe, *shape):
+    """A function of tokens and a weight's leaves, and their types."""
+    leaves, tree = jax.tree.flatten(
+        jax.eval_shape(lambda w: mx.quantize_weight(w, recipe), spec(*shape))
+    )
+    return lambda x, *leaves: function(x, tree.unflatten(leaves)), X, *leaves
+
+
+def packed_experts(x, w):
+    return mx.ragged_dot(x, w, SIZES)
+
+
+def random(rng, *shape, dtype):
+    """Words are any codes, and bytes are zero points."""
+    if np.issubdtype(dtype, np.unsignedinteger):
+        return jnp.asarray(rng.integers(0, 2**32 if dtype == np.uint32 else 16, shape, dtype))
+    return normal(rng, *shape, dtype=dtype)
 
 
 # XLA passes a slice as a pointer only if its size is a multiple of 256 bytes.
@@ -100,6 +120,17 @@ PROGRAMS = {
     "fused": ("hopper", TILE, layer, X, W, spec(384), spec(208, 384)),
     "gated": ("hopper", TILE, mx.gated_linear, X, W, W),
     "fused few rows": ("few_rows", FewRowsPlan(16, 64, 4), layer, FEW, W, spec(384), spec(13, 384)),
+    "packed": (
+        "packed",
+        PackedPlan("persistent", 128, 128, 128, 3, cluster_n=2, line_stores=True),
+        *with_packed(mx.dot, "int4", 512, 384),
+    ),
+    "packed few rows": (
+        "packed_few_rows",
+        PackedPlan("few_rows", 64, 64, 128, 3, split=2),
+        *with_packed(mx.dot, "int4", 512, 384),
+    ),
+    "packed ragged": ("packed_ragged", None, *with_packed(packed_experts, "int4", 4, 512, 384)),
     "pointwise": ("pointwise", None, pointwise_program(NORM, TOKENS), *NORM.types(TOKENS)),
     "portable": ("portable", BULK, mx.dot, X, W),
 }
@@ -122,7 +153,7 @@ def staging(is_expected):
 
 def flat_like(rng, array):
     """Room for the array at any offset up to 128."""
-    return normal(rng, math.prod(array.shape) + 128, dtype=array.dtype)
+    return random(rng, math.prod(array.shape) + 128, dtype=array.dtype)
 
 
 def cut(flat, offset, array):
@@ -260,7 +291,7 @@ def test_a_result_written_into_a_slice(rng, jit, plan, m, needs_alignment, offse
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_results_written_into_slices_at_moving_offsets(rng, jit, name):
     family, plan, function, *arrays = PROGRAMS[name]
-    arguments = [normal(rng, *x.shape, dtype=x.dtype) for x in arrays]
+    arguments = [random(rng, *x.shape, dtype=x.dtype) for x in arrays]
 
     def loop(flats, *arguments):
         def step(i, flats):

@@ -1,4 +1,4 @@
-// How the few-rows kernel's sums become its results. Their rows are the result's columns.
+// How sums whose rows are the result's columns become results, in the few-rows and packed kernels.
 #pragma once
 
 #include "epilogue/tail_parts.cuh"
@@ -6,12 +6,21 @@
 
 namespace mircuda {
 
+// Where a thread's elements of a piece lie in the tile, if its columns are its accumulators' rows.
+struct AccumulatorColumns {
+  static constexpr int kApart = 8;
+
+  static __forceinline__ int token_shift() { return 0; }
+  static __forceinline__ int column() { return accumulator_row(); }
+};
+
 // A thread has two columns of the result for each of its tokens.
 // It finishes them a piece at a time: two tokens of each eight. All outputs are stores.
-template <class Config>
+template <class Config, class Columns = AccumulatorColumns>
 struct TransposedEpilogue {
   using Tail = TailOf<Config>;
   static constexpr int kProducts = WeightList<Config>::kCount;
+  static constexpr bool kRagged = requires { Config::ragged; };
   static constexpr int kPieces = Config::tile_m / 8;
   // What differs between tokens is fetched so many pieces at a time, before the products if that is
   // all of them.
@@ -51,16 +60,21 @@ struct TransposedEpilogue {
 
   // Of element `i` of a piece.
   __forceinline__ int token(int piece, int i) const {
-    return tile.a_row + piece * 8 + lane_index() % 4 * 2 + i % 2;
+    return tile.a_row + piece * 8 + lane_index() % 4 * 2 + Columns::token_shift() + i % 2;
   }
 
-  __forceinline__ int column(int i) const { return tile.b_row + accumulator_row() + i / 2 * 8; }
+  __forceinline__ int column(int i) const {
+    return tile.b_row + Columns::column() + i / 2 * Columns::kApart;
+  }
+
+  // Of the tokens that the tile may store.
+  __forceinline__ int end() const { return kRagged ? tile.a_end : arguments.a.rows; }
 
   // Works while the first weights are on their way, which shortens the kernel's end.
   __forceinline__ void start() {
     int m = arguments.a.rows, n = arguments.b.rows;
     corner = (1ll * tile.batch * m + token(0, 0)) * n + column(0);
-    tokens_left = m - token(0, 0);
+    tokens_left = end() - token(0, 0);
     columns_left = n - column(0);
     asm volatile("" : "+l"(corner), "+r"(tokens_left), "+r"(columns_left));
     inputs.each([&]<int I>(Input<I>& input, int) {
@@ -99,21 +113,25 @@ struct TransposedEpilogue {
   __forceinline__ void store(int piece, const float4 (&products)[kProducts]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      auto product = [&](int weight) {
-        return reinterpret_cast<const float*>(&products[weight])[i];
-      };
-      float in[Tail::input_count + 1], out[Tail::output_count];
-      inputs.each([&](auto& input, int index) { in[index] = input.at(piece, i); });
-      Tail::tail(product(0), product(kProducts - 1), in, out);
+      float out[Tail::output_count];
+      compute(piece, i, products, out);
       Parts<Output, Tail::output_count>{}.each([&]<int I>(Output<I>&, int) {
         put<Output<I>::kType>(stored_array(arguments, I), piece, i, out[I]);
       });
     }
   }
 
+  // The outputs of element `i`.
+  __forceinline__ void compute(int piece, int i, const float4 (&products)[kProducts], float* out) {
+    auto product = [&](int weight) { return reinterpret_cast<const float*>(&products[weight])[i]; };
+    float in[Tail::input_count + 1];
+    inputs.each([&](auto& input, int index) { in[index] = input.at(piece, i); });
+    Tail::tail(product(0), product(kProducts - 1), in, out);
+  }
+
   template <Type T>
   __forceinline__ void put(void* array, int piece, int i, float value) const {
-    int down = piece * 8 + i % 2, across = i / 2 * 8;
+    int down = piece * 8 + i % 2, across = i / 2 * Columns::kApart;
     if (down < tokens_left && across < columns_left) {
       long long at = corner + 1ll * down * arguments.b.rows + across;
       static_cast<Bits<T>*>(array)[at] = narrow<T>(value);

@@ -14,6 +14,7 @@
 #include "load/scale_source.cuh"
 #include "mainloop/cluster_sums.cuh"
 #include "mainloop/mainloop.cuh"
+#include "schedule/transposed.cuh"
 
 namespace mircuda {
 
@@ -53,19 +54,7 @@ struct FewRows {
   };
 
   static __forceinline__ Tile find_tile(const Arguments& arguments, unsigned block) {
-    int index = block / Config::split;
-    int batch = divide(index, arguments.order.per_batch);
-    int in_batch = index - batch * arguments.order.per_batch.value;
-    int column = divide(in_batch, arguments.order.band_height);
-    int row = in_batch - column * arguments.order.band_height.value;
-    int b_matrix = matrix_of(arguments.b, batch);
-    return {batch,
-            matrix_of(arguments.a, batch),
-            b_matrix,
-            row * kTokens,
-            column * List::kRows,
-            Sums::rank() * arguments.k_blocks / Config::split,
-            (Sums::rank() + 1) * arguments.k_blocks / Config::split};
+    return SliceScheduler<kTokens, List::kRows, Config::split>::tile_of(arguments, block);
   }
 
   template <class Grid = WholeGrid>

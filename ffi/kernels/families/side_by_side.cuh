@@ -7,9 +7,8 @@
 
 namespace mircuda {
 
-template <class Config>
+template <class Config, class One = FewRows<Config>>
 struct SideBySide {
-  using One = FewRows<Config>;
   using Arguments = SideBySideArguments<typename One::Arguments, Config::products>;
   using Storage = typename One::Storage;
   static constexpr int kThreads = One::kThreads;

@@ -97,6 +97,15 @@ __forceinline__ void sync_first_threads() {
   asm volatile("barrier.cta.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
+// The same for this thread's warpgroup, which is one of the first two.
+__forceinline__ void sync_warpgroup() {
+  if (warp_index() < 4) {
+    asm volatile("barrier.cta.sync 1, 128;" ::: "memory");
+  } else {
+    asm volatile("barrier.cta.sync 2, 128;" ::: "memory");
+  }
+}
+
 // A loop that never runs, across which ptxas moves nothing. It must not be able to tell that
 // `natural` is not negative.
 __forceinline__ void keep_order(int natural) {

@@ -36,10 +36,10 @@ __forceinline__ void pin(float (&values)[Count]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-template <int Count>
-__forceinline__ void pin(int (&values)[Count]) {
+template <class Integer, int Count>
+__forceinline__ void pin(Integer (&values)[Count]) {
 #pragma unroll
-  for (int& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (Integer& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 // The parts of the instruction's text that depend on the types, and on which way operands lie.
@@ -56,19 +56,21 @@ template <> struct WgmmaTypes<e5m2, e5m2> { static constexpr char kText[] = "k32
 template <> struct WgmmaTypes<s8, s8>     { static constexpr char kText[] = "k32.s32.s8.s8"; };
 // clang-format on
 
-template <Type A, Type B, bool AKMajor, bool BKMajor>
+template <Type A, Type B, bool AKMajor, bool BKMajor, bool AInRegisters = false>
 struct WgmmaText {
   static_assert(bits_of(A) == 16 || (AKMajor && BKMajor), "only 16-bit operands may be transposed");
   using Types = WgmmaTypes<A, B>;
 
   // ",1,1,0,1" at its longest, with blanks for the flags that a type does not take.
-  static constexpr int kLength = A == s8 ? 0 : bits_of(A) == 16 ? 8 : 4;
+  static_assert(!AInRegisters || (AKMajor && BKMajor), "then a has no flag, and b's comes first");
+  static constexpr int kLength = A == s8 ? 0 : bits_of(A) != 16 ? 4 : AInRegisters ? 6 : 8;
   static constexpr char kLongest[] = {',', '1', ',', '1', ',', '1' - AKMajor, ',', '1' - BKMajor};
   static constexpr char at(int i) { return i < kLength ? kLongest[i] : ' '; }
   static constexpr char kFlags[] = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), 0};
 };
 
-// Wgmma<N>::run<Text>(d, a, b, keep) is d = a * b^T + (keep ? d : 0).
+// Wgmma<N>::run<Text>(d, a, b, keep) is d = a * b^T + (keep ? d : 0). `a` is a descriptor, or four
+// registers: those of a thread's two rows for the first half of the step, then for the second.
 template <int N>
 struct Wgmma;
 
@@ -110,31 +112,44 @@ struct Wgmma;
                  : "C"(Text::Types::kText), "C"(Text::kFlags), "r"(int(keep)), "l"(a), "l"(b)); \
   }
 
-// The numbers after N are those of the five operands that follow the accumulators.
-#define MIRCUDA_WGMMA(N, TYPES, FLAGS, KEEP, A, B)           \
+#define MIRCUDA_RUN_FROM_REGISTERS(N, TYPES, FLAGS, KEEP, B, A0, A1, A2, A3)                  \
+  template <class Text>                                                                      \
+  static __forceinline__ void run(float* d, const Word (&a)[4], Descriptor b, bool keep) {   \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %" #KEEP ", 0;\n"                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "%" #TYPES " {"                      \
+                 MIRCUDA_COLUMNS_##N(MIRCUDA_FIRST_NAME, MIRCUDA_NEXT_NAME)                  \
+                 "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", keep%" #FLAGS "; }"  \
+                 : MIRCUDA_COLUMNS_##N(MIRCUDA_FIRST_FLOAT, MIRCUDA_NEXT_FLOAT)              \
+                 : "C"(Text::Types::kText), "C"(Text::kFlags), "r"(int(keep)), "l"(b),       \
+                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                              \
+  }
+
+// The numbers after N are those of the operands that follow the accumulators.
+#define MIRCUDA_WGMMA(N, TYPES, FLAGS, KEEP, A, B, C, D, E)  \
   template <>                                                \
   struct Wgmma<N> {                                          \
     MIRCUDA_RUN(N, float, FLOAT, TYPES, FLAGS, KEEP, A, B)   \
     MIRCUDA_RUN(N, int, INT, TYPES, FLAGS, KEEP, A, B)       \
+    MIRCUDA_RUN_FROM_REGISTERS(N, TYPES, FLAGS, KEEP, A, B, C, D, E) \
   };
 
-MIRCUDA_WGMMA(8, 4, 5, 6, 7, 8)
-MIRCUDA_WGMMA(16, 8, 9, 10, 11, 12)
-MIRCUDA_WGMMA(32, 16, 17, 18, 19, 20)
-MIRCUDA_WGMMA(48, 24, 25, 26, 27, 28)
-MIRCUDA_WGMMA(64, 32, 33, 34, 35, 36)
-MIRCUDA_WGMMA(80, 40, 41, 42, 43, 44)
-MIRCUDA_WGMMA(96, 48, 49, 50, 51, 52)
-MIRCUDA_WGMMA(112, 56, 57, 58, 59, 60)
-MIRCUDA_WGMMA(128, 64, 65, 66, 67, 68)
-MIRCUDA_WGMMA(144, 72, 73, 74, 75, 76)
-MIRCUDA_WGMMA(160, 80, 81, 82, 83, 84)
-MIRCUDA_WGMMA(176, 88, 89, 90, 91, 92)
-MIRCUDA_WGMMA(192, 96, 97, 98, 99, 100)
-MIRCUDA_WGMMA(208, 104, 105, 106, 107, 108)
-MIRCUDA_WGMMA(224, 112, 113, 114, 115, 116)
-MIRCUDA_WGMMA(240, 120, 121, 122, 123, 124)
-MIRCUDA_WGMMA(256, 128, 129, 130, 131, 132)
+MIRCUDA_WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11)
+MIRCUDA_WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
+MIRCUDA_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
+MIRCUDA_WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
+MIRCUDA_WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
+MIRCUDA_WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
+MIRCUDA_WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
+MIRCUDA_WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
+MIRCUDA_WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
+MIRCUDA_WGMMA(144, 72, 73, 74, 75, 76, 77, 78, 79)
+MIRCUDA_WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
+MIRCUDA_WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
+MIRCUDA_WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
+MIRCUDA_WGMMA(208, 104, 105, 106, 107, 108, 109, 110, 111)
+MIRCUDA_WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119)
+MIRCUDA_WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127)
+MIRCUDA_WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
 // clang-format on
 
 }  // namespace mircuda

@@ -20,6 +20,7 @@ from mircuda_jax._jax.lowering import is_exported, lowering_platforms
 from support.interpreter import products, quantizers, tails
 from support.interpreter.calls import Call
 from support.interpreter.handler import as_ffi_handler
+from support.interpreter.packed import packed
 from support.interpreter.side_by_side import side_by_side
 from support.interpreter.sort_slots import sort_slots
 
@@ -29,6 +30,10 @@ FAMILIES = {
     "few_rows": products.few_rows,
     "side_by_side": side_by_side,
     "ragged": products.ragged,
+    "packed": packed,
+    "packed_few_rows": packed,
+    "packed_side_by_side": side_by_side,
+    "packed_ragged": packed,
     "portable": products.portable,
     "quantize": quantizers.quantize,
     "quantize_groups": quantizers.quantize_groups,

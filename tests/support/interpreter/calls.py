@@ -15,6 +15,10 @@ DTYPES = {
     "e5m2": ml_dtypes.float8_e5m2,
     "s8": np.int8,
     "s32": np.int32,
+    "u8": np.uint8,
+    "e8m0": np.uint8,
+    "u4": np.uint32,  # words of eight codes
+    "e2m1": np.uint32,
 }
 
 

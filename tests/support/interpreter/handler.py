@@ -15,6 +15,8 @@ import numpy as np
 _DTYPES = {
     2: np.int8,
     4: np.int32,
+    6: np.uint8,
+    8: np.uint32,
     10: np.float16,
     11: np.float32,
     16: ml_dtypes.bfloat16,

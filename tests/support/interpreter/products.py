@@ -54,7 +54,7 @@ def _as_tf32(x):
     return np.where(np.isfinite(x), rounded, x)
 
 
-def _take_side(call, slot, rows, batch, like=None, aligned=True):
+def take_side(call, slot, rows, batch, like=None, aligned=True):
     """`batch` is `None` for a stack of any height. `up` is described `like` b."""
     values = call.take(slot, call.word(like or slot))
     k_major = bool(call.number(f"{like or slot}_k_major"))
@@ -83,7 +83,7 @@ def _window(call, slot, whole):
     return values
 
 
-def _take_scales(call, slot, side, k_blocks, like=None):
+def take_scales(call, slot, side, k_blocks, like=None):
     scales = call.take(f"{slot}_scales", "f32")
     side.scales_k_major = bool(call.number(f"{like or slot}_scales_k_major"))
     side.scale_rows = 128 if call.number(f"{like or slot}_scale_rows") == 128 else 1
@@ -99,9 +99,9 @@ def _take_scales(call, slot, side, k_blocks, like=None):
         and blocks in (1, k_blocks),
         f"the scales of '{slot}' do not fit its shape",
     )
-    if call.word("scaling") == "outer_scaled":
+    if call.fields.get("scaling") == "outer_scaled":
         call.require(blocks == 1, "an outer scale holds for all of K")
-    if call.word("scaling") == "block_scaled" and slot != "a":
+    if call.fields.get("scaling") == "block_scaled" and slot != "a":
         call.require(rows == 1 or side.scale_rows == 128, "a block scale holds for 128 columns")
 
 
@@ -118,19 +118,26 @@ def _shape_of_tail(call):
     return call.require(False, "a product's tail must store or quantize something")
 
 
+def shape_of_result(call):
+    """The result, unless there is a tail, and its shape."""
+    if call.number("fused"):
+        return None, _shape_of_tail(call)
+    result = call.take("result", call.word("result"))
+    return result, result.shape
+
+
 class Product:
     """What the families on wgmma share."""
 
     def __init__(self, call, b_is_a_stack=False, a_storage=None):
         self.call = call
         self.is_fused, self.weights = call.number("fused"), 1 + call.number("gated")
-        self.result = None if self.is_fused else call.take("result", call.word("result"))
-        self.shape = _shape_of_tail(call) if self.is_fused else self.result.shape
+        self.result, self.shape = shape_of_result(call)
         self.batch, self.m, self.n = self.shape
-        self.a = _take_side(call, "a", self.m, self.batch)
+        self.a = take_side(call, "a", self.m, self.batch)
         self.is_zipped = call.family == "ragged" and call.number("zipped")
         columns = 2 * self.n if self.is_zipped else self.n
-        self.b = _take_side(call, "b", columns, None if b_is_a_stack else self.batch)
+        self.b = take_side(call, "b", columns, None if b_is_a_stack else self.batch)
         self.block = 128 // self.b.values.itemsize
         self.k_blocks = ceil_div(min(self.a.depth, self.b.depth), self.block)
         self.scaling = call.word("scaling")
@@ -138,9 +145,9 @@ class Product:
         if a_storage:
             self._quantize_tokens(a_storage)
         elif self.scaling != "unscaled":
-            _take_scales(call, "a", self.a, self.k_blocks)
+            take_scales(call, "a", self.a, self.k_blocks)
         if self.scaling != "unscaled":
-            _take_scales(call, "b", self.b, self.k_blocks)
+            take_scales(call, "b", self.b, self.k_blocks)
         call.require_fields("head_start", "batched")
 
     def _check_types(self, a, b, result):
@@ -239,11 +246,11 @@ def _check_hopper(call, product):
 def _take_up(call, product):
     b = product.b
     is_stack = call.family == "ragged"
-    up = _take_side(call, "up", product.n, None if is_stack else product.batch, like="b")
+    up = take_side(call, "up", product.n, None if is_stack else product.batch, like="b")
     call.require(not is_stack or len(up.values) == len(b.values), "one matrix for each group")
     call.require(up.values.shape[1:] == b.values.shape[1:], "the two weights differ in shape")
     if product.scaling != "unscaled":
-        _take_scales(call, "up", up, product.k_blocks, like="b")
+        take_scales(call, "up", up, product.k_blocks, like="b")
         call.require(up.scales.shape[1:] == b.scales.shape[1:], "their scales differ in shape")
     return up
 
@@ -257,15 +264,26 @@ def _weights(call, product):
     return [b, _take_up(call, product)] if product.weights == 2 else [b]
 
 
-def _finish(call, product, sums_for=None, group_of_rows=None):
+def _finish(call, product, sums_for=None, groups=None):
     """Stores the product, or runs the tail. `sums_for` gives a weight's, if they are not dense."""
     sums = list(map(sums_for or product.sums, _weights(call, product)))
-    if not product.is_fused:
-        return _store(product.result, *sums)
-    call.require(product.batch == 1 or call.number("batched"), "this fused product has no batch")
-    across = ceil_div(product.n * product.weights, call.number("tile_n"))
-    down = ceil_div(product.m, call.number("tile_m"))
-    return run_tail(call, product.shape, [sums[0], sums[-1]], across, down, group_of_rows)
+    finish_with(call, product.result, product.shape, sums, groups)
+
+
+def finish_with(call, result, shape, sums, groups=None):
+    """`sums` has those of each weight, and `groups` a slice for each group of rows."""
+    if result is not None:
+        return _store(result, *sums)
+    batch, m, n = shape
+    call.require(batch == 1 or call.number("batched"), "this fused product has no batch")
+    across, down = (
+        ceil_div(n * len(sums), call.number("tile_n")),
+        ceil_div(m, call.number("tile_m")),
+    )
+    group_of_rows = np.zeros(m, int) if groups else None
+    for i, rows in enumerate(groups or ()):
+        group_of_rows[rows] = i
+    return run_tail(call, shape, [sums[0], sums[-1]], across, down, group_of_rows)
 
 
 def hopper(call):
@@ -313,7 +331,7 @@ def few_rows(call):
     _finish(call, product)
 
 
-def _take_groups(call, rows):
+def take_groups(call, rows):
     """A slice for each group. Negative sizes count as zero, and groups end at the last row."""
     sizes = call.take("sizes", "s32")
     call.require(sizes.shape[:2] == (1, 1), "the sizes must be a vector")
@@ -330,8 +348,16 @@ def ragged(call):
     (_along_rows if along_rows else _along_depth)(call, product)
 
 
+def ragged_sums(shape, groups, tokens, read_matrix):
+    sums = np.zeros(shape)
+    for i, rows in enumerate(groups):
+        if rows.start < rows.stop:
+            sums[0, rows] = tokens[rows] @ read_matrix(i).T
+    return sums
+
+
 def _along_rows(call, product):
-    a, b, groups = product.a, product.b, _take_groups(call, product.m)
+    a, b, groups = product.a, product.b, take_groups(call, product.m)
     call.require(product.batch == 1 and len(b.values) == len(groups), "one matrix for each group")
     call.require(a.k_major, "a ragged product needs K-major tokens")
     call.require(b.picks is None, "only tokens are gathered")
@@ -344,21 +370,14 @@ def _along_rows(call, product):
     tokens = product.read(a, 0)
 
     def sums_for(weight):
-        sums = np.zeros(product.shape)
-        for i, rows in enumerate(groups):
-            if rows.start < rows.stop:
-                sums[0, rows] = tokens[rows] @ product.read(weight, i).T
-        return sums
+        return ragged_sums(product.shape, groups, tokens, lambda i: product.read(weight, i))
 
-    group_of_rows = np.zeros(product.m, int)
-    for i, rows in enumerate(groups):
-        group_of_rows[rows] = i
-    _finish(call, product, sums_for, group_of_rows)
+    _finish(call, product, sums_for, groups)
 
 
 def _along_depth(call, product):
     a, b, tokens = product.a, product.b, call.number("tokens")
-    groups = _take_groups(call, tokens)
+    groups = take_groups(call, tokens)
     padded = (tokens + 127 * min(len(groups), tokens)) // 128 * 128
     call.require(
         len(a.values) == len(b.values) == 1
@@ -385,8 +404,8 @@ def _along_depth(call, product):
 def portable(call):
     result, on_tensor_cores = call.take("result", call.word("result")), call.number("tensor_cores")
     batch, m, n = result.shape
-    a = _take_side(call, "a", m, batch, aligned=on_tensor_cores)
-    b = _take_side(call, "b", n, batch, aligned=on_tensor_cores)
+    a = take_side(call, "a", m, batch, aligned=on_tensor_cores)
+    b = take_side(call, "b", n, batch, aligned=on_tensor_cores)
     if on_tensor_cores:
         call.require_aligned("result", result)
     types = {call.word(name) for name in ("a", "b", "result")}

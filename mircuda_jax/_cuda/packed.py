@@ -1,0 +1,106 @@
+"""What is particular to weights that a kernel decodes in registers: their problem, and their slots.
+
+Those are all 4-bit weights, and 8-bit ones whose tokens stay as they are.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mircuda_jax._core.operands import Operand, covers
+from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._planning.plans import ALIGNMENT, Packing
+from mircuda_jax._recipes import E2M1, E4M3, E5M2, INT4, INT8
+
+_CODES: dict[np.dtype, Any] = {INT4: "u4", E2M1: "e2m1", INT8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
+_BF16, _F16 = _HALVES = np.dtype(jnp.bfloat16), np.dtype(np.float16)
+_SCALES: dict[np.dtype, Any] = {
+    _BF16: "bf16",
+    _F16: "f16",
+    np.dtype(np.float32): "f32",
+    np.dtype(np.uint8): "e8m0",
+    E4M3: "e4m3",
+}
+
+
+def why_not_decoded(inputs: Inputs, spec: Spec) -> str | None:
+    """Why no kernel decodes the weight of a product that `is_decoded`."""
+    a, b = inputs.tokens, inputs.weight
+    assert b.format is not None
+    if not spec.options.target().is_hopper:
+        return "decoding in registers needs Hopper"
+    if inputs.groups_divide_depth or not b.k_major:
+        return "the weight is not contracted along its stored rows"
+    if len({_layout(x) for x in inputs.weights}) > 1:
+        return "the two weights have different kinds of scales"
+    if b.is_packed and b.scales.dtype not in _SCALES:
+        return f"no kernel reads {b.scales.dtype} scales"
+    if not b.is_packed and _group(b) % 128:
+        return "the weight's blocks are not multiples of 128 along K"
+    if (a.format is not None) != (b.format.packing == "quads"):
+        return "the weight is packed for other tokens"
+    return _why_not_to_fp8(a, b) if a.format else _why_not_to_halves(a.values.dtype, b, spec.dtype)
+
+
+def _why_not_to_halves(tokens: np.dtype, weight: Operand, result: np.dtype) -> str | None:
+    """The kernel rounds weights to the tokens' type, which must lose nothing that was promised."""
+    assert weight.format is not None
+    if tokens not in _HALVES:
+        return f"the tokens are {tokens}"
+    packing = packing_of(weight)
+    has_short_scales = packing.codes == "e2m1" and packing.scale_bytes == 1
+    is_exact = has_short_scales or (packing.bits == 8 and not packing.group)
+    if tokens == weight.format.stands_for or (tokens == _BF16 and (is_exact or result == _BF16)):
+        return None
+    return f"the weight is {weight.format.stands_for}, and the tokens are {tokens}"
+
+
+def _why_not_to_fp8(tokens: Operand, weight: Operand) -> str | None:
+    assert tokens.format is not None
+    if tokens.format.storage != E4M3 or not covers(tokens.format.depth, tokens.depth):
+        return "the tokens are not e4m3 with one scale for all of K"
+    if _group(weight) != 128 and _group(weight) % 256:
+        return "FP8 tokens need groups of 128, or of a multiple of 256"
+    return None
+
+
+def _layout(x: Operand) -> tuple[Any, ...]:
+    return x.format, x.is_packed and x.scales.dtype, x.zero_points is None
+
+
+def _group(x: Operand) -> int:
+    assert x.format is not None
+    return 0 if covers(x.format.depth, x.depth) else x.format.depth or 0
+
+
+def packing_of(x: Operand) -> Packing:
+    """The call repeats the scales of an 8-bit weight's longer blocks."""
+    assert x.format is not None
+    codes = _CODES[x.format.storage]
+    if not x.is_packed:
+        return Packing(codes, "f32", min(_group(x), 128))
+    return Packing(codes, _SCALES[x.scales.dtype], _group(x), x.zero_points is not None)
+
+
+def packed_slots(name: str, x: Operand) -> dict[str, Any]:
+    """The buffers of a 4-bit weight, or of a stack of them. Some may be `None`."""
+    return {
+        name: x.values,
+        f"{name}_scales": _aligned(x.scales),
+        f"{name}_zeros": None if x.zero_points is None else _aligned(x.zero_points),
+        f"{name}_tensor_scales": None if x.tensor_scale is None else x.tensor_scale.reshape(-1),
+    }
+
+
+def pads_scales(x: Operand) -> bool:
+    return any(_padding(part) for part in (x.scales, x.zero_points) if part is not None)
+
+
+def _padding(by_groups: Any) -> int:
+    """TMA needs rows that are multiples of 16 bytes."""
+    return int(-by_groups.shape[-1] % (ALIGNMENT // by_groups.dtype.itemsize))
+
+
+def _aligned(x: Any) -> Any:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, _padding(x))]) if _padding(x) else x

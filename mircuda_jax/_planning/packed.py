@@ -1,0 +1,208 @@
+"""Plans a product whose weights are decoded in registers; see ffi/kernels/families/packed.cuh.
+
+The cost model is counted from the hardware's rates and the main loop's instructions. Unlike that in
+`costs.py`, it has not been fitted to timings.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from mircuda_jax._planning.device import Device
+from mircuda_jax._planning.plans import (
+    BYTES,
+    Fusion,
+    PackedPlan,
+    PackedSchedule,
+    Packing,
+    Problem,
+    ceil_div,
+)
+
+_TILE_TOKENS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256
+_MOST_TO_SPLIT = 512  # tokens
+_SHARED_BYTES = 228 * 1024  # of which each resident block gives 1 KiB to the system
+_BYTES_IN_FLIGHT = 8 * 2**20  # as for `few_rows`
+
+# Microseconds, and what passes in one.
+_LAUNCH, _CLUSTER, _FIRST_LOAD = 2.0, 0.5, 1.0
+_CYCLES = 1700
+_DRAM_BYTES, _L2_BYTES = 3.0e6, 5.5e6
+_LOAD_BYTES = 64 * _CYCLES  # into one multiprocessor
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_packed_plan(
+    problem: Problem, device: Device, groups: int | None = None, persistent: bool = False
+) -> PackedPlan | None:
+    """Only a `persistent` kernel takes any size of grid, and sums in one order at any tile."""
+    schedules: list[PackedSchedule] = ["ragged"] if groups else ["persistent"]
+    if not (groups or persistent) and problem.m <= _MOST_TO_SPLIT:
+        schedules.append("few_rows")
+    plans = [plan for x in schedules for plan in packed_plans(problem, device, x, groups)]
+    return min(plans, key=lambda x: packed_microseconds(problem, x, device, groups), default=None)
+
+
+def packed_plans(
+    problem: Problem, device: Device, schedule: PackedSchedule, groups: int | None = None
+) -> Iterator[PackedPlan]:
+    """Every plan with that schedule. There is none if a tail needs too many registers."""
+    most = 128 if schedule == "few_rows" or problem.is_fp8 else 256
+    enough = next((x for x in _TILE_TOKENS if x >= problem.m), most)
+    heights = [x for x in _TILE_TOKENS if x <= min(most, enough)]
+    for tile_m, tile_n in itertools.product(heights, (128, 64)):
+        plan = PackedPlan(schedule, tile_m, tile_n, _stage_depth(problem, tile_m), stages=3)
+        if schedule == "few_rows":
+            splits = range(1, 1 + min(8, ceil_div(problem.k, plan.depth), device.multiprocessors))
+            variants = [dataclasses.replace(plan, split=split) for split in splits]
+        else:
+            in_lines = tile_m >= 64 and _stores_one_narrow_array(problem)
+            band = (2048 // tile_m) if groups else 32
+            variants = [dataclasses.replace(plan, line_stores=in_lines, band=band)]
+            can_pair = min(ceil_div(problem.weight_rows, tile_n), device.multiprocessors) > 1
+            if tile_m >= 64 and can_pair and not groups:
+                variants.append(dataclasses.replace(variants[0], cluster_n=2, band=band // 2))
+        yield from filter(None, (_filled(problem, x, device, groups) for x in variants))
+
+
+def _packing(problem: Problem) -> Packing:
+    assert problem.packing is not None
+    return problem.packing
+
+
+def _stage_depth(problem: Problem, tile_m: int) -> int:
+    """Whole lines of the weights, unless that leaves too few stages or cuts a group."""
+    if problem.is_fp8:
+        return 256
+    group = _packing(problem).group
+    if tile_m <= 32 and _packing(problem).bits == 4 and (group <= 128 or group % 256 == 0):
+        return 256
+    return 128 if tile_m <= 128 else 64
+
+
+def _stores_one_narrow_array(problem: Problem) -> bool:
+    stores = problem.fusion.stores if problem.fusion else (BYTES[problem.result],)
+    return stores == (2,) and problem.aligned_result
+
+
+def _filled(
+    problem: Problem, plan: PackedPlan, device: Device, groups: int | None
+) -> PackedPlan | None:
+    """With the blocks that a multiprocessor should hold, and the stages that they have room for."""
+    blocks = _tiles(problem, plan, groups) * plan.split
+    wanted = min(ceil_div(int(blocks), device.multiprocessors), 4)
+    is_read_once = _token_tiles(problem, plan, groups) <= 1.5 * _matrices_read(problem, groups)
+    plan = dataclasses.replace(plan, streams=is_read_once)
+    for resident in range(max(wanted, 1), 0, -1):
+        if _registers_needed(problem, plan) > _registers_given(problem, plan, resident):
+            continue
+        running = min(blocks, resident * device.multiprocessors)
+        asked = running * plan.tile_n * plan.depth * _packing(problem).bits / 8
+        # One stage is being read, and the one before it is not yet released.
+        most = min(round(_BYTES_IN_FLIGHT / asked) + 2, 12)
+        if plan.schedule == "few_rows":
+            most = min(most, ceil_div(problem.k, plan.depth * plan.split))
+        start = min(max(round(_BYTES_IN_FLIGHT / 2 / (running * plan.tile_n * 128)), 1), 4)
+        start = start if is_read_once and not groups else 0
+        for stages in range(max(most, 3), 2, -1):
+            filled = dataclasses.replace(plan, stages=stages, resident=resident, head_start=start)
+            if filled.shared_bytes(problem) <= _SHARED_BYTES // resident - 1024:
+                return filled
+    return None
+
+
+def _registers_needed(problem: Problem, plan: PackedPlan) -> int:
+    fusion = problem.fusion or Fusion()
+    sums = plan.tile_m if problem.is_fp8 else plan.tile_m // 2
+    in_loop = 56 if plan.depth == 64 else 80
+    in_tail = 16 * len(fusion.tiles) + 8 * fusion.rows + 2 * fusion.columns
+    if plan.tile_m <= 16:  # a tail's inputs are fetched before the products
+        return sums + in_loop + in_tail // 2
+    return sums + max(in_loop + 2 * fusion.columns, 48 + in_tail + 8 * len(fusion.stores))
+
+
+def _registers_given(problem: Problem, plan: PackedPlan, resident: int) -> int:
+    """A quarter of a multiprocessor has 512 for each lane, which its warps share."""
+    if plan.tile_n == 128 and plan.tile_m * (2 if problem.is_fp8 else 1) > 128:
+        return 232 if resident == 1 else 0
+    warps = plan.tile_n // 16 + (2 if plan.schedule == "ragged" else 1)
+    return min(512 // ceil_div(resident * warps, 4), 255) // 8 * 8
+
+
+def _matrices_read(problem: Problem, groups: int | None) -> float:
+    """Tokens are taken to choose their groups at random."""
+    return groups * (1 - (1 - 1 / groups) ** problem.m) if groups else problem.batch
+
+
+def _token_tiles(problem: Problem, plan: PackedPlan, groups: int | None) -> float:
+    if not groups:
+        return problem.batch * ceil_div(problem.m, plan.tile_m)
+    live = _matrices_read(problem, groups)
+    return min(max(live, problem.m / plan.tile_m + 0.6 * live), problem.m)
+
+
+def _tiles(problem: Problem, plan: PackedPlan, groups: int | None) -> float:
+    across = ceil_div(problem.weight_rows, plan.tile_n * plan.cluster_n) * plan.cluster_n
+    return _token_tiles(problem, plan, groups) * across
+
+
+def _instructions(problem: Problem, plan: PackedPlan) -> float:
+    """For each weight, in the main loop."""
+    packing = _packing(problem)
+    if problem.is_fp8:
+        return 1.5 + plan.tile_m / 128
+    if packing.bits == 8:
+        return 5.0 if packing.group else 3.4
+    return 2.6 if packing.scales in (problem.a.type, "e4m3") else 3.2
+
+
+def _weight_bytes(packing: Packing) -> float:
+    """For each weight, with its share of a 4-bit group's scale and zero point."""
+    if packing.bits == 4 and packing.group:
+        return 0.5 + (packing.scale_bytes + packing.zero_points) / packing.group
+    return packing.bits / 8
+
+
+def _blend(*times: float) -> float:
+    """The longest, and more where others come near it."""
+    return float(sum(time**4 for time in times) ** 0.25)
+
+
+def packed_microseconds(
+    problem: Problem, plan: PackedPlan, device: Device, groups: int | None = None
+) -> float:
+    blocks = _tiles(problem, plan, groups) * plan.split
+    # A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some idle.
+    usable = max(device.multiprocessors * (1.0 if plan.split <= 2 else 0.85), 1)
+    share = -(-blocks // usable)
+    waves = -(-share // plan.resident)
+    stages = ceil_div(ceil_div(problem.k, plan.depth), plan.split)
+
+    # One warpgroup's stage. A step of wgmma takes half a cycle for each token, and 16 at least.
+    tensor = plan.depth * problem.a.bytes / 32 * max(plan.tile_m / 2, 16) / _CYCLES
+    issue = (plan.depth / 2 * _instructions(problem, plan) + 20) / _CYCLES
+    weight_bytes = _weight_bytes(_packing(problem))
+    of_weights = plan.tile_n * plan.depth * weight_bytes
+    of_tokens = min(plan.tile_m, problem.m) * plan.depth * problem.a.bytes
+    warpgroups = share * plan.tile_n / 64
+    stage = _blend(
+        warpgroups * tensor,
+        warpgroups * issue,
+        waves * (2 * issue + tensor * problem.is_fp8),  # a warp waits for its own results
+        share * (of_weights + of_tokens) / _LOAD_BYTES,
+        blocks * (of_weights + of_tokens / plan.cluster_n) / _L2_BYTES,
+        waves * _FIRST_LOAD / 2 / (plan.stages - 1),
+    )
+    weights = _matrices_read(problem, groups) * problem.weight_rows * problem.k * weight_bytes
+    others = problem.m * (problem.k * problem.a.bytes + problem.n * problem.written_bytes)
+    dram = (weights + problem.batch * others) / _DRAM_BYTES
+
+    # Cycles for each token of a warpgroup: to store it, to run a tail, and to send its sums.
+    fusion = problem.fusion or Fusion()
+    ending = (2 if plan.line_stores else 8) + fusion.instructions / 2 + 8 * len(fusion.tiles)
+    ending = ending / plan.split + 12 * (plan.split > 1)
+    ends = warpgroups * plan.tile_m * ending / _CYCLES
+    restarts = waves * _FIRST_LOAD if plan.schedule == "few_rows" else _FIRST_LOAD
+    clusters = _CLUSTER * (plan.split * plan.cluster_n > 1)
+    return _LAUNCH + restarts + clusters + ends + _blend(stages * stage, dram)
