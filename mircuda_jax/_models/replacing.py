@@ -56,7 +56,10 @@ def _dense(equation: core.JaxprEqn, pair: list[Known], choice: Choice, options: 
         array, numbers = _as_stored(operand, side, parameters, uncast)
         arrays.append(array)
         parameters = {**parameters, "dimension_numbers": numbers}
-    dot = any_dot(choice.recipe, options, has_weight=choice.roles.count(Role.WEIGHT) == 1)
+    has_weight = choice.roles.count(Role.WEIGHT) == 1
+    if choice.recipe and choice.recipe.is_decoded:  # without a weight it would do nothing
+        has_weight = choice.roles[weight] is not Role.ACTIVATION
+    dot = any_dot(choice.recipe, options, has_weight)
     given = result.update(dtype=jnp.dtype(jnp.float32)) if choice.in_f32 else result
 
     def ours(lhs: jax.Array, rhs: jax.Array) -> jax.Array:

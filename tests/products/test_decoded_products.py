@@ -171,6 +171,11 @@ def test_transformations(rng, recipe, name):
     check(ours, plain, tokens(rng, 3, 64), weight(rng, recipe, 3, 64, 64))
 
 
+def test_accelerate_gives_the_recipe_to_the_likelier_weight():
+    layer = mx.accelerate(lambda w, x: jnp.tanh(x) @ w, recipe="int4", where=lambda _: True)
+    assert [p.recipe for p in mx.explain(layer, spec(128, 64), spec(8, 128))] == ["int4"]
+
+
 def test_an_export_with_any_number_of_tokens(rng):
     x, q = tokens(rng, 5, 128), weight(rng, "int4", 128, 256)
     any_x = spec(*jax.export.symbolic_shape("m, 128"), dtype=F32)
