@@ -95,6 +95,10 @@ class Recipe:
         if self.weight_only:  # it means nothing, and so must not tell two recipes apart
             object.__setattr__(self, "activation_block", (1, None))
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle of an earlier release lacks the later fields, which then take their defaults."""
+        vars(self).update(vars(Recipe(**fields)))
+
     @property
     def is_packed(self) -> bool:
         """Whether weights have four bits."""

@@ -47,7 +47,7 @@ def test_dot_and_its_gradient_are_those_of_the_dequantized_weight(rng, recipe, d
 
 @pytest.mark.sweep(cases=1)
 @pytest.mark.interpreted
-@pytest.mark.parametrize("recipe", ["int4_fp8", "fp8_weights"])
+@pytest.mark.parametrize("recipe", ["fp8_weights", "int4"])
 def test_slabs_on_our_own_kernels(rng, recipe):
     """No kernel decodes for f32, nor along N. Both axes have several slabs, and a remainder."""
     x, q = tokens(rng, 3, 680), weight(rng, recipe, 680, 520)
