@@ -17,9 +17,9 @@ import mircuda_jax as mx
 from benchmarks.harness import peers
 from benchmarks.harness.clock import race
 from benchmarks.models import races, steps
-from benchmarks.products import dense, fused, ragged
+from benchmarks.products import dense, fused, packed, ragged
 
-SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES}
+SUITES = {**dense.SUITES, **ragged.SUITES, **fused.SUITES, **packed.SUITES}
 STEPS = list(dict.fromkeys(map(races.suite_of, races.CONFIGS)))
 
 

@@ -51,6 +51,19 @@ def bf16(m: int, n: int, k: int) -> dict[str, Thunk]:
     return peers
 
 
+def int4(m: int, n: int, k: int) -> dict[str, Thunk]:
+    """PyTorch's own, with a scale and an offset for each 128."""
+    if not torch:
+        return {}
+    pairs = torch.randint(0, 256, (n, k // 2), device="cuda", dtype=torch.uint8)
+    x, w, factors = (
+        _normal(m, k),
+        torch._convert_weight_to_int4pack(pairs, 8),
+        _normal(k // 128, n, 2),
+    )
+    return {"torch-int4pack": lambda: torch._weight_int4pack_mm(x, w, 128, factors)}
+
+
 def block_fp8(m: int, n: int, k: int) -> dict[str, Thunk]:
     if not deep_gemm:
         return {}

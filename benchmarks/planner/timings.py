@@ -10,9 +10,9 @@ from typing import Any, get_args
 from benchmarks.planner.cases import Case
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.planner import choose_plan
-from mircuda_jax._planning.plans import Plan, SplitPlan
+from mircuda_jax._planning.plans import PackedPlan, Plan, SplitPlan
 
-_FAMILIES = {kind.family: kind for kind in (*get_args(Plan), SplitPlan)}
+_FAMILIES = {kind.family: kind for kind in (*get_args(Plan), SplitPlan) if kind is not PackedPlan}
 
 
 @dataclasses.dataclass(frozen=True)

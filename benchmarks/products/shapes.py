@@ -35,3 +35,9 @@ RAGGED: list[Shape] = [
 ]
 # (groups, M, N, K, the groups that have rows, their rows in all)
 RAGGED_SPARSE: list[Shape] = [(128, 8, 1536, 2048, 8, 8), (8, 65536, 4096, 4096, 8, 512)]
+PACKED = [(28672, 4096), (4096, 14336), (6144, 4096)]
+PACKED_DECODE = with_rows([1, 16], PACKED)
+PACKED_BATCH = with_rows([64, 128, 256], PACKED)
+PACKED_LARGE = with_rows([4096], PACKED)
+# (groups, M, N, K), as in gpt-oss-20b.
+PACKED_EXPERTS: list[Shape] = [(32, m, 5760, 2880) for m in (4, 64, 16384)]

@@ -1,6 +1,6 @@
 """How long a plan takes on a Hopper GPU, starting from a cold L2.
 
-A kernel is bound by the slowest of a few resources, and `_bound` blends them. The rates were fitted
+A kernel is bound by the slowest of a few resources, and `bound` blends them. The rates were fitted
 to an H100's timings of the candidate plans of 323 problems. They are effective rates, not the
 hardware's own: only the order of the plans matters.
 """
@@ -130,7 +130,7 @@ def ragged_microseconds(problem: Problem, groups: int, plan: RaggedPlan, device:
     return _hopper_tiles(problem, plan, device, round(tiles), blocks, moved, shares)
 
 
-def _bound(*times: float) -> float:
+def bound(*times: float) -> float:
     """A maximum with round corners: resources that are nearly as busy hinder one another."""
     return float(sum(time**6 for time in times) ** (1 / 6))
 
@@ -183,7 +183,7 @@ def _hopper_tiles(
     a_mb, b_mb = (tiles * blocks * rows * BLOCK_BYTES / _MB for rows in _fetched(plan, shares))
     l2 = _served(plan, a_mb, b_mb, waves, rates) * rates.l2_per_mb
     dram = dram_bytes / _MB * rates.dram_per_mb * (1 + rates.dram_in_waves * (waves > 1))
-    return ends + _bound(busy, l2, dram) + (a_mb + b_mb) * rates.power_per_mb
+    return ends + bound(busy, l2, dram) + (a_mb + b_mb) * rates.power_per_mb
 
 
 def _served(plan: HopperPlan, a_mb: float, b_mb: float, waves: int, rates: Rates) -> float:
@@ -219,7 +219,7 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
     is_exposed = problem.is_fp8 and groups == 1 and plan.tile_n > 128
     pairs = zip(_fetched(plan, shares), problem.pitches, strict=True)
     straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
-    time = _bound(
+    time = bound(
         _area(plan) * (rates.tile_block + promotion + is_exposed * (promotion + rates.unhidden)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
         stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
@@ -282,7 +282,7 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
     area = _area(plan)
     promotion = _promotion(problem, problem.scaling != "outer_scaled", rates)
     stage_rows = plan.tile_m * (2 if plan.quantizes else 1) + plan.tile_n
-    block = _bound(
+    block = bound(
         share * area * (rates.tile_block + promotion + problem.is_fp8 * rates.stream_promotion),
         share * stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb,
         share * plan.quantizes * plan.tile_m * rates.token_quantize,
@@ -294,7 +294,7 @@ def _few_rows(problem: Problem, plan: FewRowsPlan, device: Device, rates: Rates)
     depth = ceil_div(problem.k_blocks, plan.split)
     dram = _dram_bytes(problem) / _MB * _stream_per_mb(plan, blocks / device.multiprocessors, rates)
     backlog = rates.stream_backlog * min(plan.stages, depth) * block
-    return ends + backlog + _bound(depth * block, dram)
+    return ends + backlog + bound(depth * block, dram)
 
 
 def _stream_per_mb(plan: FewRowsPlan, mean_blocks: float, rates: Rates) -> float:

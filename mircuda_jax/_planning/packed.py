@@ -1,7 +1,7 @@
 """Plans a product whose weights are decoded in registers; see ffi/kernels/families/packed.cuh.
 
-The cost model is counted from the hardware's rates and the main loop's instructions. Unlike that in
-`costs.py`, it has not been fitted to timings.
+The cost model counts the main loop's instructions, and borrows the rates that `costs.py` has for
+memory and the tensor cores. It has not been fitted to timings of these kernels.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from mircuda_jax._planning.costs import Rates, bound
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.plans import (
     BYTES,
@@ -21,15 +22,14 @@ from mircuda_jax._planning.plans import (
 )
 
 _TILE_TOKENS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256
+_SPLITS = 1, 2, 3, 4, 6, 8
 _MOST_TO_SPLIT = 512  # tokens
 _SHARED_BYTES = 228 * 1024  # of which each resident block gives 1 KiB to the system
 _BYTES_IN_FLIGHT = 8 * 2**20  # as for `few_rows`
 
-# Microseconds, and what passes in one.
-_LAUNCH, _CLUSTER, _FIRST_LOAD = 2.0, 0.5, 1.0
-_CYCLES = 1700
-_DRAM_BYTES, _L2_BYTES = 3.0e6, 5.5e6
-_LOAD_BYTES = 64 * _CYCLES  # into one multiprocessor
+_RATES = Rates()
+_CYCLE = _RATES.tile_block / 1024  # in microseconds
+_MB = 1e6
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,7 +39,7 @@ def choose_packed_plan(
     """Only a `persistent` kernel takes any size of grid, and sums in one order at any tile."""
     schedules: list[PackedSchedule] = ["ragged"] if groups else ["persistent"]
     if not (groups or persistent) and problem.m <= _MOST_TO_SPLIT:
-        schedules.append("few_rows")
+        schedules.insert(0, "few_rows")
     plans = [plan for x in schedules for plan in packed_plans(problem, device, x, groups)]
     return min(plans, key=lambda x: packed_microseconds(problem, x, device, groups), default=None)
 
@@ -54,8 +54,8 @@ def packed_plans(
     for tile_m, tile_n in itertools.product(heights, (128, 64)):
         plan = PackedPlan(schedule, tile_m, tile_n, _stage_depth(problem, tile_m), stages=3)
         if schedule == "few_rows":
-            splits = range(1, 1 + min(8, ceil_div(problem.k, plan.depth), device.multiprocessors))
-            variants = [dataclasses.replace(plan, split=split) for split in splits]
+            limit = min(ceil_div(problem.k, plan.depth), device.multiprocessors)
+            variants = [dataclasses.replace(plan, split=x) for x in _SPLITS if x <= limit]
         else:
             in_lines = tile_m >= 64 and _stores_one_narrow_array(problem)
             band = (2048 // tile_m) if groups else 32
@@ -164,9 +164,28 @@ def _weight_bytes(packing: Packing) -> float:
     return packing.bits / 8
 
 
-def _blend(*times: float) -> float:
-    """The longest, and more where others come near it."""
-    return float(sum(time**4 for time in times) ** 0.25)
+def _stage_microseconds(problem: Problem, plan: PackedPlan, blocks: float, share: float) -> float:
+    """For one stage of each of the busiest multiprocessor's `share` of the blocks."""
+    waves, warpgroups = -(-share // plan.resident), share * plan.tile_n / 64
+    # A step of wgmma takes half a cycle for each token, and 16 at least.
+    tensor = plan.depth * problem.a.bytes / 32 * max(plan.tile_m / 2, 16) * _CYCLE
+    issue = (plan.depth / 2 * _instructions(problem, plan) + 20) * _CYCLE
+    weights = plan.tile_n * plan.depth * _weight_bytes(_packing(problem)) / _MB
+    tokens = min(plan.tile_m, problem.m) * plan.depth * problem.a.bytes / _MB
+    return bound(
+        warpgroups * (max(tensor, issue) + min(tensor, issue) / 4),
+        waves * (1.5 * issue + tensor),  # a warp alone hides little of its own work
+        share * (weights + tokens) * _RATES.load_per_mb,
+        blocks * (weights + tokens / plan.cluster_n) * _RATES.l2_per_mb,
+        waves * _RATES.load_latency / (plan.stages - 2),
+    )
+
+
+def _ending_cycles(problem: Problem, plan: PackedPlan) -> float:
+    """For each token of a warpgroup: to run a tail, to store it, and to send its sums."""
+    fusion = problem.fusion or Fusion()
+    own = (2 if plan.line_stores else 8) + fusion.instructions / 2 + 8 * len(fusion.tiles)
+    return own if plan.split == 1 else own / plan.split + 12
 
 
 def packed_microseconds(
@@ -176,33 +195,15 @@ def packed_microseconds(
     # A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some idle.
     usable = max(device.multiprocessors * (1.0 if plan.split <= 2 else 0.85), 1)
     share = -(-blocks // usable)
-    waves = -(-share // plan.resident)
     stages = ceil_div(ceil_div(problem.k, plan.depth), plan.split)
+    loop = stages * _stage_microseconds(problem, plan, blocks, share)
 
-    # One warpgroup's stage. A step of wgmma takes half a cycle for each token, and 16 at least.
-    tensor = plan.depth * problem.a.bytes / 32 * max(plan.tile_m / 2, 16) / _CYCLES
-    issue = (plan.depth / 2 * _instructions(problem, plan) + 20) / _CYCLES
-    weight_bytes = _weight_bytes(_packing(problem))
-    of_weights = plan.tile_n * plan.depth * weight_bytes
-    of_tokens = min(plan.tile_m, problem.m) * plan.depth * problem.a.bytes
-    warpgroups = share * plan.tile_n / 64
-    stage = _blend(
-        warpgroups * tensor,
-        warpgroups * issue,
-        waves * (2 * issue + tensor * problem.is_fp8),  # a warp waits for its own results
-        share * (of_weights + of_tokens) / _LOAD_BYTES,
-        blocks * (of_weights + of_tokens / plan.cluster_n) / _L2_BYTES,
-        waves * _FIRST_LOAD / 2 / (plan.stages - 1),
-    )
-    weights = _matrices_read(problem, groups) * problem.weight_rows * problem.k * weight_bytes
-    others = problem.m * (problem.k * problem.a.bytes + problem.n * problem.written_bytes)
-    dram = (weights + problem.batch * others) / _DRAM_BYTES
+    each = problem.weight_rows * problem.k * _weight_bytes(_packing(problem))
+    others = problem.m * (problem.k * problem.a.bytes + problem.n * problem.written_bytes / 2)
+    moved = _matrices_read(problem, groups) * each + problem.batch * others
+    dram = moved / _MB * _RATES.stream_per_mb
 
-    # Cycles for each token of a warpgroup: to store it, to run a tail, and to send its sums.
-    fusion = problem.fusion or Fusion()
-    ending = (2 if plan.line_stores else 8) + fusion.instructions / 2 + 8 * len(fusion.tiles)
-    ending = ending / plan.split + 12 * (plan.split > 1)
-    ends = warpgroups * plan.tile_m * ending / _CYCLES
-    restarts = waves * _FIRST_LOAD if plan.schedule == "few_rows" else _FIRST_LOAD
-    clusters = _CLUSTER * (plan.split * plan.cluster_n > 1)
-    return _LAUNCH + restarts + clusters + ends + _blend(stages * stage, dram)
+    ends = share * plan.tile_n / 64 * plan.tile_m * _ending_cycles(problem, plan) * _CYCLE
+    starts = -(-share // plan.resident) if plan.schedule == "few_rows" else 1
+    start = _RATES.load_latency + _RATES.cluster * (plan.split * plan.cluster_n > 1)
+    return _RATES.launch + starts * start + ends + bound(loop, dram)

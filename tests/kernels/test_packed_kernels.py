@@ -274,11 +274,9 @@ def assert_no_fragment_is_overwritten(listing):
     """Follows the main loop twice. No instruction may write what a running wgmma still reads."""
     products = [i for i, line in enumerate(listing) if "GMMA" in line]
     start = max(i for i in range(products[0]) if "TRYWAIT" in listing[i])
-    end = next(
-        i
-        for i in range(products[-1], len(listing))
-        if "DEPBAR" in listing[i] or "BRA" in listing[i]
-    )
+    # FP8's loop always ends in a wait, but it branches before that.
+    last = "DEPBAR" if "QGMMA" in listing[products[0]] else "DEPBAR|BRA"
+    end = next(i for i in range(products[-1], len(listing)) if re.search(last, listing[i]))
     running, open_group = [], set()
     for line in listing[start : end + 1] * 2:
         name, *operands = re.sub(r"^@\S+\s+|\.reuse", "", line).replace(",", " ").split()
@@ -294,9 +292,10 @@ def assert_no_fragment_is_overwritten(listing):
 
 
 def check_code(function, *arguments):
-    code = checked(kernels(function, *arguments)[-1])
-    assert code.kernel.split()[1].startswith("packed")
-    assert_no_fragment_is_overwritten(code.listing)
+    products = [x for x in kernels(function, *arguments) if x.split()[1].startswith("packed")]
+    assert products
+    for kernel in products:
+        assert_no_fragment_is_overwritten(checked(kernel).listing)
 
 
 @pytest.mark.nvrtc

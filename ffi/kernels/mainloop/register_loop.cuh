@@ -63,6 +63,14 @@ struct RegisterLoop {
     wgmma_commit();
   }
 
+  // Left alone, ptxas decodes after the wait, when the tensor cores have nothing to do.
+  __forceinline__ void drain_after(Fragments& decoded) {
+#pragma unroll
+    for (auto& step : decoded) pin(step);
+    keep_order(Word(tokens));
+    wgmma_wait<0>();
+  }
+
   __forceinline__ void open(int k) {
     ring.wait_until_full();
     reader.open(ring.stage, k);
@@ -117,9 +125,7 @@ struct RegisterLoop {
           if (k + 1 < tile.k_end) open(k + 1);
           reader.decode(0, fragments[0]);
         }
-#pragma unroll
-        for (auto& step : fragments[1 - run % 2]) pin(step);
-        wgmma_wait<0>();
+        drain_after(fragments[1 - run % 2]);
         pin(partial);
         if (run + 1 == kRuns) ring.release(ring.previous());
 #pragma unroll
