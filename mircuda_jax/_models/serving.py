@@ -63,7 +63,7 @@ def _standing_in(left_out: Container[int]) -> Substitute:
 
     def stand_in(array: QuantizedArray) -> Any:
         if (number := next(numbers)) in left_out:
-            return array
+            return jax.tree.map(_traced, array)
         leaves, tree = jax.tree.flatten(array)
         (aval,) = _dequantize.trace(array).jaxpr.out_avals
         return stand_in_p.bind(*leaves, tree=tree, aval=aval, number=number)
@@ -74,6 +74,11 @@ def _standing_in(left_out: Container[int]) -> Substitute:
         )
 
     return substitute
+
+
+def _traced(leaf: Any) -> jax.Array:
+    """With concrete leaves, `jnp.asarray` would dequantize an array in silence."""
+    return stand_in_p.bind(leaf, tree=jax.tree.structure(leaf), aval=jax.typeof(leaf), number=None)
 
 
 def _given_to_ours(program: Program) -> set[int]:

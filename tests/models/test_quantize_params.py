@@ -8,7 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 from support import BF16, F32, assert_same_bits, normal
-from support.serving import assert_near, assert_reads_in_place, quantized_paths
+from support.serving import (
+    assert_near,
+    assert_reads_in_place,
+    every_other_on_a_gpu,
+    quantized_paths,
+)
 
 import mircuda_jax as mx
 
@@ -61,7 +66,7 @@ LAYOUTS = {
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["fp8", "int8", "int4"])
-@pytest.mark.parametrize("name", LAYOUTS)
+@every_other_on_a_gpu("name", LAYOUTS)
 def test_a_leaf_is_quantized_along_its_contraction(rng, name, recipe):
     shape, model, as_matrices = LAYOUTS[name]
     w, x = normal(rng, *shape, dtype=F32) / 11, normal(rng, 8, D, dtype=F32)
@@ -102,7 +107,7 @@ def test_the_default_rule_is_accelerates_and_leaves_may_be_abstract():
     assert [again[name].recipe.storage for name in ("up", "table")] == [jnp.float8_e4m3fn, np.int8]
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "int4"])
+@every_other_on_a_gpu("recipe", ["int4", "fp8"])
 def test_a_tied_embedding_is_one_quantized_array(rng, recipe):
     params = {name: normal(rng, *shape, dtype=F32) / 11 for name, shape in SHAPES.items()}
     found = mx.quantize_params(
@@ -148,7 +153,7 @@ def test_a_weight_of_several_axes_is_an_ordinary_quantized_array(rng):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["int8", "int4"])
-@pytest.mark.parametrize("how", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.parametrize("how", ["Explicit", "shard_map", "Auto"])
 def test_sharded_weights_stay_sharded(rng, how, recipe):
     if jax.device_count() < 2:
         pytest.skip("needs two devices")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support import BF16, F32, assert_same_bits, kernels, normal
-from support.serving import assert_near, assert_reads_in_place, widened
+from support.serving import assert_near, assert_reads_in_place, every_other_on_a_gpu, widened
 
 import mircuda_jax as mx
 
@@ -65,7 +65,7 @@ IN_PLACE = {
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["fp8", "int4"])
-@pytest.mark.parametrize("name", IN_PLACE)
+@every_other_on_a_gpu("name", IN_PLACE)
 def test_a_weight_is_read_in_place(rng, name, recipe):
     stack, x = quantized_stack(recipe), normal(rng, 8, D, dtype=F32)
     assert_reads_in_place(IN_PLACE[name], stack, x)
@@ -119,7 +119,7 @@ def test_any_other_use_dequantizes_and_explain_says_so(rng):
     assert f"dequantized for reduce_sum at {__file__}" in str(explanation)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "int4"])
+@every_other_on_a_gpu("recipe", ["int4", "fp8"])
 def test_gradients_reach_activations_and_adapters(rng, recipe):
     def loss(adapters, x, stack):
         def layer(h, weights):
@@ -164,12 +164,20 @@ OURS = {
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", OURS)
+@every_other_on_a_gpu("name", OURS)
 def test_our_products_read_a_weight_that_jaxs_functions_have_cast(rng, name):
     def model(w, x):
         return OURS[name](lax.convert_element_type(w, x.dtype), x)
 
     assert_reads_in_place(model, quantized_stack("fp8"), normal(rng, 8, D, dtype=F32))
+
+
+def test_outside_jit_nothing_is_dequantized_in_silence(rng):
+    def model(w, x):
+        return mx.dot(x, jnp.asarray(w)[0])
+
+    stack, x = quantized_stack("fp8"), normal(rng, 8, D, dtype=F32)
+    assert_same_bits(mx.accelerate(model)(stack, x), mx.dot(x, stack[0]))
 
 
 def test_an_error_is_the_one_that_plain_weights_give(rng):

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 from support import BF16, F32, assert_same_bits, normal
 from support.flax import import_nnx
-from support.serving import assert_near, assert_reads_in_place, quantized_paths, widened
+from support.serving import (
+    assert_near,
+    assert_reads_in_place,
+    every_other_on_a_gpu,
+    quantized_paths,
+    widened,
+)
 
 import mircuda_jax as mx
 
 D, WORDS, TOKENS = 128, 160, np.arange(8)[None] * 20
-
-
-def recipes(first, second):
-    return pytest.mark.parametrize("recipe", [first, pytest.param(second, marks=pytest.mark.gpu)])
 
 
 def every_weight(product):
@@ -65,7 +67,7 @@ def linen_model(recipe):
     return model, mx.quantize_params(model.apply, params, TOKENS, recipe=recipe, where=every_weight)
 
 
-@recipes("int4", "fp8")
+@every_other_on_a_gpu("recipe", ["int4", "fp8"])
 def test_linen(tmp_path, recipe):
     model, params = linen_model(recipe)
     assert len(quantized_paths(params)) == 6
@@ -111,7 +113,7 @@ def quantized_nnx(model, recipe):
     )
 
 
-@recipes("fp8", "int4")
+@every_other_on_a_gpu("recipe", ["fp8", "int4"])
 def test_nnx(tmp_path, recipe):
     nnx, Model = nnx_classes()
     plain = filled(nnx.eval_shape(Model))
@@ -128,7 +130,7 @@ def test_nnx(tmp_path, recipe):
     assert_same_tree(nnx.state(nnx.merge(structure, state)), nnx.state(model))
 
 
-@recipes("int4", "fp8")
+@every_other_on_a_gpu("recipe", ["int4", "fp8"])
 def test_quantize_model_takes_einsums(recipe):
     nnx, Model = nnx_classes()
     plain = filled(nnx.eval_shape(Model))
@@ -146,7 +148,7 @@ def test_quantize_model_takes_einsums(recipe):
     assert len(quantized_paths(as_released)) == 1
 
 
-@recipes("fp8", "nvfp4")
+@every_other_on_a_gpu("recipe", ["fp8", "nvfp4"])
 def test_equinox(tmp_path, recipe):
     eqx = pytest.importorskip("equinox")
 

@@ -1,9 +1,18 @@
 """What the tests of unmodified models with quantized weights share."""
 
+import itertools
+
 import jax
 import numpy as np
+import pytest
 
 import mircuda_jax as mx
+
+
+def every_other_on_a_gpu(name, values):
+    """As `parametrize`, where a CPU has time for only the first, the third and so on."""
+    marks = itertools.cycle([(), pytest.mark.gpu])
+    return pytest.mark.parametrize(name, [pytest.param(x, marks=next(marks)) for x in values])
 
 
 def is_quantized(x):
