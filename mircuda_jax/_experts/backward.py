@@ -38,7 +38,8 @@ class Backward(Pass):
 
     def run(self, wanted: Collection[str], dtype: np.dtype) -> Layer:
         """The gradients of these fields. That of `x` is a `dtype`, and that of `weights` is f32."""
-        layer, found = self.layer, {}
+        layer = self.layer
+        found: dict[str, Any] = {}
         hidden = self._of_hidden(wanted) if set(wanted) != {"b_down"} else {}
         if "weights" in wanted:
             found["weights"] = self._of_weights(hidden["weights"])

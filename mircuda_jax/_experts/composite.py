@@ -47,7 +47,7 @@ def _permuted(x: jax.Array, order: jax.Array) -> jax.Array:
 
 
 def _flat(layer: Layer, gating: Any, recipes: dict[str, Any], spec: Spec) -> jax.Array:
-    (tokens, k), count = layer.experts.shape, layer.count
+    (tokens, k), count = layer.experts.shape, layer.expert_count
     is_ours = (layer.experts >= 0) & (layer.experts < count)
     keys = jnp.where(is_ours, layer.experts, count).ravel()
     slots, is_live = jnp.argsort(keys), jnp.sort(keys)[:, None] < count

@@ -58,7 +58,9 @@ def gradient_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | Non
     tokens = matrix.depth if name == "down" else matrix.depth / len(layer.first)
     shapes = (matrix.depth, rows), (matrix.rows, rows)
     values = rows * (tokens + matrix.rows)
-    return _if_no_slower(recipe, *shapes, layer.count, layer.x.dtype, values * _traffic(layer.x))
+    return _if_no_slower(
+        recipe, *shapes, layer.expert_count, layer.x.dtype, values * _traffic(layer.x)
+    )
 
 
 def _of_gradients(name: str, settings: Settings) -> Recipe | None:
@@ -87,11 +89,11 @@ def _for_rows(
     lines = rows if contracts_hidden else layer.x.shape[0]
     traffic = lines * matrix.depth * _traffic(layer.x)
     size = matrix.rows * matrix.depth
-    traffic += min(layer.count, rows) * size * _traffic(matrix.values)
+    traffic += min(layer.expert_count, rows) * size * _traffic(matrix.values)
     if matrix.values.dtype != dtype:  # without the recipe it is converted
-        traffic -= layer.count * size * (matrix.values.dtype.itemsize + dtype.itemsize)
-    shapes = (rows, matrix.depth), (layer.count, matrix.rows, matrix.depth)
-    return _if_no_slower(recipe, *shapes, layer.count, dtype, traffic)
+        traffic -= layer.expert_count * size * (matrix.values.dtype.itemsize + dtype.itemsize)
+    shapes = (rows, matrix.depth), (layer.expert_count, matrix.rows, matrix.depth)
+    return _if_no_slower(recipe, *shapes, layer.expert_count, dtype, traffic)
 
 
 @functools.lru_cache(maxsize=1024)

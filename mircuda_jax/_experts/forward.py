@@ -60,7 +60,7 @@ class Pass:
 class Forward(Pass):
     @functools.cached_property
     def routing(self) -> Routing:
-        return moves.sort(self.layer.experts, self.layer.count, self.device)
+        return moves.sort(self.layer.experts, self.layer.expert_count, self.device)
 
     def run(self, dtype: np.dtype, keeps: bool) -> tuple[jax.Array, Kept | None]:
         """The layer's result, as a `dtype`."""

@@ -40,7 +40,7 @@ class Layer(NamedTuple):
         return ("up",) if self.gate is None else ("gate", "up")
 
     @property
-    def count(self) -> int:
+    def expert_count(self) -> int:
         return self.down.shape[0]
 
     @property

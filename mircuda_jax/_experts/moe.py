@@ -157,7 +157,7 @@ def run_layer(layer: Layer, offset: Any, gating: Any, recipe: Recipe | None) -> 
         *(_as_matrix(layer.matrix(x), recipe, spec) for x in MATRICES), strict=True
     )
     layer = varying_alike(layer._replace(**dict(zip(MATRICES, matrices, strict=True))))
-    if 0 in (layer.x.size, layer.experts.size, layer.count):
+    if 0 in (layer.x.size, layer.experts.size, layer.expert_count):
         return jnp.zeros_like(layer.x)
     are_operands = all(isinstance(x, Operand | None) for x in matrices)
     if isinstance(gating, Gating) and are_operands and hidden != 0:

@@ -53,7 +53,9 @@ def kept_types(layer: Layer) -> Kept:
         return reshaped(layer.x, shape, np.dtype(np.int32))
 
     rows, k = layer.hidden_shape[0], layer.experts.shape[-1]
-    routing = Routing(integers(layer.count), integers(rows), integers(rows), integers(rows // k, k))
+    routing = Routing(
+        integers(layer.expert_count), integers(rows), integers(rows), integers(rows // k, k)
+    )
     return Kept(routing, (reshaped(layer.x, layer.hidden_shape, layer.x.dtype),) * len(layer.first))
 
 

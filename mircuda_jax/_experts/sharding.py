@@ -74,7 +74,7 @@ def rule(arguments: Arguments, settings: Settings, wanted: tuple[str, ...] | Non
     shared: dict[str, Any] = {
         "pinned": (*_token_factors(layer), *SUMMED),
         "uncut": (Axis("hidden", _hidden_block(layer, settings)), *whole),
-        "work": 3 / (layer.count * layer.x.shape[-1]),
+        "work": 3 / (layer.expert_count * layer.x.shape[-1]),
     }
     (of_x,) = _axes(layer, "x")
     if wanted is None:
@@ -116,7 +116,7 @@ def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]
         in_specs=(*in_specs,), out_specs=out_specs, axis_names={*split.over([*split.sizes])}
     )
     def per_device(*arrays: jax.Array) -> jax.Array:
-        y = run(varying_alike(on_device(shard, tree.unflatten(arrays))), settings)
+        y = run(varying_alike(on_device(shard, jax.tree.unflatten(tree, arrays))), settings)
         return shard.sum(y.astype(np.float32)).astype(y.dtype)
 
     with jax.sharding.use_abstract_mesh(mesh_of(types)):

@@ -101,7 +101,8 @@ def find_views(types: Layer, values: Layer, view_of: Callable[[Any], View]) -> t
         return not x.is_packed and lies_swapped(x.values.shape, view.order, (1, 1))
 
     flipped = tuple(name for name in MATRICES if types.matrix(name) and is_flipped(name))
-    if jax.tree.structure(types.gate) != jax.tree.structure(types.up):
+    structure: Any = jax.tree.structure(types.up)
+    if structure != jax.tree.structure(types.gate):
         return Views(flipped), []
     gates, ups = ([*map(view_of, jax.tree.leaves(x))] for x in (values.gate, values.up))
     parts, cut = _parts(gates[0], ups[0]), ups[0].cut

@@ -91,8 +91,8 @@ def _products(
             products = [dataclasses.replace(products[0], kernel=None, reason=reason, copies=())]
         if note := notes.get(key_of(value.equation)):
             products = [with_note(product, note, value) for product in products]
-        elif reason := site.marked("whole"):
-            products = [dataclasses.replace(product, why_not_fused=reason) for product in products]
+        elif why := site.marked("whole"):
+            products = [dataclasses.replace(product, why_not_fused=why) for product in products]
         # A product's derivatives inherit its marks, but do not repeat its copy.
         copy = None if "transpose(" in site.names else site.marked("copy")
         uses = dict.fromkeys(use for x, use in dequantized.items() if value in fed[x])

@@ -30,7 +30,10 @@ from mircuda_jax._recipes import name_of
 from mircuda_jax._sharding.partitioning import obstacle
 
 _SIDES = "the left operand", "the right operand", "the second weight"
-_TANGENTS = {tangents.tangent_product_p: tangents.evaluate, tangent_p: evaluate_tangent}
+_TANGENTS: dict[core.Primitive, Callable[..., Any]] = {
+    tangents.tangent_product_p: tangents.evaluate,
+    tangent_p: evaluate_tangent,
+}
 
 
 def our_products(value: Value, site: Site) -> list[Product]:

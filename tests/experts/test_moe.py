@@ -5,12 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import count_products, launching, lower_for_cuda
-from support.experts import arguments, assert_close, clamped, compare, reference, with_gradients
+from support.experts import (
+    arguments,
+    assert_close,
+    cases,
+    clamped,
+    compare,
+    reference,
+    with_gradients,
+)
 
 import mircuda_jax as mx
 
 BF16 = jnp.bfloat16
 WIDE = {"tokens": (3, 50), "width": 256, "hidden": 128, "dtype": BF16}
+TOLERANCES = {"fp8": 0.09, None: 0.01, "int8": 0.03}
+KINDS = [(x, y) for x in ("swiglu", "clamped, with biases", "no gate") for y in TOLERANCES]
 
 
 def normalized(x):
@@ -18,10 +28,9 @@ def normalized(x):
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@pytest.mark.parametrize(("recipe", "tolerance"), [(None, 0.01), ("fp8", 0.09), ("int8", 0.03)])
-@pytest.mark.parametrize("form", ["swiglu", "clamped, with biases", "no gate"])
-def test_the_kernels(rng, form, recipe, tolerance):
+@cases(("form", "recipe"), KINDS[:1], KINDS[1:])
+def test_the_kernels(rng, form, recipe):
+    tolerance = TOLERANCES[recipe]
     arrays, experts = arguments(rng, biases="biases" in form, **WIDE)
     keywords = {"experts": experts, "recipe": recipe}
     if form == "no gate":
@@ -50,6 +59,7 @@ def test_other_sizes_and_types(rng, sizes, dtype, recipe):
     assert_close(compare(call, arrays, 1, precision=None)[0], first, 0)
 
 
+@pytest.mark.gpu
 def test_a_traced_offset_and_a_gating_that_has_no_steps(rng):
     arrays, experts = arguments(rng, biases=True)
 
@@ -66,7 +76,7 @@ def test_a_traced_offset_and_a_gating_that_has_no_steps(rng):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("recipe", [None, "fp8_tensorwise"])
+@cases("recipe", [None], ["fp8", "fp8_tensorwise"])
 def test_any_routing_and_a_nan(rng, recipe):
     arrays, experts = arguments(rng, biases=True, dtype=BF16)
 
@@ -97,7 +107,7 @@ def test_any_routing_and_a_nan(rng, recipe):
         assert_close(np.delete(found[name], 5, 0), np.delete(clean[name], 5, 0), 0)
 
 
-@pytest.mark.parametrize("empty", [{"tokens": (2, 0)}, {"k": 0}, {"count": 0}, {"hidden": 0}])
+@cases("empty", [{"tokens": (2, 0)}], [{"k": 0}, {"count": 0}, {"hidden": 0}])
 def test_empty_axes(rng, empty):
     arrays, experts = arguments(rng, biases=True, **empty)
     compare(lambda layer, a: layer(experts=experts, **a), arrays, 1e-6)

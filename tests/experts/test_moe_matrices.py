@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import launching, lower_for_cuda
-from support.experts import arguments, assert_close, compare, reference, with_gradients
+from support.experts import arguments, assert_close, cases, compare, reference, with_gradients
 
 import mircuda_jax as mx
 
@@ -28,6 +28,8 @@ PARTS = {
     "indexed": lambda w: (lambda y: (y[:, :, 0], y[:, :, 1]))(w.reshape(2, 256, 2, 128)),
     "last index": lambda w: (lambda y: (y[..., 0], y[..., 1]))(w.reshape(2, 256, 128, 2)),
 }
+GPT_OSS = "mxfp4", "alternate rows of a transpose"
+STORED = [(recipe, parts) for recipe in TOLERANCES for parts in (None, "halves", GPT_OSS[1])]
 
 
 def joined_arguments(rng):
@@ -44,8 +46,7 @@ def assert_in_place(function, *arguments):
     assert not [x for p in mx.explain(function, *arguments) for x in p.copies if "w_" in x]
 
 
-@pytest.mark.interpreted
-@pytest.mark.sweep
+@pytest.mark.gpu
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("parts", PARTS)
 def test_parts_of_one_array(rng, parts, transposed):
@@ -65,9 +66,7 @@ def test_parts_of_one_array(rng, parts, transposed):
 
 
 @pytest.mark.interpreted
-@pytest.mark.sweep
-@pytest.mark.parametrize("parts", [None, "halves", "alternate rows of a transpose"])
-@pytest.mark.parametrize("recipe", TOLERANCES)
+@cases(("recipe", "parts"), [GPT_OSS], [x for x in STORED if x != GPT_OSS])
 def test_stored_experts(rng, recipe, parts):
     arrays, experts = joined_arguments(rng)
     if recipe in ("fp8", "fp8_weights") and parts:
@@ -126,7 +125,7 @@ def test_a_stack_is_sliced_between_its_blocks(rng):
         stack[..., :100]
 
 
-@pytest.mark.sweep
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["padded", "mixed", "quantized as it is read"])
 def test_matrices_of_other_kinds(rng, form):
     arrays, experts = arguments(rng, (9,), 40 if form == "padded" else 64, 32, count=2)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from support.experts import arguments, assert_close, compare, reference, with_gradients
+from support.experts import arguments, assert_close, cases, compare, reference, with_gradients
 from support.flax import import_nnx
-from support.meshes import both_kinds, cpu_mesh, kinds
+from support.meshes import AUTO, EXPLICIT, cpu_mesh, kinds
 
 import mircuda_jax as mx
 
@@ -58,16 +58,17 @@ def accelerated(layer, a, experts):
     return (mx.fuse(mx.accelerate(model)) if layer is mx.moe else model)(a)
 
 
-QUICK = tokens_mapped, scanned
-SLOW = experts_mapped, gradient_of_each, saved, forward_mode, accelerated
-
-
-@pytest.mark.parametrize("form", [*QUICK, *(pytest.param(x, marks=pytest.mark.gpu) for x in SLOW)])
+@cases(
+    "form",
+    [tokens_mapped],
+    [scanned, experts_mapped, gradient_of_each, saved, forward_mode, accelerated],
+)
 def test_transformations_and_their_gradients(rng, form):
     arrays, experts = arguments(rng, tokens=(5, 3))
     compare(lambda layer, a: form(layer, a, experts), arrays, 1e-5)
 
 
+@pytest.mark.gpu
 def test_second_derivatives(rng):
     arrays, experts = arguments(rng, tokens=(6,), width=8, hidden=8, count=2)
 
@@ -83,6 +84,7 @@ def test_second_derivatives(rng):
         assert_close(*curvatures(arrays["x"]), 1e-5)
 
 
+@pytest.mark.gpu
 def test_export_with_any_number_of_tokens(rng):
     arrays, experts = arguments(rng)
     (tokens,) = jax.export.symbolic_shape("tokens")
@@ -103,6 +105,7 @@ SPLITS = {
     "experts where the tokens are": (("a", "b"), ("a", "b"), None, None),
     "fsdp": (("a", "b"), None, "c", "a"),
 }
+MESHES = [(split, kind) for split in SPLITS for kind in (AUTO, EXPLICIT)]
 
 
 def placed(mesh, arrays, tokens, experts, hidden, width):
@@ -114,9 +117,7 @@ def placed(mesh, arrays, tokens, experts, hidden, width):
     return {name: mx.device_put(x, shardings[name]) for name, x in arrays.items()}, specs
 
 
-@pytest.mark.sweep
-@both_kinds
-@pytest.mark.parametrize("split", SPLITS)
+@cases(("split", "kind"), MESHES[:1], MESHES[1:])
 def test_on_a_mesh(rng, split, kind):
     arrays, experts = jax.device_get(arguments(rng, tokens=(4, 6), biases=True))
 
@@ -136,6 +137,17 @@ def test_on_a_mesh(rng, split, kind):
     assert split != "all three" or set(kinds(compiled)) == {"all-reduce"}
 
 
+@pytest.mark.gpu
+def test_vmap_over_a_sharded_batch(rng):
+    arrays, experts = jax.device_get(arguments(rng, tokens=(2, 4)))
+    expected = jax.jit(reference)(experts=experts, **arrays)
+    with jax.set_mesh(mesh := cpu_mesh(EXPLICIT, a=2, b=2)):
+        given, _ = placed(mesh, {**arrays, "experts": experts}, "a", "b", None, None)
+        axes = {name: None if name.startswith("w_") else 0 for name in given}
+        assert_close(jax.jit(jax.vmap(lambda a: mx.moe(**a), [axes]))(given), expected, 1e-5)
+
+
+@pytest.mark.gpu
 def test_each_device_adds_its_own_experts_in_shard_map(rng):
     arrays, experts = jax.device_get(arguments(rng))
     mesh = cpu_mesh(a=2, b=2)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import mircuda_jax as mx
 
@@ -85,3 +86,10 @@ def compare(call, arrays, tolerance, precision="highest"):
         found, expected = jax.jit(both)(arrays)
     assert_close(found, expected, tolerance)
     return found, expected
+
+
+def cases(names, quick, others):
+    """Parametrizes a test. Without a GPU, the `others` run only under `--interpret -m gpu`."""
+    rows = (x if isinstance(x, tuple) else (x,) for x in others)
+    slow = [pytest.param(*row, marks=pytest.mark.gpu) for row in rows]
+    return pytest.mark.parametrize(names, [*quick, *slow])
