@@ -68,10 +68,10 @@ def combine(
     The sum is in f32, from the first slot to the last. A slot that has no row adds nothing,
     whatever its weight and the dead rows hold.
     """
-    total = jnp.zeros((routing.rows.shape[0], y.shape[1]), np.float32)
-    for i in range(routing.rows.shape[1]):
-        term = jnp.take(y, routing.rows[:, i], 0, mode="clip").astype(np.float32)
-        if weights is not None:
-            term *= weights[:, i, None].astype(np.float32)
-        total += jnp.where(routing.rows[:, i, None] >= 0, term, 0)
-    return total.astype(dtype)
+    # XLA makes one pass of this. Slicing the rows and the weights instead takes a kernel for each.
+    terms = jnp.take(y, routing.rows, 0, mode="clip").astype(np.float32)
+    if weights is not None:
+        terms *= weights[:, :, None].astype(np.float32)
+    terms = jnp.where(routing.rows[:, :, None] >= 0, terms, 0)
+    zeros = jnp.zeros((terms.shape[0], y.shape[1]), np.float32)
+    return sum((terms[:, i] for i in range(terms.shape[1])), zeros).astype(dtype)
