@@ -108,9 +108,9 @@ def _has_picks(x: Operand, channels: int) -> bool:
 
 
 def _gathers_rows(a: Operand, type: Type, scaling: Scaling) -> bool:
-    """Only TMA rounds f32, and the other scalings need one of the warps that would gather."""
+    """Only TMA rounds f32, and column scales in every block need a warp that would gather."""
     has_own_scales = a.format is None or a.format.rows == 1
-    is_suited = type != "f32" and scaling in ("unscaled", "block_scaled") and has_own_scales
+    is_suited = type != "f32" and scaling != "column_scaled" and has_own_scales
     return is_suited and _has_picks(a, a.depth)
 
 

@@ -198,8 +198,9 @@ def _as_read(name: str, inputs: Inputs, choice: Choice, x: Operand) -> Operand:
     """The operand in the type, layout and padding that the kernel reads."""
     problem, plan, groups = choice.problem, choice.plan, inputs.groups
     side = problem.a if name == "a" else problem.b
-    if x.picks and not side.gathered:
-        x = x.gathered()
+    if x.picks and side.gathered:
+        return _as_read(name, inputs, choice, x.replace(picks=None)).replace(picks=x.picks)
+    x = x.gathered()
     if problem.scaling == "unscaled" and not problem.packing:
         x = widened(x, DTYPES[side.type], groups)
         if groups and inputs.groups_divide_depth and side.k_major:

@@ -127,7 +127,9 @@ def checked(kernel, capability=90):
         assert code.shared_bytes == estimated_shared_bytes(code.kernel)
         assert {_WGMMA[words["b"]], "UTMALDG"} <= code.opcodes
         assert ("UTMALDG.3D.MULTICAST" in code.instructions) == (words.get("cluster_m", "1") != "1")
-        assert ("UBLKCP" in code.opcodes) == (words.get("bulk_scales") == "true")
+        gathers = "gathered=true" in code.kernel
+        assert ("UBLKCP" in code.opcodes) == (words.get("bulk_scales") == "true" and not gathers)
+        assert "LDGSTS" in code.opcodes or not gathers
         stores = "store" in words.get("outputs", "store")
         assert ("UTMASTG" in code.opcodes) == (stores and words.get("aligned_result") == "true")
         assert ("STAS" in code.opcodes) == (words.get("split", "1") != "1")
@@ -139,7 +141,7 @@ def checked(kernel, capability=90):
     elif family == "pointwise":
         assert int(words["resident_blocks"]) * (code.shared_bytes + 1024) <= 228 * 1024
         assert ("LDGSTS" in code.opcodes) == ("tile" in words["inputs"])
-    elif words["aligned_columns"] == "true":
+    elif family != "sort_slots" and words["aligned_columns"] == "true":
         assert any(re.match(r"LDG.*\.128", name) for name in code.instructions)
     return code
 

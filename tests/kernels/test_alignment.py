@@ -63,6 +63,12 @@ def expert_gradient(x, g, recipe=None):
     return jax.vjp(product, jnp.zeros((4, x.shape[1], g.shape[1]), BF16))[1](g)
 
 
+def experts(x, w, down, bias):
+    """It gathers `x`, and reads the halves of `w` in place."""
+    chosen = np.arange(416).reshape(208, 2) % 5
+    return mx.moe(x, *jnp.split(w, 2, 2), down, chosen, np.ones(chosen.shape, F32), b_down=bias)
+
+
 def layer(x, w, bias, residual):
     return mx.linear(x, w, bias, activation=jax.nn.relu, residual=residual)
 
@@ -110,6 +116,7 @@ PROGRAMS = {
     "few rows": ("few_rows", FewRowsPlan(16, 64, 4, split=2), mx.dot, FEW, W),
     "ragged": ("ragged", None, lambda x, w: mx.ragged_dot(x, w, SIZES), X, spec(4, 512, 384)),
     "ragged gradient": ("ragged", None, expert_gradient, X, spec(208, 384)),
+    "moe": ("ragged", None, experts, X, spec(4, 512, 256), spec(4, 128, 512), spec(4, 512)),
     "quantize": ("quantize", None, lambda x: jax.tree.leaves(mx.quantize(x)), spec(1000, 2048)),
     "quantize groups": (
         "quantize_groups",

@@ -64,7 +64,12 @@ CASES = {
         "a_gathered",
     ),
     "rows fp8 of one block": (lambda: rows(64, 72, "fp8"), None, "a_gathered"),
-    "rows fp8_rowwise": (lambda: rows(256, 72, "fp8_rowwise"), None, None),
+    "rows fp8_rowwise": (lambda: rows(656, 200, "fp8_rowwise", GATED), None, "a_gathered"),
+    "rows int8": (
+        lambda: rows(656, 328, "int8"),
+        dataclasses.replace(PAIRS, stages=3),
+        "a_gathered",
+    ),
     "rows fp8_tensorwise": (lambda: rows(256, 72, "fp8_tensorwise"), None, "gathered"),
     "depth a": (
         lambda: Gathering("a", 800, 328, 264, LONG),

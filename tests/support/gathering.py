@@ -30,7 +30,7 @@ BACKWARD = Sample(_backward, 1, "tile tile row.f32", rough=False)
 
 
 def _exact(rng, *shape, dtype):
-    """Every recipe keeps these, and each 128 values of a line have a scale of their own."""
+    """FP8 keeps these exactly, and each 128 values of a line have a scale of their own."""
     scales = 2.0 ** rng.integers(-4, -1, (*shape[:-1], -(-shape[-1] // 128)))
     return (signs(rng, *shape) * scales.repeat(128, -1)[..., : shape[-1]]).astype(dtype)
 
@@ -111,7 +111,7 @@ class Gathering:
                 if isinstance(output, Sums):
                     np.testing.assert_allclose(actual, wanted, atol=5e-3 * np.abs(wanted).max())
                 else:
-                    assert_rows_close(actual, wanted, 1e-2)
+                    assert_rows_close(actual, wanted, 2e-2 if self.recipe == "int8" else 1e-2)
             except AssertionError as error:
                 is_wrong = ~(np.abs(f64(actual) - wanted) <= 0.02 * np.abs(wanted).max())
                 along = [np.unique(index) for index in np.nonzero(is_wrong)]

@@ -56,7 +56,7 @@ struct Hopper {
   using TokensByTma = ByTma<kGathersA<Config>, Tokens>;
   using WeightsByTma = ByTma<kGathersB<Config>, Weights>;
   using ScalesByTma = ByTma<kGathers, Scales>;
-  static_assert(!(kGathers && Scales::kHelperWarps), "the same warp would do both");
+  static constexpr int kScaleWarps = kGathers ? 0 : Scales::kHelperWarps;
   static_assert(!kGathersB<Config> || (Scheduler::kWindows && kBlocks == 1 && !kGathersA<Config>));
 
   struct Storage {
@@ -79,11 +79,10 @@ struct Hopper {
     }
     if (warp == kMultiplyingWarps + 1) {
       storage.barriers.init(
-          1 + Tokens::kArrivals + Weights::kArrivals + Scales::kArrivals + kGatheringThreads,
+          1 + Tokens::kArrivals + Weights::kArrivals + (kGathers ? kGatherers : Scales::kArrivals),
           kMultiplyingWarps * Stages::kArrivals);
       if constexpr (Scheduler::kRagged) {
-        storage.scheduler.init((kMultiplyingWarps + Scales::kHelperWarps) * 32 + kGatheringThreads +
-                               1);
+        storage.scheduler.init((kMultiplyingWarps + kScaleWarps) * 32 + kGatheringThreads + 1);
       }
       publish_barriers();
     }
@@ -99,7 +98,7 @@ struct Hopper {
     if (warp >= kMultiplyingWarps) {
       if constexpr (kGroups > 1) give_up_registers<kLoaderRegisters>();
       if (warp == kMultiplyingWarps && elect_one()) load_operands(arguments, storage);
-      if constexpr (Scales::kHelperWarps > 0) {
+      if constexpr (kScaleWarps > 0) {
         if (warp == kMultiplyingWarps + 1) copy_scales(arguments, storage);
       }
       if constexpr (Scheduler::kRagged) {
@@ -186,8 +185,8 @@ struct Hopper {
       } else if constexpr (Scheduler::kWindows) {
         DepthGatherer{gatherer}.fill(storage.tokens.stages, tile.a_row, tile, ring);
       } else {
-        RowGatherer<Config>{gatherer}.fill(storage.tokens.stages, storage.scales.stages,
-                                           arguments.a.scales, tile, ring);
+        RowGatherer<Config>{gatherer}.fill(arguments, storage.tokens.stages, storage.scales.stages,
+                                           tile, ring);
       }
       if constexpr (Ending::kStaged) {
         // These stages' barriers count on the gatherers too.
@@ -218,6 +217,8 @@ struct Hopper {
     Ending epilogue{arguments, storage.stores[warp_index()], first_stage(storage)};
     Handover handover{arguments};
     Scheduler tiles = scheduler(arguments, storage);
+    // Whether tiles with no K take the others' epilogue. With a copy of their own, this one spills.
+    constexpr bool kOneEpilogue = kGathers && Ending::kStaged;
     Tile tile;
     auto next_tile = [&] {
       bool more = tiles.next(tile);
@@ -225,19 +226,24 @@ struct Hopper {
       return more;
     };
     for (bool more = next_tile(); more;) {
-      if (has_rows(tile) && has_depth(tile)) {
+      if (has_rows(tile) && (kOneEpilogue || has_depth(tile))) {
         float sum[Config::tile_n / 2];
         if constexpr (Ending::kReusesSums && !is_fp8(Config::a) && Config::a != s8) loop.claim(sum);
         epilogue.start(tile);
-        loop.multiply(sum, tile);
+        if (!kOneEpilogue || has_depth(tile)) {
+          loop.multiply(sum, tile);
+        } else {
+#pragma unroll
+          for (float& value : sum) value = 0.0f;
+        }
         if constexpr (WeightList<Config>::kZipped) unzip(sum);
         // The next tile's first scales travel while this one is stored.
         Tile finished = tile;
         more = next_tile();
         if (handover.complete(sum, finished)) epilogue.store(sum, finished, loop.ring);
       } else if constexpr (Scheduler::kRagged) {
-        if (Config::fused && !has_depth(tile)) epilogue.start(tile);
-        if (has_depth(tile)) {
+        if (Config::fused && !kOneEpilogue && !has_depth(tile)) epilogue.start(tile);
+        if (kOneEpilogue || has_depth(tile)) {
           loop.skip(tile);
           epilogue.skip(loop.ring);
         } else {

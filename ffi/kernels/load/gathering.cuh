@@ -33,6 +33,11 @@ struct LeftToGatherers {
 template <bool IsGathered, class Source>
 using ByTma = Choose<IsGathered, LeftToGatherers, Source>;
 
+// Whatever a pick is, this is a line of the array.
+__forceinline__ Word line_at(const GatherView& source, int pick) {
+  return min(max(pick, 0), source.lines - 1);
+}
+
 // One of the gathering threads. It has the same 16 bytes of every eighth line of a stage.
 struct Gatherer {
   const GatherView& source;
@@ -53,49 +58,101 @@ struct Gatherer {
     return shared_address(tile) + swizzled<128>(first_line(), first_byte());
   }
 
-  // Whatever the buffer holds, this is a line of the array.
-  __forceinline__ Word clamped(int pick) const { return min(max(pick, 0), source.lines - 1); }
+  template <class Ring>
+  static __forceinline__ void hand_over(Ring& ring) {
+    ring.full().arrive_after_copies();
+    ring.advance();
+  }
+};
+
+// The warps that multiply find a token's one scale themselves.
+struct GatheredOuterScaled : OuterScaled {
+  const GatherView& source;
+
+  __forceinline__ void start(const Tile& tile) {
+    auto scale = [&](int row) {
+      Word line = line_at(source, source.picks[min(row, a.rows - 1)]);
+      return load_scale(a.scales, line * a.scales.row_stride);
+    };
+    rows = {scale(tile.a_row + accumulator_row()), scale(tile.a_row + accumulator_row() + 8)};
+  }
 };
 
 // Along rows: a tile's tokens are the same for all of K, so their lines wait in registers. Rows
-// past the group's end repeat its last, or keep what the stage held. Any scales of rows come too.
+// past the group's end get the first token, or keep what the stage held. The gatherers also bring
+// any scales that lie in the stages.
 template <class Config>
 struct RowGatherer : Gatherer {
+  using Weights = WeightList<Config>;
   static constexpr int kLines = Config::tile_m / 8;
   static constexpr int kScaleRows = Config::tile_m / kGatherers;
-  static constexpr bool kScales = Config::bulk_scales || Config::boxed_scales;
-  static_assert(Config::scaling == (kScales ? block_scaled : unscaled));
+  static constexpr bool kHasRowScales = Config::bulk_scales || Config::boxed_scales;
+  static_assert(kHasRowScales == (Config::scaling == block_scaled));
+  static_assert(Config::scaling != column_scaled);
 
   template <class Stage, class ScaleStage, class Ring>
-  __forceinline__ void fill(Stage* stages, ScaleStage* scale_stages, const ScaleView& scales,
-                            const Tile& tile, Ring& ring) const {
-    int first_row = tile.a_row + first_line(), last_row = max(tile.a_end - 1, 0);
-    auto line_of = [&](int row) { return clamped(source.picks[min(row, last_row)]); };
+  __forceinline__ void fill(const ArgumentsFor<Config>& arguments, Stage* stages,
+                            ScaleStage* scale_stages, const Tile& tile, Ring& ring) const {
     Word lines[kLines], scale_offsets[kScaleRows];
+    find_lines<8>(lines, tile.a_row + first_line(), tile.a_end);
+    if constexpr (kHasRowScales) {
+      find_lines<kGatherers>(scale_offsets, tile.a_row + thread, tile.a_end);
 #pragma unroll
-    for (int i = 0; i < kLines; ++i) lines[i] = line_of(first_row + i * 8);
-#pragma unroll
-    for (int i = 0; i < kScaleRows; ++i) {
-      scale_offsets[i] = line_of(tile.a_row + thread + i * kGatherers) * scales.row_stride;
+      for (Word& offset : scale_offsets) offset *= arguments.a.scales.row_stride;
     }
     const Byte* column = source.data + first_byte();
 #pragma unroll 1
-    for (int k = 0; k < tile.k_end; ++k, ring.advance(), column += 128) {
+    for (int k = 0; k < tile.k_end; ++k, column += 128) {
       ring.wait_until_empty();
       copy_lines(target(stages + ring.stage), column, lines, tile.a_end - tile.a_row,
                  k * 128 + first_byte() >= source.line_bytes);
-#pragma unroll
-      for (int i = 0; i < kScaleRows * kScales; ++i) {
-        int row = i * kGatherers + thread;
-        if constexpr (Config::boxed_scales) {
-          const float* box = scales.data + (scale_offsets[i] + k);
-          if (k % kGroupBlocks == 0) copy_async<16>(&scale_stages[0][row * kGroupBlocks], box);
-        } else {
-          const float* scale = scales.data + (scale_offsets[i] + k * scales.k_stride);
-          copy_async<4>(&scale_stages[ring.stage][row], scale);
-        }
+      if constexpr (kHasRowScales) {
+        float* scales = scale_stages[Config::boxed_scales ? 0 : ring.stage];
+        copy_row_scales(scales, arguments.a.scales, scale_offsets, k);
       }
-      ring.full().arrive_after_copies();
+      if (Config::scaling == outer_scaled && k + 1 == tile.k_end) break;
+      hand_over(ring);
+    }
+    // These come with the last block, by when the lines' registers are free.
+    if (Config::scaling == outer_scaled && tile.k_end > 0) {
+      copy_column_scales(scale_stages[ring.stage], Weights{arguments}, tile);
+      hand_over(ring);
+    }
+  }
+
+  // Of rows so many `Apart`.
+  template <int Apart, int Count>
+  __forceinline__ void find_lines(Word (&lines)[Count], int row, int end) const {
+    const int* picks = source.picks + row;
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      lines[i] = load_bits<s32>(picks, i * Apart, i * Apart < end - row);
+#pragma unroll
+    for (Word& line : lines) line = line_at(source, line);
+  }
+
+  __forceinline__ void copy_row_scales(float* staged, const ScaleView& scales,
+                                       const Word (&offsets)[kScaleRows], int k) const {
+#pragma unroll
+    for (int i = 0; i < kScaleRows; ++i) {
+      int row = i * kGatherers + thread;
+      if constexpr (Config::boxed_scales) {
+        const float* box = scales.data + (offsets[i] + k);
+        if (k % kGroupBlocks == 0) copy_async<16>(staged + row * kGroupBlocks, box);
+      } else {
+        copy_async<4>(staged + row, scales.data + (offsets[i] + k * scales.k_stride));
+      }
+    }
+  }
+
+  __forceinline__ void copy_column_scales(float* staged, Weights weights, const Tile& tile) const {
+#pragma unroll 1
+    for (int column = thread; column < Weights::kRows; column += kGatherers) {
+      int offset = scale_offset(weights.view(0), tile.b_matrix, tile.b_row + column);
+#pragma unroll
+      for (int i = 0; i < Weights::kCount; ++i) {
+        copy_async<4>(staged + i * Weights::kRows + column, weights.view(i).scales.data + offset);
+      }
     }
   }
 
@@ -139,10 +196,10 @@ struct DepthGatherer : Gatherer {
     };
     fetch();
 #pragma unroll 1
-    for (int k = 0; k < tile.k_end; ++k, ring.advance(), zeros = 0) {
+    for (int k = 0; k < tile.k_end; ++k, zeros = 0) {
       if (k % kAhead == 0) {
 #pragma unroll
-        for (int i = 0; i < kAhead; ++i) picks[i] = clamped(ahead[i]);
+        for (int i = 0; i < kAhead; ++i) picks[i] = line_at(source, ahead[i]);
         fetch();
       }
       int pick = element_at(picks, k % kAhead);
@@ -159,7 +216,7 @@ struct DepthGatherer : Gatherer {
                         i * 8 < zeros);
         }
       }
-      ring.full().arrive_after_copies();
+      hand_over(ring);
     }
   }
 };

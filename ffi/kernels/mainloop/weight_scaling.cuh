@@ -1,6 +1,7 @@
 // The scaling of a tile whose columns are those of a list of weights.
 #pragma once
 
+#include "load/gathering.cuh"
 #include "load/weights.cuh"
 #include "mainloop/scaling.cuh"
 
@@ -53,6 +54,8 @@ template <class Config>
 __forceinline__ auto weight_scaling(const ArgumentsFor<Config>& arguments) {
   if constexpr (Config::scaling == block_scaled && WeightList<Config>::kCount > 1) {
     return ListBlockScaled<Config>(arguments);
+  } else if constexpr (Config::scaling == outer_scaled && kGathersA<Config>) {
+    return GatheredOuterScaled{{{arguments.a, arguments.b}}, arguments.gathered};
   } else {
     return ScalingFor<Config::scaling, Config::tile_n, kRowScalesOf<Config>>{arguments.a,
                                                                              arguments.b};

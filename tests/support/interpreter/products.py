@@ -364,9 +364,9 @@ def _along_rows(call, product):
     if a.picks is None:
         call.require(not call.number("bulk_scales"), "a group may start inside a run of scales")
     else:
-        brings_scales = call.number("bulk_scales") or call.number("boxed_scales")
-        scaling = "block_scaled" if brings_scales else "unscaled"
-        call.require(product.scaling == scaling, "the gatherers cannot bring these scales")
+        by_block = call.number("bulk_scales") or call.number("boxed_scales")
+        scalings = ["block_scaled"] if by_block else ["unscaled", "outer_scaled"]
+        call.require(product.scaling in scalings, "the gatherers cannot bring these scales")
     tokens = product.read(a, 0)
 
     def sums_for(weight):
