@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,42 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax._core.operands import block_count
 from mircuda_jax._jax.avals import with_auto_axes
-from mircuda_jax._jax.mapped_axes import maps_one_of_last
-from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage, name_of, tag_of
+from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage, name_of
+from mircuda_jax._stored_order import WRONG_AXIS, Static, check_mapped_axis, name_of_values
 from mircuda_jax._xla.blocks import dequantize_blocks
 
 ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
-_WRONG_AXIS = (
-    "this QuantizedArray is stored transposed, and vmap, pmap, scan or shard_map has split or"
-    " joined one of its transposed axes, which they see in stored order. Pass its .mT instead, with"
-    " axes or specs to match, and take .mT again on the other side; or use mircuda_jax.shard_map."
-)
-
-
-class Static(NamedTuple):
-    """What is not an array. It speaks only of trailing axes, so `vmap` and `scan` keep it true."""
-
-    block: Block
-    # The size of each axis's partial last block. If it changes, a block has been cut in two.
-    remainders: tuple[int, ...]
-    # Where each of the last `len(order)` axes is stored, counted from the end.
-    order: tuple[int, ...]
-    dtype: np.dtype
-    # The stored sizes of those axes. If they change, a spec has been applied to the wrong axis.
-    reordered_sizes: tuple[int, ...] = ()
-    # What `quantize_weight` was given, since the block alone does not tell all of it.
-    recipe: Recipe | None = None
-    # The shapes that the leaves had when they last were arrays. Neither compared nor stored.
-    shapes: tuple[tuple[int, ...], ...] = ()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self[:-1] == other[:-1]
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self[:-1])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -100,7 +69,7 @@ class QuantizedArray:
         return (self._values, self._scales), self._static
 
     def tree_flatten_with_keys(self) -> tuple[Any, Static]:
-        keys = map(jax.tree_util.GetAttrKey, (_name_of_values(self._static), "scales"))
+        keys = map(jax.tree_util.GetAttrKey, (name_of_values(self._static), "scales"))
         return tuple(zip(keys, (self._values, self._scales), strict=True)), self._static
 
     @classmethod
@@ -127,7 +96,7 @@ class QuantizedArray:
         """For each axis, the axis of the pytree's leaves that holds it."""
         order = self._static.order
         if order and self._stored_shape[-len(order) :] != self._static.reordered_sizes:
-            raise ValueError(_WRONG_AXIS)
+            raise ValueError(WRONG_AXIS)
         return (*range(self.ndim - len(order)), *(self.ndim + axis for axis in order))
 
     @property
@@ -362,37 +331,6 @@ def laid(array: QuantizedArray, stored_axes: Sequence[int]) -> QuantizedArray:
 
 def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
     return array._with(recipe=recipe)
-
-
-def check_mapped_axis(count: int, before: Sequence[tuple[int, ...]], leaves: Sequence[Any]) -> None:
-    """Refuses a map along the last `count` stored axes, which equal sizes would hide."""
-    if maps_one_of_last(count, before, leaves):
-        raise ValueError(_WRONG_AXIS)
-
-
-def _name_of_values(static: Static) -> str:
-    """Orbax records only names and shapes, so orders that equal sizes confuse get different names.
-
-    Format 1 called them all `values`. Of a square matrix's two orders, the likelier keeps that
-    name: the transposed one if its scales could be a preset's weight's. Later recipes are in the
-    name too, so that Orbax names both if it is to restore one as another.
-    """
-    if static.recipe and static.recipe.weight_only:
-        return f"values_{tag_of(static.recipe)}{name_of_order(static.order)}"
-    if not static.shapes or min(map(len, static.shapes)) < 2:
-        return "values"
-    (values, scales), order = static.shapes, static.order
-    if order in ((), (-1, -2)):
-        is_like_a_weight = scales[-1] in (1, scales[-2])
-        keeps_name = values[-1] != values[-2] or is_like_a_weight == bool(order)
-    else:
-        keeps_name = len(set(values)) == len(values)
-    axes = "".join(str(len(order) + axis) for axis in order) or "01"
-    return "values" if keeps_name else f"values_axes_{axes}_see_restore_format_1"
-
-
-def name_of_order(order: Sequence[int]) -> str:
-    return "_axes_" + "".join(str(len(order) + axis) for axis in order) if order else ""
 
 
 def fit_block(block: Sequence[int | None], shape: Sequence[int]) -> Block:

@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 from mircuda_jax._packed_array import Layout, PackedArray
-from mircuda_jax._quantized_array import QuantizedArray, Static, is_quantized
+from mircuda_jax._quantized_array import QuantizedArray, is_quantized
 from mircuda_jax._recipes import Recipe
 from mircuda_jax._reshaped_array import ReshapedArray
+from mircuda_jax._stored_order import Static
 
 # Format 2 adds 4-bit arrays and weight-only recipes. What format 1 can hold is still written in it.
 _VERSIONS = 1, 2
