@@ -183,6 +183,7 @@ struct PackingView {
 // For weights that are decoded in registers. A store of whole lines uses `result_map`.
 struct PackedArguments : TailedArguments {
   PackingView packing[2];  // of b, and of `up`
+  int last_token_block;    // of the scales of FP8 tokens, along K
 };
 
 constexpr int kMostSideBySide = 4;

@@ -39,7 +39,8 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 // These take the slots of `hopper`, `few_rows`, `side_by_side` and `ragged` along rows. A weight of
 // four bits is words, [matrices, N, K / 8]. Its `b_scales` and, with `zero_points`, `b_zeros` are
 // [matrices, groups, N or more], and it may have `b_tensor_scales`, [matrices]. A weight of eight
-// bits has f32 scales. So do FP8 tokens, for the whole of K. A tail only stores.
+// bits has f32 scales. So do FP8 tokens: for the whole of K, or with `token_blocks` for each 128. A
+// tail only stores.
 Launch prepare_packed(const Kernel& kernel, Buffers& buffers);
 Launch prepare_packed_few_rows(const Kernel& kernel, Buffers& buffers);
 Launch prepare_packed_side_by_side(const Kernel& kernel, Buffers& buffers);

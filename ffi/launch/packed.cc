@@ -75,13 +75,17 @@ PackedArguments packed_arguments(const Description& description, const Product& 
   Box weights{stage_depth / codes, tile_columns(description)};
   Access access = description.number("streams") ? Access::stream : Access::load;
   PackedArguments arguments{
-      product_arguments(description, product, tokens, weights, access, buffers), {}};
+      product_arguments(description, product, tokens, weights, access, buffers), {}, 0};
   long long depth = std::min<long long>(a.depth(), 1ll * b.depth() * codes);
   require(!has_nibbles(description) || a.depth() == 1ll * b.depth() * codes,
           "the tokens and the packed weights differ in depth");
   arguments.a_bytes *= sharers;
   arguments.k_blocks = ceil_div(depth, stage_depth);
-  if (a.values.type.bits == 8) arguments.a.scales = take_scales(description, "a", a, 1, buffers);
+  if (a.values.type.bits == 8) {
+    int blocks = description.number("token_blocks") ? ceil_div(depth, 128) : 1;
+    arguments.a.scales = take_scales(description, "a", a, blocks, buffers);
+    arguments.last_token_block = blocks - 1;
+  }
   take_factors(description, "b", b, depth, arguments, buffers);
   if (description.number("gated")) take_factors(description, "up", b, depth, arguments, buffers);
 

@@ -40,15 +40,16 @@ def why_not_decoded(inputs: Inputs, spec: Spec) -> str | None:
         return "the weight's blocks are not multiples of 128 along K"
     if (a.format is not None) != (b.format.packing == "quads"):
         return "the weight is packed for other tokens"
-    return _why_not_to_fp8(a, b) if a.format else _why_not_to_halves(a.values.dtype, b, spec.dtype)
+    return _why_not_to_fp8(a, b) if a.format else _why_not_to_halves(a, b, spec.dtype)
 
 
-def _why_not_to_halves(tokens: np.dtype, weight: Operand, result: np.dtype) -> str | None:
+def _why_not_to_halves(a: Operand, weight: Operand, result: np.dtype) -> str | None:
     """The kernel rounds weights to the tokens' type, which must lose nothing that was promised."""
     assert weight.format is not None
+    tokens = a.values.dtype
     if tokens not in _HALVES:
         return f"the tokens are {tokens}"
-    packing = packing_of(weight)
+    packing = packing_of(a, weight)
     has_short_scales = packing.codes == "e2m1" and packing.scale_bytes == 1
     is_exact = has_short_scales or (packing.bits == 8 and not packing.group)
     if tokens == weight.format.stands_for or (tokens == _BF16 and (is_exact or result == _BF16)):
@@ -58,8 +59,8 @@ def _why_not_to_halves(tokens: np.dtype, weight: Operand, result: np.dtype) -> s
 
 def _why_not_to_fp8(tokens: Operand, weight: Operand) -> str | None:
     assert tokens.format is not None
-    if tokens.format.storage != E4M3 or not covers(tokens.format.depth, tokens.depth):
-        return "the tokens are not e4m3 with one scale for all of K"
+    if tokens.format.storage != E4M3 or _group(tokens) % 128:
+        return "the tokens are not e4m3 in blocks that are multiples of 128 along K"
     if _group(weight) != 128 and _group(weight) % 256:
         return "FP8 tokens need groups of 128, or of a multiple of 256"
     return None
@@ -74,13 +75,14 @@ def _group(x: Operand) -> int:
     return 0 if covers(x.format.depth, x.depth) else x.format.depth or 0
 
 
-def packing_of(x: Operand) -> Packing:
-    """The call repeats the scales of an 8-bit weight's longer blocks."""
+def packing_of(tokens: Operand, x: Operand) -> Packing:
+    """For the weight `x`. The call repeats the scales of an 8-bit operand's longer blocks."""
     assert x.format is not None
     codes = _CODES[x.format.storage]
     if not x.is_packed:
         return Packing(codes, "f32", min(_group(x), 128))
-    return Packing(codes, _SCALES[x.scales.dtype], _group(x), x.zero_points is not None)
+    has_zeros, token_blocks = x.zero_points is not None, bool(tokens.format and _group(tokens))
+    return Packing(codes, _SCALES[x.scales.dtype], _group(x), has_zeros, token_blocks)
 
 
 def packed_slots(name: str, x: Operand) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def _packed_problem(inputs: Inputs, dtype: np.dtype) -> Problem:
     side = Side(TYPES[a.format.storage if a.format else a.values.dtype])
     result: Type = TYPES[dtype] if TYPES.get(dtype) in _FLOATS else "f32"
     batch = 1 if inputs.groups else math.prod(inputs.batch)
-    return Problem(batch, a.rows, b.rows, a.depth, side, side, result, packing=packing_of(b))
+    return Problem(batch, a.rows, b.rows, a.depth, side, side, result, packing=packing_of(a, b))
 
 
 def _with_padded_groups(x: Operand, groups: Groups) -> Operand:

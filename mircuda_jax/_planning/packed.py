@@ -116,6 +116,7 @@ def _registers_needed(problem: Problem, plan: PackedPlan) -> int:
     fusion = problem.fusion or Fusion()
     sums = plan.tile_m if problem.is_fp8 else plan.tile_m // 2
     in_loop = 56 if plan.depth == 64 else 80
+    in_loop += 16 if _packing(problem).token_blocks else 0
     in_tail = 16 * len(fusion.tiles) + 8 * fusion.rows + 2 * fusion.columns
     if plan.tile_m <= 16:  # a tail's inputs are fetched before the products
         return sums + in_loop + in_tail // 2
@@ -151,7 +152,7 @@ def _instructions(problem: Problem, plan: PackedPlan) -> float:
     """For each weight, in the main loop."""
     packing = _packing(problem)
     if problem.is_fp8:
-        return 1.5 + plan.tile_m / 128
+        return 1.5 + plan.tile_m / 128 * (2.5 if packing.token_blocks else 1)
     if packing.bits == 8:
         return 5.0 if packing.group else 3.4
     return 2.6 if packing.scales in (problem.a.type, "e4m3") else 3.2

@@ -54,6 +54,7 @@ class Packing:
     scales: Literal["bf16", "f16", "f32", "e4m3", "e8m0"]
     group: int
     zero_points: bool = False
+    token_blocks: bool = False  # whether FP8 tokens have a scale for each 128 of K
 
     @property
     def bits(self) -> int:
@@ -441,7 +442,7 @@ class PackedPlan:
         return {
             **_fields(self, own),
             **_fields(problem, "aligned_result"),
-            **_fields(packing, "group zero_points"),
+            **_fields(packing, "group zero_points token_blocks"),
             **{"b": packing.codes, "b_scales": packing.scales},
             **({"ragged": True} if self.schedule == "ragged" else {}),
         }

@@ -71,6 +71,12 @@ def run(function, *arguments, plan=None, family=None):
         return jax.block_until_ready(jax.jit(lambda *xs: function(*xs))(*arguments))
 
 
+def run_as_planned(function, *arguments):
+    family = families(function, *arguments)[-1]
+    assert family.startswith("packed")
+    return run(function, *arguments, family=family)
+
+
 def assert_close(actual, expected, times=1.5):
     """The weights are rounded as well as the result."""
     tolerance = times * TOLERANCE[actual.dtype]
@@ -89,17 +95,11 @@ def types(recipe, m, n, k, *stack, dtype=BF16):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize(
-    ("kind", "m", "family"),
-    [
-        ("int4, f16 scales", 3, "packed_few_rows"),
-        ("nvfp4", 600, "packed"),
-        ("int4_fp8", 20, "packed_few_rows"),
-        ("fp8_weights", 5, "packed_few_rows"),
-    ],
+    ("kind", "m"), [("int4, f16 scales", 3), ("nvfp4", 600), ("int4_fp8", 20), ("fp8_weights", 5)]
 )
-def test_the_planned_kernel(rng, kind, m, family):
+def test_the_planned_kernel(rng, kind, m):
     x, w = uneven(rng, m, 672), packed_weight(rng, kind, 672, 203)
-    assert_close(run(mx.dot, x, w, family=family), exact_product(x, w))
+    assert_close(run_as_planned(mx.dot, x, w), exact_product(x, w))
 
 
 @pytest.mark.gpu
@@ -131,9 +131,7 @@ def test_every_plan(rng, kind, name):
 def test_odd_shapes(rng, kind, m, n, k, result):
     x, w = uneven(rng, m, k), packed_weight(rng, kind, k, n)
     product = functools.partial(mx.dot, preferred_element_type=result)
-    y = run(product, x, w, family=families(product, x, w)[-1])
-    assert families(product, x, w)[-1].startswith("packed")
-    assert_all_close(y, exact_product(x, w), 1e-2)
+    assert_all_close(run_as_planned(product, x, w), exact_product(x, w), 1e-2)
 
 
 @pytest.mark.gpu
@@ -243,11 +241,32 @@ def test_the_planned_kernel_for_experts(rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["int4", "mxfp4", "nvfp4", "int4_fp8", "fp8_weights"])
+@pytest.mark.parametrize("kind", [*SOME_KINDS, "mxfp4", "int4_fp8 with blocks of tokens"])
 @pytest.mark.parametrize("name", RAGGED_PLANS)
 def test_experts(rng, kind, name):
     plan = suited(RAGGED_PLANS[name], kind)
     check_experts(rng, kind, [0, 1, plan.tile_m + 21, -3, 16, 0], plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int8_weights"])
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_a_layer_of_experts_with_their_own_biases(rng, kind, tokens):
+    x, chosen = normal(rng, tokens, 288), rng.integers(0, 4, (tokens, 2), np.int32)
+    matrices = [packed_weight(rng, kind, 4, *shape) for shape in [(288, 96), (288, 96), (96, 288)]]
+    biases = {
+        "b_gate": normal(rng, 4, 96),
+        "b_up": normal(rng, 4, 96),
+        "b_down": normal(rng, 4, 288),
+    }
+    layer = functools.partial(mx.moe, activation=jax.nn.relu, **biases)
+    y = run(layer, x, *matrices, chosen, np.ones((tokens, 2), F32), family="packed_ragged")
+    gate, up = (
+        exact_product(x, matrices[i]) + f64(biases[name])[:, None]
+        for i, name in enumerate(["b_gate", "b_up"])
+    )
+    each = exact_product(np.maximum(gate, 0) * up, matrices[2]) + f64(biases["b_down"])[:, None]
+    assert_close(y, each[chosen, np.arange(tokens)[:, None]].sum(1), times=3)
 
 
 @pytest.mark.gpu
@@ -263,6 +282,29 @@ def test_a_layer_is_one_kernel_that_reads_the_weight_as_it_lies(recipe):
     x, w = types(recipe, 16, 6144, 4096)
     assert families(mx.dot, x, w)[-1] == "packed_few_rows"
     assert not re.search(r"stablehlo\.(while|pad.*6144)", lower_for_cuda(mx.dot, x, w))
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"),
+    [
+        (spec(16, 512, dtype=F32), "the tokens are float32"),
+        (spec(16, 512, dtype=F16), "the weight is bfloat16"),
+    ],
+)
+def test_explain_says_what_is_decoded_and_why_not(x, reason):
+    tokens, w = types("int4", 16, 256, 512)
+    assert "int4 with a scale in bf16 and a zero point for each 128" in str(
+        mx.explain(mx.dot, tokens, w)
+    )
+    assert reason in str(mx.explain(mx.dot, x, w))
+
+
+def test_fuse_puts_projections_side_by_side():
+    def projections(x, *weights):
+        return [mx.dot(x, w) for w in weights]
+
+    x, weights = spec(4, 4096), [types("int4", 4, n, 4096)[1] for n in (4096, 1024, 1024)]
+    assert families(mx.fuse(projections), x, *weights) == ["packed_side_by_side"]
 
 
 def _registers(operand, count):

@@ -30,6 +30,10 @@ KINDS = {
     "nvfp4": (mx.Recipe(E2M1), E4M3),
     "int4_fp8": (_integers(128, False, weight_only=False), None),
     "int4_fp8 with zeros": (_integers(256, weight_only=False), F32),
+    "int4_fp8 with blocks of tokens": (
+        _integers(128, weight_only=False, activation_block=(1, 128)),
+        None,
+    ),
     "int8_weights": (mx.Recipe(INT8, weight_block=(None, 1), weight_only=True), None),
     "int8 in blocks": (mx.Recipe(INT8, weight_block=(256, 1), weight_only=True), None),
     "fp8_weights": (mx.Recipe(weight_only=True), None),
@@ -60,5 +64,5 @@ def packed_weight(rng, kind, *shape, dtype=BF16):
 def exact_product(x, w):
     """In float64, of the tokens as the weight's recipe multiplies them."""
     if not w.recipe.weight_only:
-        x = jax.jit(lambda x: mx.quantize(x, (1, None)).dequantize(F32))(x)
+        x = jax.jit(lambda x: mx.quantize(x, w.recipe.activation_block).dequantize(F32))(x)
     return f64(x) @ f64(jax.jit(lambda w: w.dequantize(F32))(w))

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "load/operand_tile.cuh"
+#include "mainloop/token_scales.cuh"
 
 namespace mircuda {
 
@@ -27,7 +28,7 @@ struct RegisterLoop {
   static_assert(kRuns % 2 == 0 && (!kPromotes || kSteps == 4));
   using Fragments = Word[kSteps][4];
 
-  const GemmArguments& arguments;
+  const PackedArguments& arguments;
   const typename Tokens::Tiles& tiles;
   Reader reader;
   Ring ring;
@@ -97,16 +98,13 @@ struct RegisterLoop {
   }
 
   // Each 128 of K start from zero, and are added in f32 with the weights' scale. Meanwhile another
-  // warpgroup has the tensor cores. The tokens' scales come last; until then each lane holds a few.
+  // warpgroup has the tensor cores. The tokens' scales come last, unless they too are for blocks.
   __forceinline__ void sum_promoted(Sum& sum, const Tile& tile) {
-    const ScaleView& view = arguments.a.scales;
-    Word token_scales[ceil_div(Config::tile_m, 32)];
+    constexpr int kSets = Config::token_blocks ? kRuns : 1;
+    TokenScales<Config::tile_m> token_scales[kSets];
 #pragma unroll
-    for (int i = 0; i * 32 < Config::tile_m; ++i) {
-      int row = min(tile.a_row + i * 32 + lane_index(), arguments.a.rows - 1);
-      token_scales[i] = load_bits<f32>(
-          view.data, tile.a_matrix * view.batch_stride + (row >> view.row_shift) * view.row_stride);
-    }
+    for (int i = 0; i < kSets; ++i)
+      token_scales[i].fetch(arguments, tile, tile.k_begin * kRuns + i);
     Fragments fragments[2];
     open(tile.k_begin);
     reader.decode(0, fragments[0]);
@@ -128,6 +126,10 @@ struct RegisterLoop {
         drain_after(fragments[1 - run % 2]);
         pin(partial);
         if (run + 1 == kRuns) ring.release(ring.previous());
+        if constexpr (Config::token_blocks) {
+          token_scales[run].multiply(partial);
+          token_scales[run].fetch(arguments, tile, (k + 1) * kRuns + run);
+        }
 #pragma unroll
         for (int i = 0; i < Config::tile_m / 2; ++i) {
           sum[i] = __fmaf_rn(partial[i], factors.scales[i / 2 % 2], sum[i]);
@@ -135,13 +137,7 @@ struct RegisterLoop {
         pin(sum);
       }
     }
-#pragma unroll
-    for (int i = 0; i < Config::tile_m / 4; ++i) {
-      int token = i / 2 * 8 + i % 2;  // of the quad's first lane
-      Word bits = __shfl_sync(~0u, token_scales[token / 32], token % 32 + lane_index() % 4 * 2);
-      sum[i / 2 * 4 + i % 2] *= __uint_as_float(bits);
-      sum[i / 2 * 4 + i % 2 + 2] *= __uint_as_float(bits);
-    }
+    if constexpr (!Config::token_blocks) token_scales[0].multiply(sum);
   }
 };
 

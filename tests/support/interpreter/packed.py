@@ -82,7 +82,7 @@ def packed(call):
     (batch, m, n), is_ragged = shape, call.family == "packed_ragged"
     a = take_side(call, "a", m, batch)
     if call.word("a") == "e4m3":
-        take_scales(call, "a", a, 1)
+        take_scales(call, "a", a, ceil_div(a.depth, 128) if call.number("token_blocks") else 1)
     groups = take_groups(call, m) if is_ragged else None
 
     def sums_of(slot):
