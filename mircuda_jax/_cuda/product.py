@@ -80,7 +80,7 @@ def call_product(
         return [_loop(inputs, spec, choice)]
     call = kernel_call(inputs, spec, choice, stacks)
     described = call.constants, call.settings, call.operands, call.results, call.reused
-    return call.finish(call_kernel(choice.plan.family, *described))
+    return call.finish(call_kernel(choice.plan.family, *described, choice.microseconds))
 
 
 def kernel_call(inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Place]) -> KernelCall:

@@ -5,12 +5,15 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 from cuda import pathfinder
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from mircuda_jax import _ffi
 from mircuda_jax._jax.versions import has_cuda_plugin
+from mircuda_jax._planning.costs import pass_microseconds
 from mircuda_jax._planning.plans import Fields, describe
 
 FAMILIES = (
@@ -38,6 +41,8 @@ _ADVICE = (
 
 # If it is set, it collects what is compiled of each kernel that is called.
 called: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("called", default=None)
+# Whether a device's part of an operation is being traced for XLA's partitioner.
+in_partitioner = contextvars.ContextVar("in_partitioner", default=False)
 
 
 def target(family: str) -> str:
@@ -52,10 +57,13 @@ def call_kernel(
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
     reused: Mapping[str, str] | None = None,
+    microseconds: float | None = None,
 ) -> dict[str, jax.Array]:
     """Emits the custom call that runs a kernel; ffi/runtime/description.h names the slots.
 
-    Each operand in `reused` gives its buffer to the result that it maps to.
+    Each operand in `reused` gives its buffer to the result that it maps to. XLA's scheduler is told
+    that the call takes `microseconds`, or else one pass over its buffers, so that it knows how much
+    of a collective the call can hide.
     """
     slots = {"operands": ",".join(operands), "results": ",".join(results)}
     kernel = describe(family, constants, {**settings, **slots})
@@ -63,7 +71,20 @@ def call_kernel(
         kernels.add(kernel.split(";")[0])
     aliases = {list(operands).index(x): list(results).index(y) for x, y in (reused or {}).items()}
     run = jax.ffi.ffi_call(target(family), list(results.values()), input_output_aliases=aliases)
-    return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
+    if microseconds is None:
+        buffers: list[Any] = [*operands.values(), *results.values()]
+        microseconds = pass_microseconds(sum(x.size * x.dtype.itemsize for x in buffers))
+
+    def call() -> dict[str, jax.Array]:
+        with set_xla_metadata(latency_metadata=round(1000 * microseconds)):
+            return dict(zip(results, run(*operands.values(), kernel=kernel), strict=True))
+
+    if not in_partitioner.get():
+        return call()
+    # The partitioner overwrites the attributes of all that it is given, but not inside a call. This
+    # call loses its own in that way, and so is inlined afterwards.
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(call)()
 
 
 def cache_folder() -> Path:

@@ -93,6 +93,7 @@ def call_side_by_side(
         results |= {f"p{i}_{name}": x for name, x in call.results.items()}
     constants = {**first.constants, "products": len(calls)}
     family = "packed_side_by_side" if joint.each[0].problem.packing else "side_by_side"
-    ys = call_kernel(family, constants, first.settings, operands, results)
+    time = sum(choice.microseconds for choice in joint.each) - joint.saving
+    ys = call_kernel(family, constants, first.settings, operands, results, microseconds=time)
     own = [{name: ys[f"p{i}_{name}"] for name in call.results} for i, call in enumerate(calls)]
     return [y for call, buffers in zip(calls, own, strict=True) for y in call.finish(buffers)]

@@ -130,6 +130,11 @@ def ragged_microseconds(problem: Problem, groups: int, plan: RaggedPlan, device:
     return _hopper_tiles(problem, plan, device, round(tiles), blocks, moved, shares)
 
 
+def pass_microseconds(size: int) -> float:
+    """For a kernel that only has to read or write so many bytes."""
+    return _H100.launch + size / _MB * _H100.stream_per_mb
+
+
 def bound(*times: float) -> float:
     """A maximum with round corners: resources that are nearly as busy hinder one another."""
     return float(sum(time**6 for time in times) ** (1 / 6))
