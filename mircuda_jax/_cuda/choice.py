@@ -97,8 +97,12 @@ def _has_plan(problem: Problem, inputs: Inputs, spec: Spec) -> bool:
     return any(hopper_plans(problem, spec.options.target()))
 
 
+def _group_count(inputs: Inputs) -> int | None:
+    return inputs.groups.count if inputs.groups else None
+
+
 def _packed_plan(problem: Problem, inputs: Inputs, spec: Spec) -> PackedPlan | None:
-    options, groups = spec.options, inputs.groups and inputs.groups.count
+    options, groups = spec.options, _group_count(inputs)
     if isinstance(options.plan, PackedPlan) and (options.plan.schedule == "ragged") == bool(groups):
         return options.plan
     device = options.target().limited_to(options.max_sms)
@@ -108,9 +112,9 @@ def _packed_plan(problem: Problem, inputs: Inputs, spec: Spec) -> PackedPlan | N
 
 def _planned(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     if problem.packing:
-        packed, count = _packed_plan(problem, inputs, spec), inputs.groups and inputs.groups.count
+        packed = _packed_plan(problem, inputs, spec)
         assert packed is not None
-        time = packed_microseconds(problem, packed, spec.options.target(), count)
+        time = packed_microseconds(problem, packed, spec.options.target(), _group_count(inputs))
         return Choice(problem, packed, time)
     if inputs.groups is not None:
         return _ragged(problem, inputs, spec)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.product import Inputs, Spec
@@ -14,14 +15,9 @@ from mircuda_jax._planning.plans import ALIGNMENT, Packing
 from mircuda_jax._recipes import E2M1, E4M3, E5M2, INT4, INT8
 
 _CODES: dict[np.dtype, Any] = {INT4: "u4", E2M1: "e2m1", INT8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
-_BF16, _F16 = _HALVES = np.dtype(jnp.bfloat16), np.dtype(np.float16)
-_SCALES: dict[np.dtype, Any] = {
-    _BF16: "bf16",
-    _F16: "f16",
-    np.dtype(np.float32): "f32",
-    np.dtype(np.uint8): "e8m0",
-    E4M3: "e4m3",
-}
+_BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+_FLOATS: dict[Any, Any] = {_BF16: "bf16", np.dtype(np.float16): "f16", _F32: "f32"}
+_SCALES = {**_FLOATS, np.dtype(np.uint8): "e8m0", E4M3: "e4m3"}
 
 
 def why_not_decoded(inputs: Inputs, spec: Spec) -> str | None:
@@ -40,21 +36,34 @@ def why_not_decoded(inputs: Inputs, spec: Spec) -> str | None:
         return "the weight's blocks are not multiples of 128 along K"
     if (a.format is not None) != (b.format.packing == "quads"):
         return "the weight is packed for other tokens"
-    return _why_not_to_fp8(a, b) if a.format else _why_not_to_halves(a, b, spec.dtype)
+    if a.format:
+        return _why_not_to_fp8(a, b)
+    if a.values.dtype not in _FLOATS:
+        return f"the tokens are {a.values.dtype}"
+    if decoded_type(inputs, spec.dtype) == _F32 and not _allows_tf32(spec.precision):
+        return "its precision asks for more than tf32"
+    return None
 
 
-def _why_not_to_halves(a: Operand, weight: Operand, result: np.dtype) -> str | None:
-    """The kernel rounds weights to the tokens' type, which must lose nothing that was promised."""
-    assert weight.format is not None
-    tokens = a.values.dtype
-    if tokens not in _HALVES:
-        return f"the tokens are {tokens}"
-    packing = packing_of(a, weight)
-    has_short_scales = packing.codes == "e2m1" and packing.scale_bytes == 1
-    is_exact = has_short_scales or (packing.bits == 8 and not packing.group)
-    if tokens == weight.format.stands_for or (tokens == _BF16 and (is_exact or result == _BF16)):
-        return None
-    return f"the weight is {weight.format.stands_for}, and the tokens are {tokens}"
+def decoded_type(inputs: Inputs, result: np.dtype) -> np.dtype:
+    """What is multiplied: the tokens' type, or f32 if that would round weights more than theirs."""
+    a, b = inputs.tokens, inputs.weight
+    assert b.format is not None
+    if a.format:
+        return a.format.storage
+    if b.is_packed:
+        is_exact = b.format.storage == E2M1 and b.scales.dtype.itemsize == 1
+    else:
+        is_exact = not _group(b)
+    tokens: np.dtype = a.values.dtype
+    keeps = tokens == b.format.stands_for or (tokens == _BF16 and (is_exact or result == _BF16))
+    return tokens if keeps else _F32
+
+
+def _allows_tf32(precision: Any) -> bool:
+    if isinstance(precision, tuple):
+        return lax.Precision.HIGHEST not in precision
+    return precision in (None, lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.TF32_TF32_F32)
 
 
 def _why_not_to_fp8(tokens: Operand, weight: Operand) -> str | None:
@@ -75,14 +84,18 @@ def _group(x: Operand) -> int:
     return 0 if covers(x.format.depth, x.depth) else x.format.depth or 0
 
 
-def packing_of(tokens: Operand, x: Operand) -> Packing:
-    """For the weight `x`. The call repeats the scales of an 8-bit operand's longer blocks."""
-    assert x.format is not None
-    codes = _CODES[x.format.storage]
-    if not x.is_packed:
-        return Packing(codes, "f32", min(_group(x), 128))
-    has_zeros, token_blocks = x.zero_points is not None, bool(tokens.format and _group(tokens))
-    return Packing(codes, _SCALES[x.scales.dtype], _group(x), has_zeros, token_blocks)
+def packing_of(inputs: Inputs, decoded: np.dtype) -> Packing:
+    """The call repeats the scales of an 8-bit operand's longer blocks."""
+    a, b = inputs.tokens, inputs.weight
+    assert b.format is not None
+    return Packing(
+        _CODES[b.format.storage],
+        _SCALES[b.scales.dtype] if b.is_packed else "f32",
+        _group(b) if b.is_packed else min(_group(b), 128),
+        zero_points=b.zero_points is not None,
+        stands_for=_FLOATS.get(b.format.stands_for, "f32") if decoded == _F32 else "f32",
+        token_blocks=bool(a.format and _group(a)),
+    )
 
 
 def packed_slots(name: str, x: Operand) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.operands import Format, Operand, covers
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import padded_format
-from mircuda_jax._cuda.packed import packing_of
+from mircuda_jax._cuda.packed import decoded_type, packing_of
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.plans import BOX_BLOCKS, BYTES, Problem, Scaling, Side, Type, ceil_div
 
@@ -118,10 +118,11 @@ def _packed_problem(inputs: Inputs, dtype: np.dtype) -> Problem:
     """For operands against which `why_not_decoded` has nothing."""
     a, b = inputs.tokens, inputs.weight
     _check_limits(inputs, a, b)
-    side = Side(TYPES[a.format.storage if a.format else a.values.dtype])
+    decoded = decoded_type(inputs, dtype)
+    side, packing = Side(TYPES[decoded]), packing_of(inputs, decoded)
     result: Type = TYPES[dtype] if TYPES.get(dtype) in _FLOATS else "f32"
     batch = 1 if inputs.groups else math.prod(inputs.batch)
-    return Problem(batch, a.rows, b.rows, a.depth, side, side, result, packing=packing_of(a, b))
+    return Problem(batch, a.rows, b.rows, a.depth, side, side, result, packing=packing)
 
 
 def _with_padded_groups(x: Operand, groups: Groups) -> Operand:

@@ -201,7 +201,7 @@ def _as_read(name: str, inputs: Inputs, choice: Choice, x: Operand) -> Operand:
     if x.picks and side.gathered:
         return _as_read(name, inputs, choice, x.replace(picks=None)).replace(picks=x.picks)
     x = x.gathered()
-    if problem.scaling == "unscaled" and not problem.packing:
+    if problem.scaling == "unscaled" and not (problem.packing and x.format):
         x = widened(x, DTYPES[side.type], groups)
         if groups and inputs.groups_divide_depth and side.k_major:
             x = Operand(groups.pad(x.laid(False).values)).T
@@ -250,7 +250,7 @@ def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
                 yield i, "given padded scales"
             continue
         dtype = x.format.storage if x.format else x.values.dtype
-        read_as = dtype if problem.packing else DTYPES[side.type]
+        read_as = dtype if problem.packing and x.format else DTYPES[side.type]
         if dtype != read_as:
             yield i, f"{'widened' if x.format else 'converted'} to {side.type}"
         if x.picks and not side.gathered and not x.is_pending:

@@ -48,7 +48,7 @@ def packed_plans(
     problem: Problem, device: Device, schedule: PackedSchedule, groups: int | None = None
 ) -> Iterator[PackedPlan]:
     """Every plan with that schedule. There is none if a tail needs too many registers."""
-    most = 128 if schedule == "few_rows" or problem.is_fp8 else 256
+    most = 128 if schedule == "few_rows" or problem.a.bytes != 2 else 256
     enough = next((x for x in _TILE_TOKENS if x >= problem.m), most)
     heights = [x for x in _TILE_TOKENS if x <= min(most, enough)]
     for tile_m, tile_n in itertools.product(heights, (128, 64)):
@@ -76,9 +76,10 @@ def _stage_depth(problem: Problem, tile_m: int) -> int:
     if problem.is_fp8:
         return 256
     group = _packing(problem).group
-    if tile_m <= 32 and _packing(problem).bits == 4 and (group <= 128 or group % 256 == 0):
+    token_bytes = tile_m * problem.a.bytes
+    if token_bytes <= 64 and _packing(problem).bits == 4 and (group <= 128 or group % 256 == 0):
         return 256
-    return 128 if tile_m <= 128 else 64
+    return 128 if token_bytes <= 256 else 64
 
 
 def _stores_one_narrow_array(problem: Problem) -> bool:
@@ -115,7 +116,7 @@ def _filled(
 def _registers_needed(problem: Problem, plan: PackedPlan) -> int:
     fusion = problem.fusion or Fusion()
     sums = plan.tile_m if problem.is_fp8 else plan.tile_m // 2
-    in_loop = 56 if plan.depth == 64 else 80
+    in_loop = 56 if plan.depth * problem.a.bytes == 128 else 80
     in_loop += 16 if _packing(problem).token_blocks else 0
     in_tail = 16 * len(fusion.tiles) + 8 * fusion.rows + 2 * fusion.columns
     if plan.tile_m <= 16:  # a tail's inputs are fetched before the products
@@ -153,6 +154,8 @@ def _instructions(problem: Problem, plan: PackedPlan) -> float:
     packing = _packing(problem)
     if problem.is_fp8:
         return 1.5 + plan.tile_m / 128 * (2.5 if packing.token_blocks else 1)
+    if problem.a.type == "f32":
+        return 4.5 if packing.stands_for == "f32" else 6.0
     if packing.bits == 8:
         return 5.0 if packing.group else 3.4
     return 2.6 if packing.scales in (problem.a.type, "e4m3") else 3.2
@@ -178,7 +181,7 @@ def _stage_microseconds(problem: Problem, plan: PackedPlan, blocks: float, share
         waves * (1.5 * issue + tensor),  # a warp alone hides little of its own work
         share * (weights + tokens) * _RATES.load_per_mb,
         blocks * (weights + tokens / plan.cluster_n) * _RATES.l2_per_mb,
-        waves * _RATES.load_latency / (plan.stages - 2),
+        waves * _RATES.load_latency / (plan.stages - 1),
     )
 
 

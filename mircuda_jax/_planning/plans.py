@@ -54,6 +54,7 @@ class Packing:
     scales: Literal["bf16", "f16", "f32", "e4m3", "e8m0"]
     group: int
     zero_points: bool = False
+    stands_for: Type = "f32"  # to which weights are rounded, if the tokens are f32
     token_blocks: bool = False  # whether FP8 tokens have a scale for each 128 of K
 
     @property
@@ -442,7 +443,7 @@ class PackedPlan:
         return {
             **_fields(self, own),
             **_fields(problem, "aligned_result"),
-            **_fields(packing, "group zero_points token_blocks"),
+            **_fields(packing, "group zero_points stands_for token_blocks"),
             **{"b": packing.codes, "b_scales": packing.scales},
             **({"ragged": True} if self.schedule == "ragged" else {}),
         }

@@ -105,11 +105,25 @@ def test_the_planned_kernel(rng, kind, m):
 @pytest.mark.gpu
 @every_kind
 @pytest.mark.parametrize("name", ["8 split 3", "lines 256"])
-@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_every_kind(rng, kind, name, dtype):
     m = 5 if name == "8 split 3" else 270
     x, w = uneven(rng, m, 1120, dtype=dtype), packed_weight(rng, kind, 1120, 152, dtype=dtype)
-    assert_close(run(mx.dot, x, w, plan=suited(PLANS[name], kind)), exact_product(x, w))
+    plan = PLANS["lines 96" if dtype == F32 and m > 8 else name]
+    plan = dataclasses.replace(plan, line_stores=False) if dtype == F32 else plan
+    assert_close(run(mx.dot, x, w, plan=suited(plan, kind)), exact_product(x, w))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["int4, f32 scales of 32", "nvfp4", "fp8_weights"])
+@pytest.mark.parametrize(
+    ("tokens", "weight"), [(F32, BF16), (F32, F16), (BF16, F16), (F16, BF16), (BF16, F32)]
+)
+def test_tokens_of_another_type_than_the_weight(rng, kind, tokens, weight):
+    """A tensor scale comes after the sums, so such a weight is not rounded."""
+    x, w = uneven(rng, 20, 520, dtype=tokens), packed_weight(rng, kind, 520, 72, dtype=weight)
+    expected = exact_product(x, w) if kind == "nvfp4" else f64(x) @ f64(w.dequantize())
+    assert_close(run_as_planned(mx.dot, x, w), expected, times=1)
 
 
 @pytest.mark.gpu
@@ -284,19 +298,11 @@ def test_a_layer_is_one_kernel_that_reads_the_weight_as_it_lies(recipe):
     assert not re.search(r"stablehlo\.(while|pad.*6144)", lower_for_cuda(mx.dot, x, w))
 
 
-@pytest.mark.parametrize(
-    ("x", "reason"),
-    [
-        (spec(16, 512, dtype=F32), "the tokens are float32"),
-        (spec(16, 512, dtype=F16), "the weight is bfloat16"),
-    ],
-)
-def test_explain_says_what_is_decoded_and_why_not(x, reason):
-    tokens, w = types("int4", 16, 256, 512)
-    assert "int4 with a scale in bf16 and a zero point for each 128" in str(
-        mx.explain(mx.dot, tokens, w)
-    )
-    assert reason in str(mx.explain(mx.dot, x, w))
+def test_explain_says_what_is_decoded_and_why_not():
+    x, w = types("int4", 16, 256, 512, dtype=F32)
+    assert "int4 with a scale in f32 and a zero point for each 128" in str(mx.explain(mx.dot, x, w))
+    exactly = functools.partial(mx.dot, precision="highest")
+    assert "asks for more than tf32" in str(mx.explain(exactly, x, w))
 
 
 def test_fuse_puts_projections_side_by_side():
@@ -353,5 +359,6 @@ def test_planned_kernels_neither_spill_nor_serialize(recipe, m):
     x, w = types(recipe, m, 14336, 4096)
     check_code(mx.dot, x, w)
     check_code(mx.gated_linear, x, w, w)
+    check_code(mx.dot, *types(recipe, m, 28672, 4096, dtype=F32))
     check_code(layer, *types(recipe, m, 4096, 14336), spec(4096), spec(m, 4096))
     check_code(mx.ragged_dot, *types(recipe, 4 * m, 2880, 2880, 32), spec(32, dtype=np.int32))

@@ -49,10 +49,12 @@ def test_dot_and_its_gradient_are_those_of_the_dequantized_weight(rng, recipe, d
 @pytest.mark.interpreted
 @pytest.mark.parametrize("recipe", ["fp8_weights", "int4"])
 def test_slabs_on_our_own_kernels(rng, recipe):
-    """No kernel decodes for f32, nor along N. Both axes have several slabs, and a remainder."""
+    """No kernel decodes for true f32, nor along N. Both axes have several slabs, and a remainder."""
     x, q = tokens(rng, 3, 680), weight(rng, recipe, 680, 520)
-    check(mx.dot, jnp.dot, x, q, recipe=recipe)
-    assert "while" in jax.jit(mx.dot).lower(x, q).as_text()
+    exactly = functools.partial(mx.dot, precision="highest")
+    check(exactly, jnp.dot, x, q, recipe=recipe)
+    step = jax.jit(jax.grad(lambda x: exactly(x, q).sum()))
+    assert "stablehlo.while" in step.lower(x).as_text()
 
 
 EINSUMS = {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "decode/channels.cuh"
+#include "decode/tf32.cuh"
 #include "load/packed_source.cuh"
 #include "ptx/pairs.cuh"
 
@@ -31,6 +32,7 @@ struct ByteReader {
   static __forceinline__ int is_turned() { return lane_index() / 16; }
 
   static __forceinline__ int place_of(int load) {
+    if constexpr (T == f32) return swizzled<Source::kRowBytes>(Own::row() + load, 0);
     return swizzled<Source::kRowBytes>(Own::row() + (load ^ is_turned()), lane_index() % 4 * 2);
   }
 
@@ -67,22 +69,59 @@ struct ByteReader {
   __forceinline__ void decode(int first_step, Word (&fragments)[Steps][4]) const {
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Word loaded[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          loaded[i] = *reinterpret_cast<const unsigned short*>(
-              codes + (places[i] ^ (first_step + step) * 16) + half * 8);
-        }
-#pragma unroll
-        for (int channel = 0; channel < 2; ++channel) {
-          // An integer goes to each half of the word, and FP8 values stay together.
-          Word order = Config::b == s8 ? 0x1100 : 0x1010;
-          Word pair = __byte_perm(loaded[0], loaded[1], order + (channel ^ is_turned()) * 0x4444);
-          fragments[step][half * 2 + channel] = weights_of(pair, channel);
-        }
+      if constexpr (T == f32) {
+        decode_to_tf32(first_step + step, fragments[step]);
+      } else {
+        decode_to_pairs(first_step + step, fragments[step]);
       }
+    }
+  }
+
+  __forceinline__ void decode_to_pairs(int step, Word (&fragment)[4]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Word loaded[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        loaded[i] =
+            *reinterpret_cast<const unsigned short*>(codes + (places[i] ^ step * 16) + half * 8);
+      }
+#pragma unroll
+      for (int channel = 0; channel < 2; ++channel) {
+        Word turn = (channel ^ is_turned()) * 0x4444;
+        Word pair = __byte_perm(loaded[0], loaded[1], order_of(0, 1) + turn);
+        fragment[half * 2 + channel] = weights_of(pair, channel);
+      }
+    }
+  }
+
+  // Of a step's eight values, lane c needs c and c + 4.
+  __forceinline__ void decode_to_tf32(int step, Word (&fragment)[4]) const {
+    using Weights = Tf32Weights<kInBlocks ? Config::stands_for : f32>;
+    int c = lane_index() % 4;
+#pragma unroll
+    for (int channel = 0; channel < 2; ++channel) {
+      uint2 all =
+          *reinterpret_cast<const uint2*>(codes + (places[channel] ^ step / 2 * 16) + step % 2 * 8);
+      Word levels = levels_of(__byte_perm(all.x, all.y, order_of(c, c + 4)));
+      uint2 weights =
+          Weights::template of<f16>(levels, kInBlocks ? Weights::scale(scales[channel]) : 1.0f);
+      fragment[channel] = weights.x, fragment[channel + 2] = weights.y;
+    }
+  }
+
+  // Picks two bytes. An integer goes to each half of the word, and FP8 values stay together.
+  static __forceinline__ Word order_of(int first, int second) {
+    return first + (second << (Config::b == s8 ? 8 : 4));
+  }
+
+  // In f16, which holds every one.
+  static __forceinline__ Word levels_of(Word pair) {
+    if constexpr (Config::b == s8) {
+      constexpr Word kZero = in_both_halves(0x6480);  // 1024 + 128
+      return Pairs<f16>::minus(bitwise<kA & kB ^ kC>(pair, 0x00ff00ff, kZero), kZero);
+    } else {
+      return widen_fp8<Config::b>(pair);
     }
   }
 
@@ -93,15 +132,10 @@ struct ByteReader {
       return Pairs<T>::minus(bitwise<kA & kB | kC>(pair, 0x007f007f, kLarge),
                              bitwise<kA & kB | kC>(pair, 0x00800080, kLarge));
     } else {
-      if constexpr (Config::b == s8) {
-        constexpr Word kZero = in_both_halves(0x6480);  // 1024 + 128
-        pair = Pairs<f16>::minus(bitwise<kA & kB ^ kC>(pair, 0x00ff00ff, kZero), kZero);
-      } else {
-        pair = widen_fp8<Config::b>(pair);
-      }
-      if constexpr (T == f16 && !kInBlocks) return pair;
+      Word levels = levels_of(pair);
+      if constexpr (T == f16 && !kInBlocks) return levels;
       float scale = kInBlocks ? scales[channel] : 1.0f;
-      return pack<T>(unpack<f16>(&pair, 0) * scale, unpack<f16>(&pair, 1) * scale);
+      return pack<T>(unpack<f16>(&levels, 0) * scale, unpack<f16>(&levels, 1) * scale);
     }
   }
 

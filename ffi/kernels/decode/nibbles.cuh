@@ -1,13 +1,16 @@
 // How a word of eight 4-bit codes becomes registers of wgmma's A operand.
 //
 // A thread decodes two neighbouring channels of the weight. A decoder has:
-//   Factors                            what it needs of one group of both channels
-//   prepare(scales, zeros)             makes those from the scales' bits and the zero points' bytes
-//   decode(word, factors, channel, out)  gives `kRegisters` registers, in the order of K
-//   kShortfall                         by which its sums must be multiplied in the end
+//   Factors, kFactorWords   what it needs of one group of both channels, and how much of it varies
+//   prepare(scales, zeros)  makes those from the scales' bits and the zero points' bytes
+//   decode(word, factors, channel, out)
+//                           gives `kRegisters` registers, in the order of K. It takes the factors
+//                           of the word's first 16 values of K, and those of its last
+//   kShortfall              by which its sums must be multiplied in the end
 // mircuda_jax/_core/packing.py has the order of a word's codes.
 #pragma once
 
+#include "decode/tf32.cuh"
 #include "ptx/pairs.cuh"
 
 namespace mircuda {
@@ -84,20 +87,25 @@ struct IntegerDecoder {
     return {PairScale<T, Stored>::of(scales), __byte_perm(zeros, kLarge, 0x5150)};
   }
 
-  // `factors` has those of the word's first 16 values of K, and those of its last.
+  // Pair `i` of a word, without its scale.
+  static __forceinline__ Word levels(Word word, int i, Word zeros, int channel) {
+    if constexpr (!ZeroPoints) zeros = kLarge + in_both_halves(8);
+    Word pair;
+    if (T == f16 && i % 2) {
+      pair = bitwise<kA & kB | kC>(word >> (i - 1) * 4, 0x00f000f0, kSmaller);
+      zeros = zeros * 16 + (kSmaller - kLarge * 16);
+    } else {
+      pair = bitwise<kA & kB | kC>(word >> i * 4, 0x000f000f, kLarge);
+    }
+    return Pairs<T>::minus(pair, half_twice(zeros, channel));
+  }
+
   static __forceinline__ void decode(Word word, const Factors (&factors)[2], int channel,
                                      Word (&out)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Word zeros = ZeroPoints ? factors[i / 2].zeros : kLarge + in_both_halves(8), pair;
-      if (T == f16 && i % 2) {
-        pair = bitwise<kA & kB | kC>(word >> (i - 1) * 4, 0x00f000f0, kSmaller);
-        zeros = zeros * 16 + (kSmaller - kLarge * 16);
-      } else {
-        pair = bitwise<kA & kB | kC>(word >> i * 4, 0x000f000f, kLarge);
-      }
-      pair = Pairs<T>::minus(pair, half_twice(zeros, channel));
-      out[i] = factors[i / 2].scale.times(pair, channel);
+      const Factors& own = factors[i / 2];
+      out[i] = own.scale.times(levels(word, i, own.zeros, channel), channel);
     }
   }
 };
@@ -125,19 +133,62 @@ struct FloatDecoder {
     }
   }
 
-  // The gap is opened in two codes of a half at once: by raising the signs of two, and by lowering
-  // the magnitudes of the other two.
-  static __forceinline__ void decode(Word word, const Factors (&factors)[2], int channel,
-                                     Word (&out)[4]) {
+  // Pair `i` of a word, over the bias. The gap is opened in two codes of a half at once: by raising
+  // the signs of two, and by lowering the magnitudes of the other two.
+  static __forceinline__ Word small_levels(Word word, int i) {
     constexpr Word kRaised = in_both_halves(T == bf16 ? 0x0088 : 0x0808);
     Word raised = select_bits(kRaised << kGap, word << kGap, word);
     Word lowered = select_bits(0x88888888 ^ kRaised, word, word >> kGap);
+    Word pair = kRaised >> i * 4 & 8 ? raised << kFirstBit - i * 4 : lowered << 12 - i * 4;
+    return pair & in_both_halves(0x8000 | 7 << kFirstBit);
+  }
+
+  static __forceinline__ Word levels(Word word, int i) {
+    return Pairs<T>::times(small_levels(word, i), pack<T>(kBias, kBias));
+  }
+
+  static __forceinline__ void decode(Word word, const Factors (&factors)[2], int channel,
+                                     Word (&out)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Word pair = kRaised >> i * 4 & 8 ? raised << kFirstBit - i * 4 : lowered << 12 - i * 4;
-      pair &= in_both_halves(0x8000 | 7 << kFirstBit);
-      if constexpr (!kFoldsBias) pair = Pairs<T>::times(pair, pack<T>(kBias, kBias));
-      out[i] = factors[i / 2].times(pair, channel);
+      out[i] = factors[i / 2].times(kFoldsBias ? small_levels(word, i) : levels(word, i), channel);
+    }
+  }
+};
+
+// Either kind of code for f32 tokens, by way of its level in bf16.
+template <class Config>
+struct Tf32Decoder {
+  using Integers = IntegerDecoder<bf16, Config::b_scales, Config::zero_points>;
+  // A tensor scale comes after the sums. Before it a weight has few bits, but may be large.
+  using Weights = Tf32Weights<Config::b_scales == e4m3 ? f32 : Config::stands_for>;
+  static constexpr int kRegisters = 8;
+  static constexpr float kShortfall = 1;
+
+  struct Factors {
+    float scales[2];
+    Word zeros;
+  };
+  static constexpr int kFactorWords = 2 + Config::zero_points;
+
+  static __forceinline__ Factors prepare(Both<Config::b_scales> scales, Word zeros) {
+    return {{Weights::scale(scales.at(0)), Weights::scale(scales.at(1))},
+            Integers::prepare(scales, zeros).zeros};
+  }
+
+  // Of each eight values, lane c has 2c and 2c + 1, and needs c and c + 4.
+  static __forceinline__ void decode(Word word, const Factors (&factors)[2], int channel,
+                                     Word (&out)[8]) {
+    int c = lane_index() % 4;
+    word = __byte_perm(__shfl_sync(~0u, word, c / 2, 4), __shfl_sync(~0u, word, c / 2 + 2, 4),
+                       c % 2 ? 0x7632 : 0x5410);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Factors& own = factors[i / 2];
+      Word levels = Config::b == e2m1 ? FloatDecoder<bf16, Config::b_scales>::levels(word, i)
+                                      : Integers::levels(word, i, own.zeros, channel);
+      uint2 weights = Weights::template of<bf16>(levels, own.scales[channel]);
+      out[i * 2] = weights.x, out[i * 2 + 1] = weights.y;
     }
   }
 };
@@ -172,8 +223,11 @@ struct Fp8Decoder {
 };
 
 template <class Config>
+using PairDecoder = Choose<Config::b == e2m1, FloatDecoder<Config::a, Config::b_scales>,
+                           IntegerDecoder<Config::a, Config::b_scales, Config::zero_points>>;
+
+template <class Config>
 using DecoderFor = Choose<Config::a == e4m3, Fp8Decoder<Config::b_scales, Config::zero_points>,
-                          Choose<Config::b == e2m1, FloatDecoder<Config::a, Config::b_scales>,
-                                 IntegerDecoder<Config::a, Config::b_scales, Config::zero_points>>>;
+                          Choose<Config::a == f32, Tf32Decoder<Config>, PairDecoder<Config>>>;
 
 }  // namespace mircuda

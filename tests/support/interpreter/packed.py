@@ -27,6 +27,12 @@ def _by_groups(call, slot, type, weight, depth):
     return array[..., :rows].mT.astype(np.float64).repeat(group, -1)[..., :depth]
 
 
+def _rounded(call, weights):
+    """Their further rounding to tf32 is left out."""
+    type = call.word("stands_for" if call.word("a") == "f32" else "a")
+    return weights.astype(DTYPES[type]).astype(np.float64)
+
+
 def _decode_nibbles(call, slot, weight, depth):
     is_fp8, scale_type = call.word("a") == "e4m3", call.word("b_scales")
     call.require(weight.depth * 8 == depth, "the tokens and the packed weights differ in depth")
@@ -42,8 +48,8 @@ def _decode_nibbles(call, slot, weight, depth):
     if scale_type == "e8m0":
         scales = np.where(scales == 255, np.nan, 2 ** (scales - 127))
     values = levels * scales
-    if not is_fp8:
-        values = values.astype(DTYPES[call.word("a")]).astype(np.float64)
+    if not is_fp8 and not (scale_type == "e4m3" and call.word("a") == "f32"):
+        values = _rounded(call, values)
     if call.has(f"{slot}_tensor_scales"):
         factors = call.take(f"{slot}_tensor_scales", "f32")
         call.require(factors.shape == (1, 1, len(values)), "one tensor scale for each matrix")
@@ -59,7 +65,7 @@ def _decode_bytes(call, slot, weight, depth):
     )
     if in_blocks:
         values = np.stack([weight.read(i, depth) for i in range(len(weight.values))])
-        weight.values, weight.scales = values.astype(DTYPES[call.word("a")]), None
+        weight.values, weight.scales = _rounded(call, values), None
 
 
 def _check(call, shape, depth):
