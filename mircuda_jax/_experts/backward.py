@@ -60,9 +60,7 @@ class Backward(Pass):
             if (bias := f"b_{name}") in wanted:
                 found[bias] = self._of_bias(bias, Operand(hidden[name]), None)
         if "x" in wanted:
-            found["x"] = moves.combine(
-                self._of_rows(straight), self.routing, None, dtype, self.device
-            )
+            found["x"] = moves.combine(self._of_rows(straight), self.routing, None, dtype)
         return Layer(**found)
 
     @functools.cached_property

@@ -71,7 +71,7 @@ class Forward(Pass):
         inputs = Inputs(h, (self.as_weight(layer.down, recipe),), self.routing.groups, extras)
         spec = self.settings.spec(self.dtype, recipe).replace(epilogue=tail)
         (rows,) = self.device.multiply("down", inputs, spec)
-        y = moves.combine(rows, self.routing, layer.weights, dtype, self.device)
+        y = moves.combine(rows, self.routing, layer.weights, dtype)
         return y, Kept(self.routing, tuple(before)) if keeps else None
 
     def kept(self) -> Kept:

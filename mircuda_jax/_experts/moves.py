@@ -61,7 +61,7 @@ def gathered(x: Operand, routing: Routing) -> Operand:
 
 
 def combine(
-    y: jax.Array, routing: Routing, weights: jax.Array | None, dtype: np.dtype, device: Device
+    y: jax.Array, routing: Routing, weights: jax.Array | None, dtype: np.dtype
 ) -> jax.Array:
     """`[T, N]`: each token's sum of its slots' rows of `y`, times any `[T, k]` weights.
 
