@@ -77,16 +77,14 @@ class View(NamedTuple):
         cuts = [x for x in map(Cut, range(len(shape)), shape, ranges) if len(x.indices) != x.size]
         return self._replace(cut=cuts[0]) if len(cuts) == 1 and self.cut is None else None
 
-    def squeezed(self, shape: Sequence[int]) -> "View | None":
-        """For `x[..., i, :]` or `x[..., i]`: the cut axis merges with its neighbour.
-
-        `None` unless the new `shape` only drops that axis.
-        """
-        if (
-            self.cut is None
-            or len(self.cut.indices) != 1
-            or self.order != tuple(sorted(self.order))
-        ):
+    def reshaped(self, shape: Sequence[int]) -> "View | None":
+        """`None` if that is no such view. A cut may only lose its axis, as in `x[..., i, :]` or
+        `x[..., i]`, which then merges with its neighbour."""
+        if self.order != tuple(sorted(self.order)):
+            return None
+        if self.cut is None:
+            return self.whole(self.base, shape)
+        if len(self.cut.indices) != 1:
             return None
         axis, count, index = self.cut.axis, self.cut.size, self.cut.indices.start
         if not shape or tuple(shape) != self.shape[:axis] + self.shape[axis + 1 :]:
@@ -100,7 +98,7 @@ class View(NamedTuple):
 
 
 def view_of(value: Any) -> View:
-    """What any transposes and one slice made a value of."""
+    """What any transposes, reshapes and one slice made a value of."""
     if transpose := _producer(value, "stablehlo.transpose"):
         return view_of(transpose.operands[0]).transposed(_integers(transpose, "permutation"))
     if cut := _producer(value, "stablehlo.slice"):
@@ -109,7 +107,7 @@ def view_of(value: Any) -> View:
         if view := view_of(whole).sliced(whole.type.shape, list(map(range, *bounds))):
             return view
     reshape = _producer(value, "stablehlo.reshape")
-    if reshape and (view := view_of(reshape.operands[0]).squeezed(value.type.shape)):
+    if reshape and (view := view_of(reshape.operands[0]).reshaped(value.type.shape)):
         return view
     return View.whole(value, value.type.shape)
 

@@ -81,7 +81,7 @@ def _view_of(value: Value) -> View:
         if view := _view_of(whole).sliced(whole.aval.shape, _ranges(value)):
             return view
     is_reshape = value.operation in ("squeeze", "reshape")
-    if is_reshape and (view := _view_of(value.inputs[0]).squeezed(value.aval.shape)):
+    if is_reshape and (view := _view_of(value.inputs[0]).reshaped(value.aval.shape)):
         return view
     return View.whole(value, value.aval.shape)
 

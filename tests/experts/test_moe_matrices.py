@@ -25,8 +25,8 @@ PARTS = {
     "halves of a transpose": lambda w: (w.mT[:, 128:].mT, w.mT[:, :128].mT),
     "alternate rows of a transpose": lambda w: (w.mT[:, ::2].mT, w.mT[:, 1::2].mT),
     "split": lambda w: jnp.split(w, 2, -1),
-    "indexed": lambda w: (lambda y: (y[:, :, 0], y[:, :, 1]))(w.reshape(2, 256, 2, 128)),
-    "last index": lambda w: (lambda y: (y[..., 0], y[..., 1]))(w.reshape(2, 256, 128, 2)),
+    "indexed": lambda w: [w.reshape(2, 256, 2, 128)[:, :, i] for i in (0, 1)],
+    "last index": lambda w: [w.reshape(2, 256, 128, 2)[..., i] for i in (0, 1)],
 }
 GPT_OSS = "mxfp4", "alternate rows of a transpose"
 STORED = [(recipe, parts) for recipe in TOLERANCES for parts in (None, "halves", GPT_OSS[1])]

@@ -129,7 +129,10 @@ def test_on_a_mesh(rng, split, kind):
     arrays["experts"] = experts
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(step, static_argnums=1)(arrays, reference)
-    with jax.set_mesh(mesh := cpu_mesh(kind, a=2, b=2, c=2)):
+    with (
+        jax.set_mesh(mesh := cpu_mesh(kind, a=2, b=2, c=2)),
+        jax.default_matmul_precision("highest"),
+    ):
         given, _ = placed(mesh, arrays, *SPLITS[split])
         compiled = jax.jit(step).lower(given).compile()
         found = compiled(given)
@@ -141,7 +144,10 @@ def test_on_a_mesh(rng, split, kind):
 def test_vmap_over_a_sharded_batch(rng):
     arrays, experts = jax.device_get(arguments(rng, tokens=(2, 4)))
     expected = jax.jit(reference)(experts=experts, **arrays)
-    with jax.set_mesh(mesh := cpu_mesh(EXPLICIT, a=2, b=2)):
+    with (
+        jax.set_mesh(mesh := cpu_mesh(EXPLICIT, a=2, b=2)),
+        jax.default_matmul_precision("highest"),
+    ):
         given, _ = placed(mesh, {**arrays, "experts": experts}, "a", "b", None, None)
         axes = {name: None if name.startswith("w_") else 0 for name in given}
         assert_close(jax.jit(jax.vmap(lambda a: mx.moe(**a), [axes]))(given), expected, 1e-5)
