@@ -49,7 +49,7 @@ def test_dot_and_its_gradient_are_those_of_the_dequantized_weight(rng, recipe, d
 @pytest.mark.interpreted
 @pytest.mark.parametrize("recipe", ["fp8_weights", "int4"])
 def test_slabs_on_our_own_kernels(rng, recipe):
-    """No kernel decodes for true f32, nor along N. Both axes have several slabs, and a remainder."""
+    """No kernel decodes for true f32, nor along N. Both axes have several slabs and a remainder."""
     x, q = tokens(rng, 3, 680), weight(rng, recipe, 680, 520)
     exactly = functools.partial(mx.dot, precision="highest")
     check(exactly, jnp.dot, x, q, recipe=recipe)
