@@ -131,7 +131,7 @@ fuse_p.def_effectful_abstract_eval(
     lambda *_, jaxpr, setting: ([x.aval for x in jaxpr.outvars], jaxpr.effects)
 )
 fuse_p.is_high = lambda *_, jaxpr, setting: jaxpr.is_high  # type: ignore[method-assign]
-fuse_p.to_lojax = _without_hidden_bodies  # type: ignore[method-assign, assignment]
+fuse_p.to_lojax = _without_hidden_bodies  # type: ignore[method-assign]
 calls.make_transparent(fuse_p)
 partial_eval.dce_rules[fuse_p] = _drop_dead_code
 mlir.register_lowering(fuse_p, _lower, cacheable=False)
