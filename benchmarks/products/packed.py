@@ -3,7 +3,6 @@
 As a program, this times the plans that the planner ranks first, beside its estimates.
 """
 
-import concurrent.futures
 import functools
 from typing import Any
 
@@ -18,8 +17,9 @@ from benchmarks.harness.contenders import Race, jitted, normal
 from benchmarks.products import shapes
 from benchmarks.products.ragged import routing
 from mircuda_jax import _options
+from mircuda_jax._cuda.compiling import compiling_together
 from mircuda_jax._planning.packed import packed_microseconds, packed_plans
-from mircuda_jax._planning.plans import Packing, Problem, Side
+from mircuda_jax._planning.plans import PackedPlan, Packing, Problem, Side
 
 
 @functools.cache
@@ -94,29 +94,30 @@ SUITES: dict[str, Any] = {
 _PLANS_TIMED = 6
 
 
-def main() -> None:
+def _best_plans(m: int, n: int, k: int) -> list[tuple[PackedPlan, float]]:
+    """For int4, each with its estimate."""
     device, side = _options.current().target(), Side("bf16")
-    thunks, estimates = {}, {}
-    for shape in shapes.with_rows([16, 128], shapes.PACKED):
-        (m, n, k), packing = shape, Packing("u4", "bf16", 128, zero_points=True)
-        problem = Problem(1, m, n, k, side, side, "bf16", packing=packing)
-        plans = [
-            *packed_plans(problem, device, "few_rows"),
-            *packed_plans(problem, device, "persistent"),
-        ]
-        estimates |= {(shape, x): packed_microseconds(problem, x, device) for x in plans}
-        arguments = normal(m, k), _weight("int4", k, n)
-        for plan in sorted(plans, key=lambda x: estimates[shape, x])[:_PLANS_TIMED]:
-            with _options.override(plan=plan):
-                lowered = jax.jit(lambda x, w: mx.dot(x, w)).lower(*arguments)
-            thunks[shape, plan] = functools.partial(lowered.compile(), *arguments)
-    with concurrent.futures.ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda thunk: jax.block_until_ready(thunk()), thunks.values()))
-    for (shape, plan), time in race(thunks, rounds=7).items():
-        sizes, estimate = "x".join(map(str, shape)), estimates[shape, plan]
-        print(
-            f"{sizes:16}{time:6.1f} us, estimated {estimate:6.1f}  {plan}, {plan.resident} resident"
-        )
+    problem = Problem(1, m, n, k, side, side, "bf16", packing=Packing("u4", "bf16", 128, True))
+    plans = [
+        *packed_plans(problem, device, "few_rows"),
+        *packed_plans(problem, device, "persistent"),
+    ]
+    estimates = [(x, packed_microseconds(problem, x, device)) for x in plans]
+    return sorted(estimates, key=lambda pair: pair[1])[:_PLANS_TIMED]
+
+
+def main() -> None:
+    thunks = {}
+    with compiling_together(_options.current().target()):
+        for m, n, k in shapes.with_rows([16, 128], shapes.PACKED):
+            arguments = normal(m, k), _weight("int4", k, n)
+            for plan, estimate in _best_plans(m, n, k):
+                with _options.override(plan=plan):
+                    program = jax.jit(lambda x, w: mx.dot(x, w)).lower(*arguments).compile()
+                label = f"{m}x{n}x{k}, {plan}, {plan.resident} resident, estimated {estimate:.1f}"
+                thunks[label] = functools.partial(program, *arguments)
+    for label, time in race(thunks, rounds=7).items():
+        print(f"{time:6.1f} us  {label}")
 
 
 if __name__ == "__main__":

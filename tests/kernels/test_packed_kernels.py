@@ -66,8 +66,8 @@ def suited(plan, kind):
 
 def run(function, *arguments, plan=None, family=None):
     """A plan that is not for a few rows gets few blocks, so that each has several tiles."""
-    most = 4 if plan and plan.schedule != "few_rows" else None
-    with _options.override(plan=plan), mx.options(max_sms=most), launching(family or plan.family):
+    limit = {"max_sms": 4} if plan and plan.schedule != "few_rows" else {}
+    with _options.override(plan=plan), mx.options(**limit), launching(family or plan.family):
         return jax.block_until_ready(jax.jit(lambda *xs: function(*xs))(*arguments))
 
 
@@ -182,6 +182,20 @@ def test_every_scale(rng, recipe):
     is_nan = np.isnan(expected).any(0)
     assert is_nan.any() and np.isnan(y[:, is_nan]).all()
     np.testing.assert_allclose(y[:, ~is_nan], expected[:, ~is_nan], rtol=0, atol=2.0**-126)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_random_problems(seed):
+    rng = np.random.default_rng(seed)
+    kind, dtype = rng.choice(list(KINDS)), (BF16, BF16, F16, F32)[seed % 4]
+    m, n, k = (int(2 ** rng.uniform(low, high)) for low, high in [(0, 9.5), (4, 9.5), (5, 11.5)])
+    n += -n % rng.choice([1, 8, 64])
+    x, w = uneven(rng, m, k, dtype=dtype), packed_weight(rng, kind, k, n, dtype=dtype)
+    bias, residual = normal(rng, n, dtype=dtype), normal(rng, m, n, dtype=dtype)
+    with mx.options(max_sms=[None, None, 2][seed % 3]):
+        y = run_as_planned(layer, x, w, bias, residual)
+    assert_close(y, np.maximum(exact_product(x, w) + f64(bias), 0) + f64(residual))
 
 
 def layer(x, w, bias, residual):
