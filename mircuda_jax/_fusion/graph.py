@@ -18,6 +18,7 @@ from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._fusion.bodies import CALLS, is_lent_to_xla
 from mircuda_jax._jax.avals import Aval, shapes_of
 from mircuda_jax._jax.tracing import without_transposes
+from mircuda_jax._options import Options
 from mircuda_jax._planning.planner import MOST_ROWS_TO_QUANTIZE
 from mircuda_jax._primitives.product import product_p
 from mircuda_jax._primitives.quantizer import quantize_p
@@ -51,22 +52,32 @@ class Value:
             self = self.maker.inputs[0]
         return self
 
-    @property
+    @functools.cached_property
     def all_readers(self) -> list["Node"]:
-        """Those of its views too, in the views' place."""
-        each = (x.outputs[0].all_readers if x.is_view else [x] for x in self.readers)
-        return [reader for readers in each for reader in readers]
+        """Those of its views too, in the views' place. For a graph that is complete."""
+        found, stack = [], self.readers[::-1]
+        while stack:
+            node = stack.pop()
+            if node.is_view:
+                stack += node.outputs[0].readers[::-1]
+            else:
+                found.append(node)
+        return found
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """`scope` is the name stack around the equation's own. `request` is a quantizer's, as types."""
+    """`scope` is the name stack around the equation's own.
+
+    A quantizer that may move has a `request`, which holds types, and `options`.
+    """
 
     name: str
     inputs: list[Value]
     equation: Any = None
     scope: Any = None
     request: Quantization | None = None
+    options: Options | None = None
     is_lent: bool = False
     index: int = 0
     outputs: list[Value] = dataclasses.field(default_factory=list)
@@ -94,7 +105,7 @@ class Node:
             self.name == CONSTRAINT or activations.is_step(self.equation)
         )
 
-    @property
+    @functools.cached_property
     def is_cheap(self) -> bool:
         return self.is_view or self.is_step or self.name in _MOVES
 
@@ -145,9 +156,9 @@ class Graph:
                 results = self._write_out(equation.params[CALLS[name]], operands, inner)
             else:
                 node = Node(name, operands, equation, scope, is_lent=self._is_lent(equation))
-                if equation.primitive is quantize_p:
-                    node.request = _types(equation)
-                elif equation.primitive is product_p:
+                if equation.primitive is quantize_p and _may_move(equation):
+                    node.request, node.options = _types(equation), equation.params["options"]
+                elif equation.primitive is product_p and _may_move(equation):
                     self._expose_quantizers(node)
                 results = self._add(node, [x.aval for x in equation.outvars]).outputs
             known.update(zip(equation.outvars, results, strict=True))
@@ -163,21 +174,28 @@ class Graph:
                 request = Quantization(x, x.format)
                 value = product.inputs[place.values]
                 node = Node(PENDING, [value], request=request if x.k_major else request.T)
-                node.scope = product.scope
+                node.scope, node.options = product.scope, product.parameters["spec"].options
                 (product.inputs[place.values],) = self._add(node, [value.aval]).outputs
 
     def _add(self, node: Node, types: Sequence[Aval]) -> Node:
         """The node, or an earlier one that equals it."""
         node.index, node.outputs = len(self.nodes), [Value(x, node) for x in types]
-        if node.request or node.is_cheap or node.name == "reduce_sum":
-            how = node.request or (tuple(node.parameters.items()), node.equation.ctx.xla_metadata)
-            key = node.name, repr(how), tuple(types), *map(_identity, node.inputs)
+        is_merged = (node.is_cheap or node.name == "reduce_sum") and is_plain(node.equation)
+        if node.request or is_merged:
+            how = (node.request, node.options) if node.request else tuple(node.parameters.items())
+            key = node.name, how, tuple(types), *map(_identity, node.inputs)
             if self._merged.setdefault(key, node) is not node:
                 return self._merged[key]
         self.nodes.append(node)
         for value in node.inputs:
             value.readers.append(node)
         return node
+
+
+def _may_move(equation: core.JaxprEqn) -> bool:
+    """For a quantizer, or a product's. Whether it moved would depend on the number of rows."""
+    options = equation.params.get("options") or equation.params["spec"].options
+    return is_plain(equation) and not options.batch_invariant
 
 
 def _types(equation: core.JaxprEqn) -> Any:

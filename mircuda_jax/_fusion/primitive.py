@@ -16,7 +16,7 @@ from jax.interpreters import mlir, partial_eval
 from mircuda_jax import _options
 from mircuda_jax._cuda.compiling import compiling_together
 from mircuda_jax._fusion import bodies
-from mircuda_jax._fusion.graph import LAZY_RESULT, RESULT, STACKED_RESULT, Graph, Node
+from mircuda_jax._fusion.graph import LAZY_RESULT, RESULT, STACKED_RESULT, Graph, Node, is_plain
 from mircuda_jax._fusion.reach import needs_array
 from mircuda_jax._fusion.replay import replay
 from mircuda_jax._fusion.schedule import Schedule, Setting
@@ -56,12 +56,13 @@ def with_fused_bodies(node: Node, setting: Setting) -> core.JaxprEqn:
     """Each body waits for its own lowering, inside whatever mesh or loop JAX sets up for it."""
 
     def wrapped(body: core.Jaxpr) -> core.Jaxpr:
-        if not bodies.holds_ours(body):
+        # The call's context reaches all that it holds, so it must ask nothing of XLA.
+        context = next((x.ctx for x in body.eqns if is_plain(x)), None)
+        if context is None or not bodies.holds_ours(body):
             return body
         body = bodies.without_barrier(body) if node.name == "scan" else body
         jaxpr, results = bodies.opened(body), [core.Var(x.aval) for x in body.outvars]
         parameters = {"jaxpr": jaxpr, "setting": _inner_setting(node, jaxpr, setting)}
-        context = body.eqns[0].ctx
         call = core.new_jaxpr_eqn(
             jaxpr.invars, results, fuse_p, parameters, body.effects, None, context
         )
@@ -81,8 +82,8 @@ def _inner_setting(node: Node, body: core.Jaxpr, outer: Setting) -> Setting:
             RESULT if any(map(needs_array, x.all_readers)) else LAZY_RESULT for x in node.outputs
         ]
     # A `while` passes its body only some of its operands, but those end alike.
-    reusable = [i in carried for i in range(len(node.inputs))][-len(body.invars) :]
-    reusable = [False] * (len(body.invars) - len(reusable)) + reusable[: len(body.invars)]
+    end = len(node.inputs)
+    reusable = [i in carried for i in range(end - len(body.invars), end)]
     return dataclasses.replace(outer, results=tuple(results), reusable=tuple(reusable))
 
 

@@ -23,7 +23,6 @@ FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 _MOST_VALUES = 256
 _DEEPEST = 48
 _SPREADS = ("broadcast_in_dim", "iota")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _FUSED_BY_XLA = (
     "reduce_",
     "arg",
@@ -61,12 +60,14 @@ class Moment:
     Attributes:
         is_ready: whether a value can be had without running any kernel that is still to come.
         stored: results of elementwise operations that lie in memory by now.
+        once: values that no second kernel may compute again; see `rounding.py`.
         is_partitioned: then arrays keep their axes, since those may be split.
     """
 
     is_ready: Callable[[Value], bool]
     done: set[Node]
     stored: set[Value]
+    once: set[Value]
     is_partitioned: bool
 
 
@@ -96,14 +97,6 @@ def constant_of(value: Value) -> Constant | None:
         for dtype in reversed(types):
             number = number.astype(dtype)
     return Constant(float(number))
-
-
-def is_compared(value: Value) -> bool:
-    """Such a value is computed only once. Two kernels might round it differently, and then the
-    derivative of `maximum`, for one, would not find the larger operand in the result."""
-    return value.aval.dtype in FLOATS and any(
-        x.name in _COMPARISONS and not any(map(constant_of, x.inputs)) for x in value.all_readers
-    )
 
 
 class Reach:
@@ -139,7 +132,7 @@ class Reach:
             (value,) = heapq.heappop(waiting)[1].outputs
             if value in self.tiles or value in self.moment.stored:
                 continue
-            if not self.products and is_compared(value):
+            if not self.products and value in self.moment.once:
                 continue
             if value in self.computed or self._compute(value, _DEEPEST):
                 self.own[value] = None
@@ -221,7 +214,7 @@ class Reach:
             return False
         # With no product, the kernel can store what a later one needs. An epilogue lets XLA.
         is_made_anyway = self.products and any(map(needs_array, value.all_readers))
-        is_final = value in self.moment.stored or is_made_anyway or is_compared(value)
+        is_final = value in self.moment.stored or is_made_anyway or value in self.moment.once
         if depth and not is_final and self._compute(value, depth - 1):
             return True
         if value.aval.dtype not in FLOATS or (value.maker and value.maker.name in _SPREADS):

@@ -11,17 +11,17 @@ from mircuda_jax._core import activations, steps
 from mircuda_jax._core.tail import FIRST_INPUT, Domain, Input, Output, Quantized, Store, Sums, Tail
 from mircuda_jax._cuda.tail import MOST_INPUTS, MOST_OUTPUTS, extent_of
 from mircuda_jax._fusion.cut import cheapest_cut
-from mircuda_jax._fusion.graph import CONSTRAINT, RESULT, Node, Value
+from mircuda_jax._fusion.graph import CONSTRAINT, RESULT, Node, Value, is_plain
 from mircuda_jax._fusion.reach import (
     FLOATS,
     Constant,
     Operand,
     Reach,
     Source,
-    is_compared,
     is_only_stacked,
     needs_array,
 )
+from mircuda_jax._options import Options
 
 _MOST_TILES = 4
 _APPROXIMATED = ("exp", "exp2", "expm1", "log1p", "tanh", "logistic", "erfc")
@@ -47,6 +47,10 @@ class Region:
     is_needed: bool
     left: Sequence[Node]
 
+    def options_or(self, default: Options) -> Options:
+        """Those of its first quantizer, if it has any."""
+        return next((x.options for x in self.absorbed if x.options), default)
+
     @property
     def stored(self) -> list[Value]:
         return [x for x in self.gives if isinstance(x, Value)]
@@ -58,7 +62,9 @@ class Region:
 
 def summed_per(node: Node, reach: Reach) -> Any:
     """ "row" or "column", if the node is a sum that a tail can make."""
-    if node.name != "reduce_sum" or node.outputs[0].aval.sharding.spec.unreduced:
+    if node.name != "reduce_sum" or not is_plain(node.equation):
+        return None
+    if node.outputs[0].aval.sharding.spec.unreduced:
         return None
     shape = node.inputs[0].aval.shape
     if node.inputs[0].aval.dtype not in FLOATS or (split := reach.split(shape)) is None:
@@ -82,8 +88,12 @@ def is_fusable_quantizer(node: Node, reach: Reach) -> bool:
         return False
     own, theirs = domain_of(node), reach.domain
     if not reach.moment.is_partitioned:
-        own, theirs = (tuple(map(math.prod, dataclasses.astuple(x))) for x in (own, theirs))  # type: ignore[assignment]
+        own, theirs = _merged(own), _merged(theirs)
     return own == theirs and all(map(extent_of, (request.straight, request.transposed)))
+
+
+def _merged(domain: Domain) -> Domain:
+    return Domain(*((math.prod(x),) for x in (domain.batch, domain.rows, domain.columns)))
 
 
 def region_of(
@@ -120,10 +130,8 @@ def region_of(
     operations = [x.maker for x in reach.computed if x in needed and x.maker]
     sources = [reach.tiles[x] for x in needed if x in reach.tiles]
     tiles, sources = len(sources), sources + [x for x in needed if isinstance(x, Source)]
-    computes = any(x.name != CONSTRAINT for x in operations)
-    if not (computes or len(runs) > (first is not None)) or any(
-        x not in needed for x in reach.products
-    ):
+    has_work = any(x.name != CONSTRAINT for x in operations) or any(x is not first for x in runs)
+    if not (has_work and all(x in needed for x in reach.products)):
         return None
     if tiles > _MOST_TILES or len(sources) > MOST_INPUTS or len(gives) > MOST_OUTPUTS:
         return None
@@ -150,7 +158,7 @@ def _demands(reach: Reach, sums: bool, quantizers: bool) -> _Demands:
     later: list[Value] = []
     for value in reach.own:
         can_store = value.aval.dtype in FLOATS and value not in reach.tiles
-        if can_store and (is_compared(value) or _is_converted_for_stack(value, reach)):
+        if can_store and (value in reach.moment.once or _is_converted_for_stack(value, reach)):
             whole.append(value)
         for reader in value.all_readers:
             if reader in reach.moment.done or any(y in reach.own for y in reader.outputs):

@@ -79,6 +79,7 @@ def _region(task: Region | Epilogue, read: Read, options: Options) -> dict[Value
             inputs = each[0]._replace(weights=tuple(x.weight for x in each), extras=extras)
             results = product(inputs, task.products[0].spec.replace(epilogue=region.tail))
         else:
+            options = region.options_or(options)
             how = {"tail": region.tail, "domain": region.domain, "options": options}
             results = pointwise_p.bind(*map(constrained, extras), **how)
         found = dict(_results(region, iter(results)))

@@ -23,6 +23,7 @@ from mircuda_jax._fusion.regions import (
     region_of,
     summed_per,
 )
+from mircuda_jax._fusion.rounding import computed_once
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.side_by_side import pays
 
@@ -73,7 +74,8 @@ class Schedule:
         self._options = setting.options
         self._reusable = set(itertools.compress(graph.inputs, setting.reusable))
         self._known: set[Value] = set()
-        self._moment = Moment(self._is_ready, set(), set(), setting.is_partitioned)
+        once = computed_once(graph)
+        self._moment = Moment(self._is_ready, set(), set(), once, setting.is_partitioned)
         for node in graph.nodes:
             if not node.is_cheap:
                 self._visit(node)
@@ -147,12 +149,13 @@ class Schedule:
         shape = first.inputs[0].aval.shape
         if len(shape) < 2 or not all(isinstance(size, int) and size for size in shape):
             return None
-        options = first.parameters.get("options") if first.equation else None
         domain = domain_of(first) if first.request else Domain((), shape[:-1], shape[-1:])
         reach = Reach(domain, first.inputs[0].aval, (), self._moment)
         if not (is_fusable_quantizer(first, reach) or summed_per(first, reach)):
             return None
-        if (options or self._options).batch_invariant or not reach.grow_around(first.inputs[0]):
+        if (first.options or self._options).batch_invariant or not reach.grow_around(
+            first.inputs[0]
+        ):
             return None
         for sums in True, False:
             region = region_of(reach, (), first, sums, reusable=self._reusable)
@@ -165,7 +168,8 @@ class Schedule:
 
     def _in_pointwise_kernel(self, region: Region) -> float:
         dtypes = [type_of(x, region.domain).dtype for x in region.sources]
-        if not region.products and why_no_kernel(region.tail, region.domain, dtypes, self._options):
+        options = region.options_or(self._options)
+        if not region.products and why_no_kernel(region.tail, region.domain, dtypes, options):
             return float("inf")
         beside = costs.beside_the_kernel(region, self._moment.stored)
         return costs.in_pointwise_kernel(region) + beside

@@ -158,6 +158,24 @@ def test_the_largest_of_a_row_is_found_again(rng):
     assert (np.asarray(counts) >= 1).all()
 
 
+def with_saved_shift(x, w):
+    """As in a backward pass that has kept only a softmax's statistics."""
+    shift = jax.nn.logsumexp(wide(mx.dot(x, w)), -1, keepdims=True)
+    return jnp.exp(wide(mx.dot(jax.lax.optimization_barrier(x), w)) - shift)
+
+
+@pytest.mark.parametrize(
+    "softmax", [lambda x, w: jax.nn.softmax(mx.dot(x, w) * 1.7), with_saved_shift]
+)
+def test_a_softmax_subtracts_the_largest_of_the_very_same_values(rng, softmax):
+    def totals(x, w):
+        return mx.dot(softmax(x, w).astype(BF16), jnp.ones_like(w), recipe="fp8")
+
+    with eagerly_fusing():
+        y = jax.jit(mx.fuse(totals))(normal(rng, 128, 128) * 1000, normal(rng, 128, 128))
+    np.testing.assert_allclose(np.asarray(y, F32), 1, atol=0.02)
+
+
 def test_a_nan_stays_in_its_row(rng):
     x = normal(rng, 200, WIDTH).at[7, 3].set(jnp.nan)
     with eagerly_fusing():

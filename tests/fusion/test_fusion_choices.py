@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.xla_metadata import set_xla_metadata
 from support import F32, families, kernels, lower_for_cuda, spec
 from support.fusion import rms_norm
 
@@ -74,6 +75,25 @@ def test_batch_invariant_products_are_left_alone():
         (product,) = mx.explain(mx.fuse(lambda x, w: jnp.tanh(mx.dot(x, w))), X, UP)
     assert product.fused is None
     assert "number of rows" in product.why_not_fused
+
+
+def test_options_inside_the_function_hold_for_its_quantizers():
+    def model(x, w):
+        with mx.options(batch_invariant=True):
+            return mx.dot(jnp.tanh(x), w, recipe="fp8")
+
+    assert "pointwise" not in families(mx.fuse(model), X, UP)
+
+
+def test_what_a_loops_first_operation_asks_of_xla_holds_for_no_other():
+    def layer(x, w):
+        with set_xla_metadata(tag="mine"):
+            x = x + 1
+        return jnp.tanh(mx.dot(x, w)), None
+
+    module = lower_for_cuda(mx.fuse(functools.partial(jax.lax.scan, layer)), X, spec(2, 2048, 2048))
+    assert "fused=true" in module
+    assert module.count('"mine"') == 1
 
 
 def test_a_layer_says_what_is_in_its_kernel():
