@@ -1,6 +1,7 @@
 """What the pass needs to know of a product's node, whichever primitive it has."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from mircuda_jax._fusion.reach import FLOATS, Source
 from mircuda_jax._fusion.regions import Region
 from mircuda_jax._jax.equations import DENSE
 from mircuda_jax._options import Options
+from mircuda_jax._planning.device import Device
 from mircuda_jax._primitives.plain_dot import as_product, obstacle_of, plain_dot_p
 from mircuda_jax._primitives.product import product_p
 from mircuda_jax._primitives.product.lowering import matrix_types
@@ -128,4 +130,10 @@ def choice_for(products: Sequence[Bare], region: Region | None = None) -> Choice
     if region is not None:
         types = types._replace(extras=tuple(type_of(x, region.domain) for x in region.sources))
         spec = spec.replace(epilogue=region.tail)
+    return _choice(types, spec, spec.options.target())
+
+
+@functools.lru_cache(maxsize=4096)
+def _choice(types: Inputs, spec: Spec, _: Device) -> Choice:
+    """A model's layers ask the same again and again."""
     return choose_for_whole(matrix_types(types), spec, None)

@@ -157,14 +157,17 @@ class Schedule:
             first.inputs[0]
         ):
             return None
-        for sums in True, False:
-            region = region_of(reach, (), first, sums, reusable=self._reusable)
-            if region and self._in_pointwise_kernel(region) < costs.in_xla(region):
-                return region
-            if not first.request:  # XLA would store the same, and later kernels should read it
-                self._moment.stored.update(region.stored if region else ())
-                break
+        region = region_of(reach, (), first, reusable=self._reusable)
+        if first.request and not self._beats_xla(region):
+            region = region_of(reach, (), first, sums=False, reusable=self._reusable)
+        if self._beats_xla(region):
+            return region
+        if region and not first.request:  # XLA stores the same, and later kernels should read it
+            self._moment.stored.update(region.stored)
         return None
+
+    def _beats_xla(self, region: Region | None) -> bool:
+        return region is not None and self._in_pointwise_kernel(region) < costs.in_xla(region)
 
     def _in_pointwise_kernel(self, region: Region) -> float:
         dtypes = [type_of(x, region.domain).dtype for x in region.sources]
@@ -279,11 +282,8 @@ def _why_nothing(reach: Reach) -> str | None:
     readers = [x for x in readers if x.name not in RESULTS]
     beyond = [x for x in readers if not any(y in reach.own for y in x.outputs)]
     if not beyond:
-        return (
-            "the work after it is too much for one kernel"
-            if any(x.maker.name != CONSTRAINT for x in reach.computed if x.maker)
-            else None
-        )
+        has_work = any(x.maker.name != CONSTRAINT for x in reach.computed if x.maker)
+        return "the work after it is too much for one kernel" if has_work else None
     if not all(x.origin in reach.own or reach.moment.is_ready(x) for x in beyond[0].inputs):
         return f"the {beyond[0].name} after it waits for a later result"
     if beyond[0].is_step:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from mircuda_jax._jax.avals import types_of
 
@@ -51,6 +52,14 @@ def make_transparent(primitive: core.Primitive) -> None:
         as_cond = rules[core.primitives.cond_p]
         return as_cond(*args[:first], np.int32(0), *args[first:], branches=(only,))
 
+    def split(policy: Any, unknown: Any, available: Any, equation: core.JaxprEqn) -> Any:
+        """As a plain call. `checkpoint` meets the primitive if a custom derivative has bound it."""
+        body, call = core.ClosedJaxpr(equation.params["jaxpr"], ()), core.primitives.closed_call_p
+        as_call = equation.replace(primitive=call, params={"call_jaxpr": body})
+        return splits[call](policy, unknown, available, as_call)
+
+    splits = partial_eval.partial_eval_jaxpr_custom_rules
+    splits[primitive] = split
     usual = primitive.bind_with_trace
     primitive.bind_with_trace = bind_with_trace  # type: ignore[method-assign]
     # `checkify` interprets jaxprs itself, by a table that it does not export.

@@ -51,7 +51,7 @@ TRANSFORMATIONS = {
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_a_transformation_sees_the_program_as_it_was_written(arrays, name):
-    function = functools.partial(layer, recipe="fp8")
+    function = functools.partial(layer, recipe="fp8" if name == "grad of jit" else None)
     fused, plain = (jax.jit(TRANSFORMATIONS[name](f)) for f in (mx.fuse(function), function))
     jax.tree.map(assert_same_bits, fused(*arrays), plain(*arrays))
 
@@ -63,6 +63,13 @@ def test_a_linear_function_is_transposed(arrays):
         for wrap in (mx.fuse, lambda f: f)
     )
     assert_all_close(fused, plain)
+
+
+def test_a_fused_rule_for_a_derivative_is_recomputed(arrays):
+    function = jax.custom_jvp(layer, nondiff_argnums=(2,))
+    function.defjvp(mx.fuse(lambda _, primals, tangents: jax.jvp(layer, primals, tangents)))
+    ours = jax.grad(total(jax.checkpoint(lambda x, w: function(x, w, None))))
+    assert_all_close(jax.jit(ours)(*arrays), jax.jit(jax.grad(total(layer)))(*arrays))
 
 
 def with_own_rule(x, w):

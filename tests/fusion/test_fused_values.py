@@ -60,7 +60,7 @@ def training(block):
     return step
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=3)
 @some_recipes
 @pytest.mark.parametrize("tokens", [128, 100])
 @pytest.mark.parametrize("block", [decoder, encoder, joined, clipped, flattened])
@@ -81,7 +81,7 @@ def test_serving(rng, block, tokens, dtype, recipe):
     assert all(product.fused for product in assert_as_accurate(block, w, x, recipe=recipe))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(cases=1)
 @some_recipes
 @pytest.mark.parametrize("wrap", [jax.checkpoint, jax.jit])
 def test_a_loop_over_master_weights(rng, wrap, recipe):

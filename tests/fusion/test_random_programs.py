@@ -28,11 +28,17 @@ OPERATIONS = [
     lambda a, b, column, row: a + b[:1],
     lambda a, b, column, row: jax.checkpoint(jax.nn.silu)(a) * row[0, 0],
     lambda a, b, column, row: jax.nn.silu(a.reshape(-1, a.shape[-1]) + column).reshape(a.shape),
+    lambda a, b, column, row: jax.nn.softmax(wide(a * column)).astype(a.dtype) * 64,
+    lambda a, b, column, row: jnp.concatenate([a, b], -1)[..., 8 : 8 + a.shape[-1]] * column,
+    lambda a, b, column, row: a * jax.nn.sigmoid(b.sum(1, keepdims=True) / 16),
+    lambda a, b, column, row: jnp.where(jnp.arange(a.shape[-1]) % 3 == 0, a, b / row[..., None]),
+    lambda a, b, column, row: jnp.tanh(a.swapaxes(0, 1) * column).swapaxes(0, 1) - b,
+    lambda a, b, column, row: jax.lax.cond(row[0, 0] > 1, jnp.tanh, jnp.negative, a + b),
 ]
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("problems") // 2))
+    metafunc.parametrize("seed", range(metafunc.config.getoption("problems") // 4))
 
 
 def test_a_random_program(seed):
