@@ -120,6 +120,7 @@ def checked(kernel, capability=90):
     family, words = code.kernel.split()[1], fields(code.kernel)
     assert not re.search(r"C75\d\d", code.log), f"ptxas serialized wgmma in {code}"
     assert set(re.findall(r"(\d+) bytes spill", code.log)) == {"0"}, f"registers spill in {code}"
+    assert set(re.findall(r"(\d+) bytes stack", code.log)) == {"0"}, f"arrays in memory in {code}"
     # Each waits for the previous kernel. No product can release the next one early.
     assert ("ACQBULK" in code.opcodes) == (capability == 90)
     assert ("PREEXIT" in code.opcodes) == family.startswith(("quantize", "pointwise"))
@@ -141,7 +142,7 @@ def checked(kernel, capability=90):
     elif family == "pointwise":
         assert int(words["resident_blocks"]) * (code.shared_bytes + 1024) <= 228 * 1024
         assert ("LDGSTS" in code.opcodes) == ("tile" in words["inputs"])
-    elif family != "sort_slots" and words["aligned_columns"] == "true":
+    elif family == "gather_rows" or words.get("aligned_columns") == "true":
         assert any(re.match(r"LDG.*\.128", name) for name in code.instructions)
     return code
 

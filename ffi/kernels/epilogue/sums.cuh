@@ -64,18 +64,9 @@ struct ColumnSums {
   }
 
   __forceinline__ void send(const Chunks& at, int, int chunk) {
-    // At each step two lanes divide their columns between them.
-#pragma unroll
-    for (int step = 0; step < 3; ++step) {
-      int distance = 16 >> step, half = kKept * 4 >> step;
-      bool keeps_second = lane_index() & distance;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        float first = pairs[i], second = pairs[half + i];
-        pairs[i] = (keeps_second ? second : first) +
-                   __shfl_xor_sync(~0u, keeps_second ? first : second, distance);
-      }
-    }
+    divide_columns<16, kKept * 4>();
+    divide_columns<8, kKept * 2>();
+    divide_columns<4, kKept>();
 #pragma unroll
     for (int i = 0; i < kKept; ++i) sums[chunk][i] = pairs[i];
     pin(sums[chunk]);
@@ -83,6 +74,19 @@ struct ColumnSums {
   }
 
  private:
+  // Two lanes so far apart divide their columns between them. With a bound that is no constant
+  // until an outer loop is unrolled, the compiler would keep `pairs` in local memory.
+  template <int Distance, int Half>
+  __forceinline__ void divide_columns() {
+    bool keeps_second = lane_index() & Distance;
+#pragma unroll
+    for (int i = 0; i < Half; ++i) {
+      float first = pairs[i], second = pairs[Half + i];
+      pairs[i] = (keeps_second ? second : first) +
+                 __shfl_xor_sync(~0u, keeps_second ? first : second, Distance);
+    }
+  }
+
   __forceinline__ void write(const Chunks& at, int part) const {
     Byte* own = at.buffers.free();
 #pragma unroll
