@@ -86,10 +86,10 @@ struct RegisterLoop {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         reader.decode(run * kSteps, fragments[run % 2]);
-        if constexpr (kDrains) wgmma_wait<0>();
-        start(sum, fragments[run % 2], run, true);
-        if constexpr (!kDrains) wgmma_wait<1>();
+        if constexpr (!kDrains) start(sum, fragments[run % 2], run, true);
+        wgmma_wait<kDrains ? 0 : 1>();
         if (run == 0 && k > tile.k_begin) ring.release(ring.previous());
+        if constexpr (kDrains) start(sum, fragments[run % 2], run, true);
       }
     }
     wgmma_wait<0>();
