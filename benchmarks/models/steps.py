@@ -165,10 +165,8 @@ def run(names: Sequence[str], tiny: bool = False, leave_out: Sequence[str] = ())
                 jobs[name][label] = contender, job
     lowering = time.perf_counter() - start
     compilers.finish()
-    with ThreadPoolExecutor(3) as threads:  # more might not fit in the GPU's memory
-        entered = {
-            x: threads.submit(_enter, x, arguments[x].result(), jobs[x], results) for x in names
-        }
+    # In turn: XLA's first calls of cuDNN's attention fail if they run at once.
+    entered = {x: _enter(x, arguments[x].result(), jobs[x], results) for x in names}
     print(
         f"{jax.devices()[0].device_kind}; lowered in {lowering:.0f} s,"
         f" and ready in {time.perf_counter() - start:.0f} s with {len(compilers.kernels)} kernels\n"
@@ -176,7 +174,7 @@ def run(names: Sequence[str], tiny: bool = False, leave_out: Sequence[str] = ())
     print("| Model | Contender | Microseconds | Speed-up | Range | Temporaries | Difference |")
     print("| --- " * 7 + "|")
     for name in names:
-        if entrants := entered[name].result():
+        if entrants := entered[name]:
             _attempt(results, name, _race, name, entrants, tiny, results)
     _add_means(names, results)
     return results

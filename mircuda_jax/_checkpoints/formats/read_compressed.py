@@ -39,7 +39,7 @@ def read_unpacked(scheme: Scheme, parts: Parts) -> PackedWeight:
 
 def _offset(signed: np.ndarray, bits: int, tensor: Tensor, parts: Parts) -> np.ndarray:
     codes = signed.view(np.uint8) + np.uint8(1 << bits - 1)
-    if int(codes.max()) >> bits:
+    if np.any(codes >> bits):
         parts.contradict(f"it has values that do not fit in {bits} bits", tensor)
     return codes
 
