@@ -43,7 +43,8 @@ class Rates:
     power_per_mb: float = 0.0079  # reads from L2 draw power, which the clock then lacks
     load_per_mb: float = 6.5  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
-    gathered_line: float = 0.003  # for the gatherers to send for one; counted, not fitted
+    gathered_line: float = 0.004  # for the gatherers to send for one
+    gathered_by_depth: float = 0.0057  # the same where each block of K has other tokens
 
     # One block of K.
     tile_block: float = 0.565  # the tensor cores' time, for a full tile
@@ -64,16 +65,15 @@ class Rates:
     tile_store: float = 3.1  # of a full tile
     narrow_store: float = 0.088  # the share that is added if it is stored 64 bytes a row at a time
 
-    # A tail, for a full tile. The first three follow the timings of fused layers. The others are
-    # counted from instructions; `python -m benchmarks.products.tails` shows how far off they are.
-    tail_instruction: float = 0.12  # one for each element
-    tail_store: float = 2.0  # more, or less, than a bare product makes
+    # A tail, for a full tile. These follow `python -m benchmarks.products.tails`, on an H200.
+    tail_instruction: float = 0.115  # one for each element
+    tail_store: float = 1.3  # more, or less, than a bare product makes
     tail_read: float = 1.2  # a byte for each element of a tile input
-    staged_read: float = 0.6  # the same through the stages
+    staged_read: float = 0.45  # the same through the stages
     tail_line: float = 0.12  # an input that has a value for each column
-    row_sums: float = 0.2
-    column_sums: float = 0.6
-    straight_copy: float = 1.7  # to find its scales, and to round and store its codes
+    row_sums: float = 0.25
+    column_sums: float = 0.8
+    straight_copy: float = 2.4  # to find its scales, and to round and store its codes
     transposed_copy: float = 2.1
 
     # Splitting its last wave.
@@ -224,11 +224,12 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
     is_exposed = problem.is_fp8 and groups == 1 and plan.tile_n > 128
     pairs = zip(_fetched(plan, shares), problem.pitches, strict=True)
     straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
+    gathered = problem.a.gathered * plan.tile_m + problem.b.gathered * plan.tile_n
     time = bound(
         _area(plan) * (rates.tile_block + promotion + is_exposed * (promotion + rates.unhidden)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
         stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
-        (problem.a.gathered * plan.tile_m + problem.b.gathered * plan.tile_n) * rates.gathered_line,
+        gathered * (rates.gathered_line if problem.a.k_major else rates.gathered_by_depth),
         rates.block_latency,
         rates.load_latency / plan.stages,
     )

@@ -108,12 +108,6 @@ def can_stage_inputs(problem: Problem, plan: HopperPlan) -> bool:
     return has_panels and sum(tiles) // size <= 1 + plan.tile_n // plan.tile_m
 
 
-def _wants_staging(problem: Problem, fusion: Fusion) -> bool:
-    """A layer's 16-bit residual can wait in registers, which is the way that has been timed."""
-    is_residual = fusion.tiles == (2,) and fusion.only_stores and not fusion.rows
-    return not is_residual or problem.scaling == "column_scaled"
-
-
 def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
     fusion = problem.fusion or Fusion()
     step = max(32 if problem.b.k_major else 64, fusion.column_step) * problem.weights
@@ -139,7 +133,7 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
             band = 4 if is_tall else 2048 // (tile_m * cluster_m)
             plan = HopperPlan(tile_m, tile_n, stages, cluster_m, band=band, head_start=head_start)
             plan = dataclasses.replace(plan, bulk_scales=in_bulk, boxed_scales=in_boxes)
-            if _wants_staging(problem, fusion) and can_stage_inputs(problem, plan):
+            if can_stage_inputs(problem, plan):
                 plan = dataclasses.replace(plan, staged_inputs=True)
             if not has_registers(problem, plan):
                 continue
