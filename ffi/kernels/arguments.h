@@ -245,6 +245,16 @@ struct SortArguments {
   Divisor per_token;
 };
 
+// The result's row i is the source's line `picks[i]`, if i is below `*live_rows`.
+constexpr int kGatheredRows = 8;  // by each block
+
+struct GatherArguments {
+  GatherView source;
+  const int* live_rows;
+  unsigned char* result;
+  int rows;
+};
+
 // What a kernel copies before it starts; see copying.cuh.
 constexpr int kMostCopies = 8;
 constexpr int kCopyChunkBytes = 8192;

@@ -1,7 +1,7 @@
 """One device's backward pass, from the arguments, the routing and the pre-activations."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,11 @@ from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._core.steps import Program
 from mircuda_jax._core.tail import FIRST_INPUT, Input, Output, Store, Sums
+from mircuda_jax._cuda.gather_rows import can_gather
 from mircuda_jax._experts import moves
 from mircuda_jax._experts.formats import (
     backward_recipe,
+    copies_tokens,
     gradient_format,
     gradient_recipe,
     token_format,
@@ -40,15 +42,19 @@ class Backward(Pass):
         """The gradients of these fields. That of `x` is a `dtype`, and that of `weights` is f32."""
         layer = self.layer
         found: dict[str, Any] = {}
-        hidden = self._of_hidden(wanted) if set(wanted) != {"b_down"} else {}
+        dy = self._plain_rows(self.dy, ["down"], wanted)
+        hidden = self._of_hidden(dy, wanted) if set(wanted) != {"b_down"} else {}
         if "weights" in wanted:
             found["weights"] = self._of_weights(hidden["weights"])
         if "down" in wanted:
-            found["down"] = self._of_down(hidden["down"])
+            found["down"] = self._of_down(dy, hidden["down"])
         if "b_down" in wanted:
-            dy = self.rows_of(self.dy, self.routing, None)
             found["b_down"] = self._of_bias("b_down", dy, self._weights_of_rows)
-        straight, tokens = {}, functools.cache(self._tokens_by_depth)
+        x = self._plain_rows(layer.x, layer.first, wanted)
+        straight, tokens = (
+            {},
+            functools.cache(lambda recipe: self._by_depth(x, token_format(recipe))),
+        )
         for name in (x for x in layer.first if x in hidden):
             recipe = gradient_recipe(layer, name, self.settings) if name in wanted else None
             for_x = (
@@ -68,7 +74,15 @@ class Backward(Pass):
         weights = self.layer.weights.ravel().astype(np.float32)
         return jnp.take(weights, self.routing.slots, mode="clip")
 
-    def _of_hidden(self, wanted: Collection[str]) -> dict[str, jax.Array]:
+    def _plain_rows(self, x: jax.Array, names: Sequence[str], wanted: Collection[str]) -> Operand:
+        """Each row's token, for the gradients of these matrices. A copy lasts only that long."""
+        layer, options = self.layer, self.device.kernels
+        plain = [y for y in names if y in wanted and not gradient_recipe(layer, y, self.settings)]
+        if options and can_gather(x, options) and copies_tokens(layer, plain):
+            return moves.copied(x, self.routing, options)
+        return self.rows_of(x, self.routing, None)
+
+    def _of_hidden(self, dy: Operand, wanted: Collection[str]) -> dict[str, jax.Array]:
         """One product, whose tail makes `h` again. By the field whose gradient needs it, it gives
         each pre-activation's gradient, `weight * h`, and each row's gradient of its weight."""
         layer, count = self.layer, len(self.before)
@@ -89,7 +103,8 @@ class Backward(Pass):
         extras = tuple((*self.before, self._weights_of_rows)[i] for i in read)
 
         recipe = backward_recipe(layer, "down", self.settings)
-        dy = self.rows_of(self.dy, self.routing, gradient_format(recipe))
+        if format := gradient_format(recipe):
+            dy = self.rows_of(self.dy, self.routing, format)
         inputs = Inputs(dy, (self.as_weight(layer.down.T, recipe),), self.groups, extras)
         spec = self.settings.spec(self.dtype, recipe).replace(epilogue=tail)
         results = self.device.multiply("gradient of h", inputs, spec)
@@ -111,19 +126,15 @@ class Backward(Pass):
             return Operand(g, format=straight), Operand(g).T.replace(format=transposed)
         return self.device.quantize(Quantization(Operand(g), straight, transposed, self.groups))
 
-    def _by_depth(self, x: jax.Array, format: Format | None) -> Operand:
-        """Each row's token, along a contraction."""
-        rows = self.rows_of(x, self.routing, None)
+    def _by_depth(self, rows: Operand, format: Format | None) -> Operand:
+        """The rows along a contraction."""
         if format is None:
             return rows.T
         return self.device.quantize(Quantization(rows, None, format, self.groups))[1]
 
-    def _tokens_by_depth(self, recipe: Recipe | None) -> Operand:
-        return self._by_depth(self.layer.x, token_format(recipe))
-
-    def _of_down(self, weighted: jax.Array) -> Operand:
+    def _of_down(self, dy: Operand, weighted: jax.Array) -> Operand:
         recipe = gradient_recipe(self.layer, "down", self.settings)
-        dy = self._by_depth(self.dy, gradient_format(recipe))
+        dy = self._by_depth(dy, gradient_format(recipe))
         h = Operand(weighted).T.replace(format=token_format(recipe))
         return self._of_matrix("down", dy, h, recipe)
 

@@ -1,4 +1,4 @@
-"""Which of a layer's products are quantized, and in which formats.
+"""In which form a layer's products get their operands: quantized or not, gathered or copied.
 
 Quantizing a plain matrix reads all of it, which an expert's few rows do not earn back. So each
 product gets the recipe only if the planner expects that to be no slower on an H100. Every platform
@@ -7,17 +7,19 @@ asks the same question, of shapes alone, and so gives the same values.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from mircuda_jax._core.groups import Groups
-from mircuda_jax._core.operands import Format, Operand, tokens_format, weight_format
+from mircuda_jax._core.operands import Format, Operand, Picks, tokens_format, weight_format
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.choice import choose
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._experts.layer import Layer, Settings
 from mircuda_jax._options import Options
+from mircuda_jax._planning.costs import pass_microseconds
 from mircuda_jax._planning.device import H100
 from mircuda_jax._recipes import Recipe
 
@@ -55,12 +57,46 @@ def gradient_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | Non
     if recipe is None or _is_fixed(layer, settings):
         return recipe
     # The gate's gradient and the up product's share their copy of the tokens.
-    tokens = matrix.depth if name == "down" else matrix.depth / len(layer.first)
+    sharing = 1 if name == "down" else len(layer.first)
+    traffic = layer.hidden_shape[0] * layer.hidden_shape[1] * _traffic(layer.x)
+    traffic += (layer.x.size * layer.x.dtype.itemsize + rows * layer.x.shape[1]) / sharing
+    # Without the recipe they are gathered too.
+    gathering = min(_gathering(layer, name), _copying(layer) / sharing)
+    traffic -= gathering / _MICROSECONDS_PER_BYTE
     shapes = (matrix.depth, rows), (matrix.rows, rows)
-    values = rows * (tokens + matrix.rows)
-    return _if_no_slower(
-        recipe, *shapes, layer.expert_count, layer.x.dtype, values * _traffic(layer.x)
-    )
+    return _if_no_slower(recipe, *shapes, layer.expert_count, layer.x.dtype, traffic)
+
+
+def copies_tokens(layer: Layer, names: Sequence[str]) -> bool:
+    """Whether these matrices' gradients, with no recipe, are faster from one copy of each row's
+    token than if each gathers. A wide matrix has many tiles, each of which would gather again."""
+    lost = sum(_gathering(layer, name) for name in names)
+    return lost > 0 and lost > _copying(layer)
+
+
+def _copying(layer: Layer) -> float:
+    (tokens, width), rows = layer.x.shape, layer.hidden_shape[0]
+    return pass_microseconds((tokens + rows) * width * layer.x.dtype.itemsize)
+
+
+def _gathering(layer: Layer, name: str) -> float:
+    """The microseconds that a matrix's gradient loses by gathering its tokens as it loads them."""
+    dtype, rows = layer.x.dtype, layer.hidden_shape[0]
+    picks = Picks(jax.ShapeDtypeStruct((rows,), np.int32))
+    hidden = Operand(jax.ShapeDtypeStruct(layer.hidden_shape, dtype))
+    groups = Groups(jax.ShapeDtypeStruct((layer.expert_count,), np.int32), None, rows)
+
+    def microseconds(tokens: Operand) -> float:
+        is_first = layer.matrix(name).k_major == (name == "down")
+        a, b = (tokens, hidden) if is_first else (hidden, tokens)
+        return choose(Inputs(a.T, (b.T,), groups), Spec(dtype, Options(device=H100))).microseconds
+
+    copied = Operand(jax.ShapeDtypeStruct((rows, layer.x.shape[1]), dtype))
+    try:
+        gathering = microseconds(Operand(jax.ShapeDtypeStruct(layer.x.shape, dtype), picks=picks))
+        return gathering - microseconds(copied)
+    except NoKernel:
+        return 0
 
 
 def _of_gradients(name: str, settings: Settings) -> Recipe | None:

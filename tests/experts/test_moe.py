@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import count_products, launching, lower_for_cuda
+from support import count_products, launching, lower_for_cuda, spec
 from support.experts import (
     arguments,
     assert_close,
@@ -16,6 +16,7 @@ from support.experts import (
 )
 
 import mircuda_jax as mx
+from mircuda_jax._experts import backward
 
 BF16 = jnp.bfloat16
 WIDE = {"tokens": (3, 50), "width": 256, "hidden": 128, "dtype": BF16}
@@ -168,6 +169,28 @@ def test_the_backward_pass_keeps_no_copy_of_the_tokens_and_does_not_scatter():
     assert [x.shape for x in kept if x.shape[0] == 2048 and x.ndim > 1] == [(2048, 1024)] * 2
     assert "scatter" not in lower_for_cuda(gradients, arrays, experts)
     assert count_products(gradients, arrays, experts) >= 7
+
+
+def test_only_wide_matrices_gradients_read_a_copy_of_the_tokens():
+    def copies(hidden):
+        def gradients(arrays, experts):
+            return jax.vjp(lambda a: mx.moe(experts=experts, **a), arrays)[1](arrays["x"])
+
+        arrays, experts = large(16384, 16)
+        arrays |= dict.fromkeys(["w_gate", "w_up"], spec(16, arrays["x"].shape[1], hidden))
+        arrays["w_down"] = spec(16, hidden, arrays["x"].shape[1])
+        return lower_for_cuda(gradients, arrays, experts).count("@mircuda_gather_rows")
+
+    assert (copies(128), copies(2048)) == (0, 2)
+
+
+@pytest.mark.interpreted
+def test_the_gradients_from_a_copy_of_the_tokens(rng, monkeypatch):
+    """Some slots name no expert, so some rows of the copies are never written."""
+    monkeypatch.setattr(backward, "copies_tokens", lambda *_: True)
+    arrays, experts = arguments(rng, (77,), 136, 72, dtype=BF16, biases=True)
+    with launching("gather_rows"):
+        jax.block_until_ready(compare(lambda f, a: f(**a, experts=experts), arrays, 0.01))
 
 
 def test_a_recipe_is_left_out_where_experts_get_few_rows():

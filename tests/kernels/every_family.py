@@ -19,6 +19,7 @@ from support.tails import SAMPLES, pointwise_program
 import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._core.tail import Domain
+from mircuda_jax._cuda.gather_rows import call_gather
 from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, PackedPlan, RaggedPlan, SplitPlan
 
 
@@ -54,6 +55,16 @@ def layer_of_experts(tokens, k):
     chosen = np.random.default_rng(0).integers(-1, 6, (tokens, k), np.int32)
     matrices = normal(5, 72, 144) / 8, normal(5, 72, 72) / 8
     return layer, normal(tokens, 72), *(x.astype(BF16) for x in matrices), chosen, normal(tokens, k)
+
+
+def copied_rows():
+    picks = np.random.default_rng(0).integers(-3, 53, 77, np.int32)
+    return (
+        lambda *xs: call_gather(*xs, _options.current())[:70],
+        normal(50, 2056),
+        picks,
+        np.int32(70),
+    )
 
 
 def layers(m):
@@ -152,6 +163,7 @@ PROGRAMS = {
     "gathered fp8 rows": (["ragged"], STAGED_GROUPS, gathering("rows", 1008, "fp8", BACKWARD)),
     "gathered depth": (["ragged"], None, gathering("b", 200)),
     "gathered fp8 depth": (["quantize_groups"], None, gathering("a", 200, "fp8")),
+    "copied rows": (["gather_rows"], None, copied_rows()),
     "moe in decoding": (["sort_slots", "ragged"], None, layer_of_experts(3, 2)),
     "moe": (["sort_slots", "ragged"], None, layer_of_experts(1100, 4)),
     "fused layers": (["hopper"], HopperPlan(128, 128, 4), layers(300)),

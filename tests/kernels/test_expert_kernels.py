@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from machine_code import fields
-from support import BF16, F16, F32, assert_rows_close, kernels, launching
+from support import BF16, F16, F32, assert_rows_close, assert_same_bits, kernels, launching
 from support.experts import arguments, reference
 from support.gathering import BACKWARD, GATED, Gathering
 
 import mircuda_jax as mx
 from mircuda_jax import _options
+from mircuda_jax._cuda.gather_rows import call_gather
 from mircuda_jax._cuda.sort_slots import call_sort
 from mircuda_jax._planning.plans import RaggedPlan
 
@@ -190,3 +191,12 @@ def test_the_sort_is_stable(rng, shape, count):
         found = jax.device_get(jax.jit(lambda x: call_sort(x, count, _options.current()))(experts))
     for name, wanted in expected.items():
         np.testing.assert_array_equal(found[name], wanted, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "live"), [(8, 301), (2056, 250), (7168, 301), (136, 0)])
+def test_picked_rows_are_copied(rng, width, live):
+    x, picks = rng.standard_normal((50, width)).astype(BF16), rng.integers(-3, 53, 301, np.int32)
+    with launching("gather_rows"):
+        found = jax.jit(lambda *xs: call_gather(*xs, _options.current()))(x, picks, np.int32(live))
+        assert_same_bits(np.asarray(found)[:live], x[picks.clip(0, 49)][:live])
