@@ -15,7 +15,7 @@ import numpy as np
 
 from mircuda_jax._core.operands import Format, Operand
 from mircuda_jax._core.quantization import Quantization
-from mircuda_jax._core.steps import Step
+from mircuda_jax._core.steps import ROUNDINGS, Step
 
 FIRST_INPUT = 2
 
@@ -151,6 +151,28 @@ class Tail:
         values = range(FIRST_INPUT + len(self.inputs) + len(self.steps))
         numbers = {old: old + (FIRST_INPUT if old < FIRST_INPUT else count) for old in values}
         return self.replace(inputs=(*[Input("tile")] * count, *self.inputs))._renumbered(numbers)
+
+    def after_adding(self, index: int, dtype: np.dtype) -> Self | None:
+        """The rest of the work, if it starts by adding that tile to the first product and rounding
+        the sum to `dtype`. The product then stands for that sum."""
+        steps = dict(enumerate(self.steps, FIRST_INPUT + len(self.inputs)))
+
+        def readers(value: int) -> list[int]:
+            return [i for i, x in steps.items() if x.name != "constant" and value in x.operands]
+
+        if self.inputs[index] != Input("tile") or len(readers(0)) != 1:
+            return None
+        (total,) = readers(0)
+        if steps[total].name != "add" or FIRST_INPUT + index not in steps[total].operands:
+            return None
+        if any(steps[x].name != ROUNDINGS.get(dtype) for x in readers(total)):
+            return None
+        for x in self.outputs:
+            if x.value == 0 or (x.value == total and (isinstance(x, Sums) or x.dtype != dtype)):
+                return None
+        left = [x for x in range(max(steps) + 1) if x != total]
+        rest = self.replace(steps=tuple(steps[x] for x in left if x in steps))
+        return rest._renumbered({old: new for new, old in enumerate(left)} | {total: 0})
 
     def with_products_swapped(self) -> Self:
         later = range(FIRST_INPUT, FIRST_INPUT + len(self.inputs) + len(self.steps))

@@ -221,8 +221,10 @@ def _tail(
     program.masks.update(numbers[x] for x in sources if x.value.aval.dtype == np.bool_)
 
     def define(value: Value, number: int) -> None:
-        is_stored = value in gives
-        numbers[value] = program.rounded(number, value.aval.dtype) if is_stored else number
+        # Unrounded, the cotangents of products that split K would be all-reduced in f32.
+        is_shared = reach.moment.is_partitioned and value.maker and value.maker.name == "add_any"
+        is_rounded = value in gives or is_shared
+        numbers[value] = program.rounded(number, value.aval.dtype) if is_rounded else number
 
     for i, product in enumerate(reach.products):
         define(product, i)

@@ -5,6 +5,7 @@ Elementwise operations are put off until something needs them, so that a kernel 
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,9 @@ from mircuda_jax._primitives.side_by_side import pays
 
 _MOST_PUT_OFF = 256
 _MOST_SIBLINGS = 7
+# XLA hides one collective behind each kernel, so on a mesh each weight that may be gathered needs a
+# kernel of its own. With up to so many rows none could be hidden anyway, and a launch counts.
+_MOST_PAIRED_ROWS = 2048
 _SLOWER = "the work after it is faster in a pass of its own"
 _DOUBT = 0.15  # the share by which an epilogue may cost more than the planner expects
 _XLAS_LEAD = 0.03  # the share by which its bare product may be faster than ours
@@ -225,6 +229,9 @@ class Schedule:
             self.why_not[node] = "what is fused would depend on the number of rows"
             return None
         pairs = [[product, other] for other in others if other.types == product.types]
+        rows = math.prod(product.types.domain.rows)
+        if self._moment.is_partitioned and isinstance(rows, int) and rows > _MOST_PAIRED_ROWS:
+            pairs = []
         try:
             found = [x for products in ([product], *pairs) for x in self._epilogues(products)]
         except NoKernel:

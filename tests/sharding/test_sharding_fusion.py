@@ -104,6 +104,26 @@ def test_a_training_step_in_shard_map():
     assert "_sums." in compare(cpu_mesh(EXPLICIT, x=2), step, "data", None)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_tile_is_added_to_a_split_product_as_on_one_device(dtype):
+    """The products are exact. Only a sum that is stored in bf16 may be rounded."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, (WIDTH, WIDTH)).astype(BF16) for _ in range(2))
+    tile = rng.standard_normal((WIDTH, WIDTH)).astype(BF16)
+
+    def layer(x, w, tile):
+        y = mx.dot(x, w).astype(dtype) + tile.astype(dtype)
+        return y, y * y
+
+    with eagerly_fusing():
+        assert mx.explain(mx.fuse(layer), x, w, tile)[0].fused
+        specs = P(None, "x"), P("x"), P()
+        (y, squares), _ = run_on(cpu_mesh(AUTO, x=2), mx.fuse(layer), (x, w, tile), specs)
+    wanted = (f64(x) @ f64(w) + f64(tile)).astype(dtype)
+    np.testing.assert_array_equal(f64(y), f64(wanted))
+    np.testing.assert_array_equal(f64(squares), f64(wanted * wanted))
+
+
 def test_work_is_fused_across_a_sharding_constraint_which_still_holds():
     mesh = cpu_mesh(AUTO, x=2)
     by_columns = jax.NamedSharding(mesh, P(None, "x"))

@@ -37,6 +37,8 @@ gpu_device_info {
 
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z-]+)\(([^)]*)\)", re.MULTILINE)
 _ARRAY = re.compile(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]")
+_COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-")
+_PRODUCT = re.compile(r'target="(__cublas|mircuda_(?!quantize|pointwise|sort))|"__triton\w*gemm')
 
 
 def _bytes_of(type):
@@ -44,11 +46,37 @@ def _bytes_of(type):
     return sum(int(bits) * math.prod(json.loads(f"[{shape}]")) // 8 for bits, shape in arrays)
 
 
+def devices(count):
+    """The cards of one host, which can be compiled for but not run."""
+    jax.devices()  # which loads the plugin
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc("", "cuda", target_config=_TARGET, topology=shape).devices
+
+
+def communication(text):
+    """Of a compiled step without loops: its collectives, the bytes of their results, and how many
+    have no product between their start and their end."""
+    count, size, hidden, running = 0, 0, 0, {}
+    for line in text[text.index("\nENTRY") :].splitlines():
+        if not (instruction := _INSTRUCTION.match(line)):
+            continue
+        name, type, operation, operands = instruction.groups()
+        assert operation not in ("while", "conditional", "call"), "bodies are not counted"
+        if _PRODUCT.search(line):
+            running = dict.fromkeys(running, True)
+        elif not _COLLECTIVE.match(name if operation.startswith("async") else operation):
+            continue
+        elif operation.endswith("-start"):
+            running[name] = False
+        else:
+            count, size = count + 1, size + _bytes_of(type)
+            hidden += operation.endswith("-done") and running.pop(operands.lstrip("%"))
+    return {"collectives": count, "bytes": size, "unhidden": count - hidden}
+
+
 def cost(step, *shapes):
     """The bytes that a step without loops reads and writes, its temporaries, and our calls."""
-    jax.devices()  # which loads the plugin
-    topology = topologies.get_topology_desc("", "cuda", target_config=_TARGET, topology="1x1x1")
-    place = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    place = jax.sharding.SingleDeviceSharding(devices(1)[0])
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes)
     compiled = jax.jit(step).lower(*placed).compile()
     text = compiled.as_text()
@@ -66,7 +94,7 @@ def cost(step, *shapes):
 
 
 def in_compiler_process(function):
-    """The result of a test module's function, which calls `cost` and returns what JSON can hold."""
+    """The result of a test module's function, which compiles and returns what JSON can hold."""
     installed = {x.name.replace("_", "-"): x.version for x in importlib.metadata.distributions()}
     if not any(installed.get(f"jax-cuda{n}-plugin") == installed["jaxlib"] for n in (12, 13)):
         pytest.skip("XLA's GPU compiler needs this jaxlib's CUDA plugin: install .[gpu-compiler]")

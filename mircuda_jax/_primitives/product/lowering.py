@@ -144,21 +144,34 @@ def multiply_on_device(
     on_cuda: bool,
     domain: Domain,
     stacks: Sequence[Place] = (None, None),
-    total: Callable[[jax.Array], jax.Array] = lambda y: y,
+    total: Callable[[jax.Array], jax.Array] | None = None,
 ) -> list[jax.Array]:
     """One device's results. `total` adds up the devices' terms of each bare product."""
     if spec.epilogue and choice and choice.problem.fusion:
         results = call_product(matrices, spec, choice, stacks)
         types = spec.epilogue.result_types(domain)
         return [y.reshape(x.shape) for y, x in zip(results, types, strict=True)]
-    products = list(map(total, _bare_products(matrices, spec, choice, on_cuda, domain, stacks)))
+    products = _bare_products(matrices, spec, choice, on_cuda, domain, stacks)
+    products = list(map(total, products)) if total else products
     if spec.epilogue is None:
         return products
     summed, options = domain.with_shape(products[0].shape), spec.options if on_cuda else None
     tail, extras = spec.epilogue, matrices.extras
     if matrices.groups and not matrices.groups_divide_depth:
         tail, extras = with_lines_for_rows(tail, extras, matrices.groups)
+    if total:
+        tail, products[0] = _with_tile_added(tail, products[0], extras)
     return apply_tail(tail, summed, products, extras, options)
+
+
+def _with_tile_added(tail: Tail, y: jax.Array, arrays: Sequence[Any]) -> tuple[Tail, jax.Array]:
+    """Adds in the product's own type where that gives the same bits. XLA makes one all-reduce of
+    two whose results are added, and would widen it to the type of that sum."""
+    for i, x in enumerate(arrays):
+        is_alike = x is not None and (x.shape, x.dtype) == (y.shape, y.dtype)
+        if is_alike and (rest := tail.after_adding(i, y.dtype)):
+            return rest, y + x
+    return tail, y
 
 
 def _bare_products(
@@ -218,7 +231,8 @@ def _lower_partitioned(
             choice = (
                 choose(inputs, how.bare if shard.is_partial else how) if shard.on_cuda else None
             )
-            return multiply_on_device(inputs, how, choice, shard.on_cuda, domain, total=shard.sum)
+            total = shard.sum if shard.is_partial or shard.split.unreduced else None
+            return multiply_on_device(inputs, how, choice, shard.on_cuda, domain, total=total)
 
         if tail is None:
             return run(None, ())

@@ -1,0 +1,153 @@
+"""XLA's scheduler knows what our calls cost, and hides collectives behind them as behind its own.
+
+The steps are compiled for eight H100s, and not run. As a script, this prints deeper ones' counts.
+"""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from support import BF16, h100, lower_for_cuda, spec
+
+import mircuda_jax as mx
+from mircuda_jax import _options
+from mircuda_jax._planning.device import H100
+
+D, F, LAYERS = 4096, 8192, 2
+# Without autotuning, XLA would take its own untuned kernels, which are also slow to compile.
+OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+PARALLELISMS = "data", "tensor", "expert"
+
+
+def dense(layers, x):
+    for gate, up, down in layers:
+        x = (jax.nn.silu(x @ gate) * (x @ up)) @ down
+    return x
+
+
+def experts(layers, x, sizes):
+    """For one device, which sends an eighth of its tokens to each device's experts."""
+    exchange = functools.partial(lax.all_to_all, axis_name="x", split_axis=0, concat_axis=0)
+    dot = functools.partial(lax.ragged_dot, group_sizes=sizes)
+    for gate, up, down in layers:
+        x = exchange(x, tiled=True)
+        x = exchange(dot(jax.nn.silu(dot(x, gate)) * dot(x, up), down), tiled=True)
+    return x
+
+
+def training(parallelism, layers):
+    """A model, its weights and its inputs."""
+    mesh = jax.sharding.Mesh(np.array(h100.devices(8)), ("x",))
+
+    def array(shape, *spec, dtype=BF16):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, P(*spec)))
+
+    if parallelism == "data":
+        up, down = array((D, F), "x"), array((F, D), None, "x")
+        return dense, [(up, up, down)] * layers, [array((32768, D), "x")]
+    if parallelism == "tensor":
+        up, down = array((D, 4 * F), None, "x"), array((4 * F, D), "x")
+        return dense, [(up, up, down)] * layers, [array((8192, D))]
+    model = jax.shard_map(experts, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    up, down = array((16, D, F // 4), "x"), array((16, F // 4, D), "x")
+    inputs = [array((65536, D), "x"), array((16,), "x", dtype=np.int32)]
+    return model, [(up, up, down)] * layers, inputs
+
+
+def gradient(model):
+    return jax.grad(lambda *arguments: jnp.square(model(*arguments).astype(np.float32)).mean())
+
+
+STEPS = {
+    "XLA": gradient,
+    "accelerate": lambda model: gradient(mx.accelerate(model)),
+    "fuse": lambda model: mx.fuse(gradient(mx.accelerate(model))),
+    "FP8": lambda model: mx.fuse(gradient(mx.accelerate(model, recipe="fp8"))),
+}
+
+
+def counts(parallelism, way, layers):
+    model, weights, inputs = training(parallelism, layers)
+    step = jax.jit(STEPS[way](model), out_shardings=jax.tree.map(lambda x: x.sharding, weights))
+    text = step.lower(weights, *inputs).compile(OPTIONS).as_text()
+    calls = re.findall(r'custom_call_target="mircuda.*', text)
+    priced = sum("latency_metadata" in call for call in calls)
+    return {**h100.communication(text), "calls": len(calls), "priced": priced}
+
+
+def simplified(count):
+    """Our calls in a loop that multiplies a slice twice, and the fusions that read it in place."""
+    mesh = jax.sharding.Mesh(np.array(h100.devices(count)), ("x",))
+    xs, w = (
+        jax.ShapeDtypeStruct(shape, BF16, sharding=jax.NamedSharding(mesh, place))
+        for shape, place in (((4, 4096, 512), P(None, "x")), ((512, 512), P()))
+    )
+    loop = jax.jit(lambda xs, w: lax.map(lambda x: mx.dot(x, w) * mx.dot(x, w), xs))
+    lines = loop.lower(xs, w).compile(OPTIONS).as_text().splitlines()
+    fusions = [x for x in lines if "calls=%dynamic-slice-fusion" in x and "latency_metadata" in x]
+    return [sum('custom_call_target="mircuda' in x for x in lines), len(fusions)]
+
+
+def table(layers=8):
+    return {x: {way: counts(x, way, layers) for way in STEPS} for x in PARALLELISMS}
+
+
+def everything():
+    return {**table(LAYERS), "simplified": [simplified(1), simplified(8)]}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return h100.in_compiler_process(everything)
+
+
+def test_a_step_communicates_no_more_than_in_xla_and_hides_as_much(compiled):
+    for parallelism in PARALLELISMS:
+        found = compiled[parallelism]
+        xla = found["XLA"]
+        assert 0 < xla["unhidden"] < xla["collectives"], found
+        for way in "accelerate", "fuse", "FP8":
+            assert found[way]["priced"] == found[way]["calls"] >= 7 * LAYERS, found
+            assert found[way]["bytes"] <= xla["bytes"], found
+        for way in "accelerate", "fuse":
+            assert found[way]["collectives"] <= xla["collectives"], found
+            assert found[way]["unhidden"] <= xla["unhidden"], found
+        # A recipe gathers each orientation of a weight, and the scales before the first product.
+        assert found["FP8"]["unhidden"] <= xla["unhidden"] + 2, found
+
+
+def test_xla_still_merges_equal_calls_and_passes_them_slices_in_place(compiled):
+    assert compiled["simplified"] == [[1, 1], [1, 1]]
+
+
+def microseconds(text):
+    """By family."""
+    calls = re.findall(r"custom_call @mircuda_(\w+)(.*)", text)
+    return {x: int(re.search(r'latency_metadata = "(\d+)"', rest)[1]) / 1000 for x, rest in calls}
+
+
+def test_an_exported_call_costs_about_what_an_h100_needs():
+    """Its peaks are 1979 TFLOPS in FP8, and 3.35 TB/s."""
+    product = jax.jit(functools.partial(mx.dot, recipe="fp8"))
+    export = jax.export.export(product, platforms=["cuda"], disabled_checks=mx.export_checks())
+    with _options.override(device=H100):
+        found = microseconds(export(spec(D, D), spec(D, D)).mlir_module())
+    assert 1 < found.pop("quantize") / (3 * D**2 / 3.35e6) < 2
+    assert [1 < x / (2 * D**3 / 1979e6) < 2 for x in found.values()] == [True]
+
+
+def test_products_side_by_side_cost_what_they_read_together():
+    projections = mx.fuse(lambda x, *weights: [mx.dot(x, w) for w in weights])
+    with _options.override(device=H100):
+        found = microseconds(lower_for_cuda(projections, spec(8, D), *[spec(D, D)] * 3))
+    assert 1 < found["side_by_side"] / (3 * 2 * D**2 / 3.35e6) < 1.5
+
+
+if __name__ == "__main__":
+    for parallelism, ways in h100.in_compiler_process(table).items():
+        for way, found in ways.items():
+            print(parallelism, way, found)
