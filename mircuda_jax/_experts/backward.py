@@ -38,8 +38,8 @@ class Backward(Pass):
         self.routing, self.before, self.dy = kept.routing, kept.before, dy
         self.groups = kept.routing.groups
 
-    def run(self, wanted: Collection[str], dtype: np.dtype) -> Layer:
-        """The gradients of these fields. That of `x` is a `dtype`, and that of `weights` is f32."""
+    def run(self, wanted: Collection[str]) -> Layer:
+        """The gradients of these fields. That of `weights` is f32."""
         layer = self.layer
         found: dict[str, Any] = {}
         dy = self._plain_rows(self.dy, ["down"], wanted)
@@ -66,7 +66,7 @@ class Backward(Pass):
             if (bias := f"b_{name}") in wanted:
                 found[bias] = self._of_bias(bias, Operand(hidden[name]), None)
         if "x" in wanted:
-            found["x"] = moves.combine(self._of_rows(straight), self.routing, None, dtype)
+            found["x"] = moves.combine(self._of_rows(straight), self.routing, None, self.dtype)
         return Layer(**found)
 
     @functools.cached_property

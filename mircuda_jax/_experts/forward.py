@@ -62,8 +62,7 @@ class Forward(Pass):
     def routing(self) -> Routing:
         return moves.sort(self.layer.experts, self.layer.expert_count, self.device)
 
-    def run(self, dtype: np.dtype, keeps: bool) -> tuple[jax.Array, Kept | None]:
-        """The layer's result, as a `dtype`."""
+    def run(self, keeps: bool) -> tuple[jax.Array, Kept | None]:
         layer, recipe = self.layer, forward_recipe(self.layer, "down", self.settings)
         h, before = self._hidden(token_format(recipe), keeps)
         program, values, (kinds, extras) = self._biased(["down"])
@@ -71,7 +70,7 @@ class Forward(Pass):
         inputs = Inputs(h, (self.as_weight(layer.down, recipe),), self.routing.groups, extras)
         spec = self.settings.spec(self.dtype, recipe).replace(epilogue=tail)
         (rows,) = self.device.multiply("down", inputs, spec)
-        y = moves.combine(rows, self.routing, layer.weights, dtype)
+        y = moves.combine(rows, self.routing, layer.weights, self.dtype)
         return y, Kept(self.routing, tuple(before)) if keeps else None
 
     def kept(self) -> Kept:

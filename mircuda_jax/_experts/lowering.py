@@ -36,17 +36,16 @@ def run_pass(
     settings: Settings,
     task: Task,
     device: Device,
-    dtype: Any = None,
 ) -> Any:
-    """The result and what is kept, or a `Layer` of gradients. Sums over slots are a `dtype`."""
+    """The result and what is kept, or a `Layer` of gradients."""
     given, kept, dy = arguments
-    layer, dtype = views.in_memory(given.with_flat_tokens()), np.dtype(dtype or given.x.dtype)
+    layer = views.in_memory(given.with_flat_tokens())
     shared = layer, views.joined(given, wholes), settings, device
     if isinstance(task, bool):
-        y, kept = Forward(*shared).run(dtype, task)
+        y, kept = Forward(*shared).run(task)
         return y.reshape(given.x.shape), kept
     backward = Backward(kept or Forward(*shared).kept(), dy.reshape(layer.x.shape), *shared)
-    found = views.in_memory(backward.run(task, dtype))
+    found = views.in_memory(backward.run(task))
     of_tokens = {name: x for name in ("x", "weights") if (x := getattr(found, name)) is not None}
     return found._replace(
         **{name: x.reshape(getattr(given, name).shape) for name, x in of_tokens.items()}
@@ -137,10 +136,9 @@ def _lower_partitioned(
         arguments = tree.unflatten(arrays)
         own = arguments._replace(layer=sharding.on_device(shard, arguments.layer))
         device = Device(settings.options if shard.on_cuda else None)
-        dtype = np.float32 if shard.is_split(*sharding.SUMMED) else None
-        results = run_pass(own, (), views, settings, task, device, dtype)
+        results = run_pass(own, (), views, settings, task, device)
         if isinstance(task, bool):
-            return shard.sum(results[0]).astype(own.layer.x.dtype)
+            return shard.sum(results[0])
         return sharding.summed_gradients(shard, results, own.layer)
 
     rule = sharding.rule(types, settings, None if isinstance(task, bool) else task)

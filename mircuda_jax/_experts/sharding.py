@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.packing import RUN
@@ -75,12 +74,13 @@ def rule(arguments: Arguments, settings: Settings, wanted: tuple[str, ...] | Non
         "pinned": (*_token_factors(layer), *SUMMED),
         "uncut": (Axis("hidden", _hidden_block(layer, settings)), *whole),
         "work": 3 / (layer.expert_count * layer.x.shape[-1]),
+        "term_bytes": layer.x.dtype.itemsize if wanted is None or "x" in wanted else 0,
     }
     (of_x,) = _axes(layer, "x")
     if wanted is None:
-        return Rule(operands, (of_x,), SUMMED, of_x, term_bytes=4, **shared)
+        return Rule(operands, (of_x,), SUMMED, of_x, **shared)
     results = tuple(axes for name in wanted for axes in _axes(layer, name))
-    return Rule((*operands, of_x), results, **shared)
+    return Rule((*operands, of_x), results, SUMMED, of_x, **shared)
 
 
 def _settled_split(rule: Rule, types: Sequence[Aval]) -> Split | None:
@@ -117,7 +117,7 @@ def as_shard_map(layer: Layer, settings: Settings, run: Callable[..., jax.Array]
     )
     def per_device(*arrays: jax.Array) -> jax.Array:
         y = run(varying_alike(on_device(shard, jax.tree.unflatten(tree, arrays))), settings)
-        return shard.sum(y.astype(np.float32)).astype(y.dtype)
+        return shard.sum(y)
 
     with jax.sharding.use_abstract_mesh(mesh_of(types)):
         return jax.reshard(per_device(*jax.reshard(leaves, in_specs)), types[0].sharding.spec)
@@ -135,8 +135,9 @@ def on_device(shard: Shard, layer: Layer) -> Layer:
 
 def summed_gradients(shard: Shard, gradients: Layer, layer: Layer) -> Layer:
     def total(name: str) -> Any:
-        over = SUMMED if name in ("x", "weights") else _token_factors(layer)
-        pair = getattr(gradients, name), getattr(layer, name)
+        pair, over = (getattr(gradients, name), getattr(layer, name)), _token_factors(layer)
+        if name in OF_TOKENS:
+            return shard.sum(pair[0], *_axes(layer, name)).astype(pair[1].dtype)
         return jax.tree.map(lambda g, x: shard.total(g, over).astype(x.dtype), *pair)
 
     return Layer(**{name: total(name) for name, g in gradients._asdict().items() if g is not None})

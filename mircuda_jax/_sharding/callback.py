@@ -71,7 +71,8 @@ def lower_with_callback(
     # JAX only takes the results' types from this function, when there are several devices.
     call = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in results])
     shapes = [x.shape for x in shapes_of(context.avals_in) + results]
-    summed = tuple(f for f in factor_sizes(rule, shapes) if f in rule.summed)  # in Shardy's order
+    reduced = set(rule.summed) - {axis.factor for axes in rule.results for axis in axes}
+    summed = tuple(f for f in factor_sizes(rule, shapes) if f in reduced)  # in Shardy's order
     text, sizes = _for_shardy(rule, shapes)
     call.def_partition(
         partition, decode_shardings=False, sharding_rule=text, reduction_factors=summed

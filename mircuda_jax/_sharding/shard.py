@@ -51,13 +51,14 @@ class Shard:
     def indices(self, factor: str) -> jax.Array:
         return self.start(factor) + lax.iota(np.int32, self.split.length(factor))
 
-    def sum(self, y: jax.Array) -> jax.Array:
-        """Adds up the devices' terms, leaving each with its own part of the sum."""
+    def sum(self, y: jax.Array, axes: Sequence[Axis] | None = None) -> jax.Array:
+        """Adds up the devices' terms, leaving each with its own part of the sum. Their `axes` are
+        those of the rule's term, unless given."""
         split, dtype = self.split, y.dtype
         names = [name for name in split.over(self.rule.summed) if name not in split.unreduced]
         if names and dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):
             y = y.astype(np.float32)  # FP8 is too coarse to add in
-        for position, axis in enumerate(self.rule.term):
+        for position, axis in enumerate(self.rule.term if axes is None else axes):
             if scattered := axis.factor and split.scattered.get(axis.factor):
                 y = lax.psum_scatter(y, scattered, scatter_dimension=position, tiled=True)
                 names = [name for name in names if name not in scattered]

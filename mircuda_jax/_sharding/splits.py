@@ -46,6 +46,7 @@ class Rule:
 
     Attributes:
         summed: the factors that each device has only part of the sum over, if they are split.
+            A result that has one of them is no such sum.
         term: the axes of what the devices then add up, which has `term_bytes` in each place.
         late: the operands that are used only after that sum, and so are split as the results are.
         pinned: factors whose mesh axes stay in use, by one of them, even if gathering costs less.
@@ -174,8 +175,10 @@ def choose_split(rule: Rule, arrays: Sequence[Placed], mesh: Mesh, unreduced: Na
 def _candidates(rule: Rule, arrays: Sequence[Placed], whole: Split) -> Iterator[Split]:
     """Each combination of `_choices`, and again with its sum scattered if the results suit."""
     late = [*range(len(rule.operands), len(arrays)), *rule.late]
-    each = [zip(rule.arrays[i], arrays[i].spec, strict=True) for i in late]
-    wanted = max(({x.factor or "": names for x, names in y if x.is_plain} for y in each), key=len)
+    sums = [i for i in late if not any(x.factor in rule.summed for x in rule.arrays[i])]
+    each = [zip(rule.arrays[i], arrays[i].spec, strict=True) for i in sums]
+    specs = ({x.factor or "": names for x, names in y if x.is_plain} for y in each)
+    wanted: dict[str, Names] = max(specs, key=len, default={})
     for choice in itertools.product(*(_choices(rule, arrays, whole, f) for f in whole.sizes)):
         used = [name for names in choice for name in names]
         if len(used) != len(set(used)):

@@ -117,7 +117,7 @@ def placed(mesh, arrays, tokens, experts, hidden, width):
     return {name: mx.device_put(x, shardings[name]) for name, x in arrays.items()}, specs
 
 
-@cases(("split", "kind"), MESHES[:1], MESHES[1:])
+@cases(("split", "kind"), [MESHES[0], MESHES[2]], [MESHES[1], *MESHES[3:]])
 def test_on_a_mesh(rng, split, kind):
     arrays, experts = jax.device_get(arguments(rng, tokens=(4, 6), biases=True))
 

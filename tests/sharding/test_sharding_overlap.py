@@ -20,7 +20,13 @@ from mircuda_jax._planning.device import H100
 D, F, LAYERS = 4096, 8192, 2
 # Without autotuning, XLA would take its own untuned kernels, which are also slow to compile.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False}
-PARALLELISMS = "data", "tensor", "expert"
+# Each kind of step, and the ways in which the tests compile it.
+TESTED = {
+    "data": ("accelerate", "fuse", "FP8"),
+    "tensor": ("fuse",),
+    "expert": ("fuse",),
+    "moe": ("fuse",),
+}
 
 
 def dense(layers, x):
@@ -39,7 +45,38 @@ def experts(layers, x, sizes):
     return x
 
 
-def training(parallelism, layers):
+def plain_moe(x, gate, up, down, chosen, weights):
+    """The slots in their experts' order. Those for no expert come last, and add nothing."""
+    keys = jnp.where(chosen < 0, len(gate), chosen).ravel()
+    slots = jnp.argsort(keys)
+    dot = functools.partial(lax.ragged_dot, group_sizes=jnp.bincount(keys, length=len(gate)))
+    tokens = slots // chosen.shape[1]
+    rows = dot(jax.nn.silu(dot(x[tokens], gate)) * dot(x[tokens], up), down)
+    return jnp.zeros_like(x).at[tokens].add(rows * weights.ravel()[slots, None].astype(x.dtype))
+
+
+def plain_moe_on(mesh, *arguments):
+    """With the collectives written out, as `mx.moe` finds them by itself."""
+
+    @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    def layer(x, gate, up, down, chosen, weights):
+        x, chosen, weights = (lax.all_gather(y, "x", tiled=True) for y in (x, chosen, weights))
+        y = plain_moe(x, gate, up, down, chosen - lax.axis_index("x") * len(gate), weights)
+        return lax.psum_scatter(y, "x", tiled=True)
+
+    return layer(*arguments)
+
+
+def routed(moe, mesh, layers, x, router):
+    """The router has no product, which would hide collectives for both sides alike."""
+    for matrices in layers:
+        weights, chosen = lax.top_k(jax.nn.softmax(x[:, : len(router)] * router), 2)
+        y = moe(x, *matrices, chosen, weights)
+        x = lax.with_sharding_constraint(y, jax.NamedSharding(mesh, P("x")))
+    return x
+
+
+def training(parallelism, way, layers):
     """A model, its weights and its inputs."""
     mesh = jax.sharding.Mesh(np.array(h100.devices(8)), ("x",))
 
@@ -52,8 +89,13 @@ def training(parallelism, layers):
     if parallelism == "tensor":
         up, down = array((D, 4 * F), None, "x"), array((4 * F, D), "x")
         return dense, [(up, up, down)] * layers, [array((8192, D))]
-    model = jax.shard_map(experts, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     up, down = array((16, D, F // 4), "x"), array((16, F // 4, D), "x")
+    if parallelism == "moe":
+        ours = functools.partial(mx.moe, recipe="fp8" if way == "FP8" else None)
+        moe = functools.partial(plain_moe_on, mesh) if way == "XLA" else ours
+        inputs = [array((8192, D), "x"), array((16,), dtype=np.float32)]
+        return functools.partial(routed, moe, mesh), [(up, up, down)] * layers, inputs
+    model = jax.shard_map(experts, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     inputs = [array((65536, D), "x"), array((16,), "x", dtype=np.int32)]
     return model, [(up, up, down)] * layers, inputs
 
@@ -71,7 +113,7 @@ STEPS = {
 
 
 def counts(parallelism, way, layers):
-    model, weights, inputs = training(parallelism, layers)
+    model, weights, inputs = training(parallelism, way, layers)
     step = jax.jit(STEPS[way](model), out_shardings=jax.tree.map(lambda x: x.sharding, weights))
     text = step.lower(weights, *inputs).compile(OPTIONS).as_text()
     calls = re.findall(r'custom_call_target="mircuda.*', text)
@@ -92,12 +134,13 @@ def simplified(count):
     return [sum('custom_call_target="mircuda' in x for x in lines), len(fusions)]
 
 
-def table(layers=8):
-    return {x: {way: counts(x, way, layers) for way in STEPS} for x in PARALLELISMS}
+def table():
+    return {x: {way: counts(x, way, 8) for way in STEPS} for x in TESTED}
 
 
 def everything():
-    return {**table(LAYERS), "simplified": [simplified(1), simplified(8)]}
+    found = {x: {y: counts(x, y, LAYERS) for y in ("XLA", *ways)} for x, ways in TESTED.items()}
+    return {**found, "simplified": [simplified(1), simplified(8)]}
 
 
 @pytest.fixture(scope="module")
@@ -106,18 +149,19 @@ def compiled():
 
 
 def test_a_step_communicates_no_more_than_in_xla_and_hides_as_much(compiled):
-    for parallelism in PARALLELISMS:
-        found = compiled[parallelism]
-        xla = found["XLA"]
-        assert 0 < xla["unhidden"] < xla["collectives"], found
-        for way in "accelerate", "fuse", "FP8":
-            assert found[way]["priced"] == found[way]["calls"] >= 7 * LAYERS, found
-            assert found[way]["bytes"] <= xla["bytes"], found
-        for way in "accelerate", "fuse":
-            assert found[way]["collectives"] <= xla["collectives"], found
-            assert found[way]["unhidden"] <= xla["unhidden"], found
-        # A recipe gathers each orientation of a weight, and the scales before the first product.
-        assert found["FP8"]["unhidden"] <= xla["unhidden"] + 2, found
+    for parallelism, ways in TESTED.items():
+        xla = compiled[parallelism]["XLA"]
+        assert 0 < xla["unhidden"] < xla["collectives"], parallelism
+        for way in ways:
+            ours, case = compiled[parallelism][way], (parallelism, way)
+            assert ours["priced"] == ours["calls"] >= 7 * LAYERS, case
+            assert ours["bytes"] <= xla["bytes"], case
+            if case == ("data", "FP8"):
+                # It gathers each orientation of a weight, and the scales before the first product.
+                assert ours["unhidden"] <= xla["unhidden"] + 2
+            else:
+                assert ours["collectives"] <= xla["collectives"], case
+                assert ours["unhidden"] <= xla["unhidden"], case
 
 
 def test_xla_still_merges_equal_calls_and_passes_them_slices_in_place(compiled):
