@@ -198,9 +198,9 @@ PROGRAMS = {
 }
 
 
-def first_run(name):
+def first_run(name, programs=PROGRAMS):
     """The compiled program, ready to call, and its result."""
-    families, plan, (function, *arguments) = PROGRAMS[name]
+    families, plan, (function, *arguments) = programs[name]
     arguments = jax.tree.map(jnp.asarray, arguments)
     with _options.override(plan=plan), launching(*families):
         compiled = jax.jit(function).lower(*arguments).compile()

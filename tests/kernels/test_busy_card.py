@@ -1,0 +1,70 @@
+"""Persistent kernels beside another that holds multiprocessors. Needs a Hopper GPU."""
+
+import functools
+import timeit
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from every_family import PACKED_GROUPS, PACKED_PAIRS, first_run, normal, packed, product
+from support import BF16, ON_HOPPER, alone
+from support.occupier import occupying
+from support.ragged import step
+
+import mircuda_jax as mx
+from mircuda_jax import _options
+from mircuda_jax._planning.plans import HopperPlan, SplitPlan
+
+pytestmark = [pytest.mark.gpu, alone, pytest.mark.skipif(not ON_HOPPER, reason="needs the card")]
+
+SIZES = np.int32([700, 0, 1, 1300])
+PAIRS = HopperPlan(128, 128, 4, cluster_m=2)
+EXPERTS = step(recipe=None), normal(2048, 512), normal(4, 512, 1024), normal(2048, 1024), SIZES
+
+# As in `every_family`, but with work for many more blocks than can run at once.
+PROGRAMS = {
+    "hopper": (["hopper"], PAIRS, product(2048, 2048, 512)),
+    "split_k": (
+        ["split_k"],
+        SplitPlan.of(PAIRS, tiles=32, helpers=16, pieces=2, blocks=2),
+        product(1024, 1024, 1024),
+    ),
+    "ragged": (["ragged"], None, EXPERTS),
+    "packed": (["packed"], PACKED_PAIRS, packed(mx.dot, "int4", 2048, (512, 2048))),
+    "packed_ragged": (
+        ["packed_ragged"],
+        PACKED_GROUPS,
+        packed(functools.partial(mx.ragged_dot, group_sizes=SIZES), "mxfp4", 2048, (4, 512, 1024)),
+    ),
+}
+
+
+def multiprocessors():
+    return _options.current().target().multiprocessors
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_grid_for_the_whole_card_ends_on_the_few_multiprocessors_that_are_free(name):
+    program, first = first_run(name, PROGRAMS)
+    jax.block_until_ready(program())
+    with occupying(multiprocessors() - 16):
+        found = jax.block_until_ready(program())
+    jax.tree.map(np.testing.assert_array_equal, *jax.device_get((found, first)))
+
+
+def test_a_grid_within_max_sms_needs_no_second_wave():
+    x = jnp.ones((8192, 8192), BF16)
+    with mx.options(max_sms=multiprocessors() - 16):
+        within = jax.jit(mx.dot).lower(x, x).compile()
+    whole = jax.jit(mx.dot).lower(x, x).compile()
+
+    def milliseconds(program):
+        runs = timeit.repeat(lambda: jax.block_until_ready(program(x, x)), number=1, repeat=10)
+        return 1000 * min(runs)
+
+    free = milliseconds(whole), milliseconds(within)
+    with occupying(16):
+        busy = milliseconds(whole), milliseconds(within)
+    print(f"ms without and with max_sms: {free} on a free card, and {busy} on a busy one")
+    assert busy[1] < 1.2 * free[1]
