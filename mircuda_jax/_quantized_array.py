@@ -52,7 +52,7 @@ class QuantizedArray:
         self._values, self._scales = (
             x if isinstance(x, ARRAYS) else jnp.asarray(x) for x in (values, scales)
         )
-        as_storage(self._values.dtype, "the type of values")
+        storage = as_storage(self._values.dtype, "the type of values")
         if not jnp.issubdtype(self._scales.dtype, jnp.floating):
             raise TypeError(f"scales must be floating-point, not {self._scales.dtype}")
         if isinstance(self._scales, jax.ShapeDtypeStruct):
@@ -62,7 +62,7 @@ class QuantizedArray:
         block = fit_block(block, self._values.shape)
         shapes = self._values.shape, self._scales.shape
         remainders = _remainders(shapes[0], block)
-        self._static = Static(block, remainders, (), as_float(dtype), shapes=shapes)
+        self._static = Static(block, remainders, (), as_float(dtype), (), None, shapes, storage)
         self.check()
 
     def tree_flatten(self) -> tuple[Any, Static]:
@@ -81,6 +81,8 @@ class QuantizedArray:
             check_mapped_axis(len(static.order), static.shapes, (values, scales))
         if are_arrays and static.shapes != (values.shape, scales.shape):
             static = static._replace(shapes=(values.shape, scales.shape))
+        if are_arrays and values.dtype != static.storage and values.dtype in STORAGES:
+            static = static._replace(storage=values.dtype)
         array._static = static
         return array
 
