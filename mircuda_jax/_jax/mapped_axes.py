@@ -9,6 +9,7 @@ with an entry for each array, as Equinox writes them, and explicitly sharded axe
 
 import inspect
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import jax
@@ -34,7 +35,7 @@ def maps_one_of_last(count: int, before: Sequence[tuple[int, ...]], leaves: Sequ
     before, after = tuple(before), tuple(x.shape for x in leaves)
     old, new = len(before[0]), len(after[0])
     rank, taken = max(old, new), _axes_taken(leaves[0]) if new < old else []
-    for axis in set(taken or _axes_of_caller(same_rank=old == new)):
+    for axis in set(taken or _axes_of_caller(leaves[0], same_rank=old == new)):
         if not -rank <= axis < rank or axis % rank < rank - count:
             continue
         # The axis may be meant for another array, but then the shapes rarely agree.
@@ -53,14 +54,26 @@ def _axes_taken(leaf: Any) -> list[int]:
     return [axis] if isinstance(axis, int) else []
 
 
-def _axes_of_caller(same_rank: bool) -> list[int]:
+def _axes_of_caller(leaf: Any, same_rank: bool) -> list[int]:
     """The axes of a transformation that is now rebuilding a tree. Some may be for other arrays."""
     frame, holders = inspect.currentframe(), _MOVERS if same_rank else _MAPPERS
     for _ in range(8):
         frame = frame and frame.f_back
+        if frame and same_rank and _is_moving_leaves(frame):
+            pairs = (frame.f_locals.get(name, ()) for name in ("leaves_out", "leaf_prefixes"))
+            return [
+                axis for x, axis in zip(*pairs, strict=False) if x is leaf and type(axis) is int
+            ]
         if frame and frame.f_code.co_name in holders:
             module, *names = holders[frame.f_code.co_name]
             if frame.f_globals.get("__name__", "").startswith(module):
                 axes = jax.tree.leaves([frame.f_locals.get(name) for name in names])
                 return [axis for axis in axes if isinstance(axis, int)]
     return []
+
+
+def _is_moving_leaves(frame: FrameType) -> bool:
+    """Whether it is where `nnx.scan` moves the axes of arrays that are in no variable."""
+    names = frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name
+    is_flax = frame.f_globals.get("__name__", "").startswith("flax.nnx")
+    return is_flax and names in (("to_tree", "scan_wrapper"), ("from_tree", "scan_wrapper"))

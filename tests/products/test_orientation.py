@@ -130,6 +130,7 @@ MAPS = {
     "filter_vmap": lambda f, i, o: eqx.filter_vmap(f, in_axes=i, out_axes=o),
     "linen scan": linen_scan,
     "nnx scan": nnx_scan,
+    "nnx scan, in no variable": lambda f, i, o: import_nnx().scan(f, in_axes=i, out_axes=o),
 }
 
 
@@ -142,6 +143,12 @@ def test_other_maps_over_a_stack_as_long_as_its_weights_are_wide(rng, name):
         with pytest.raises(ValueError, match=TRANSPOSED):
             MAPS[name](copy, *axes)(q)
     np.testing.assert_array_equal(dequantized(MAPS[name](copy, 1, 1)(q.mT)), dequantized(q.mT))
+
+
+def test_nnx_scan_may_move_any_axis_of_other_arguments(rng):
+    q, x = stored(rng, (2, 2, 2), (None, None)).mT, np.ones((3, 2))
+    scan = import_nnx().scan(lambda q, x: (q, x), in_axes=(0, 1), out_axes=(0, 1))
+    np.testing.assert_array_equal(dequantized(scan(q, x)[0]), dequantized(q))
 
 
 @pytest.fixture
