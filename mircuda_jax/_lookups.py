@@ -12,6 +12,7 @@ from mircuda_jax._core.pieces import whole_axes
 from mircuda_jax._packed_array import PackedArray
 from mircuda_jax._quantized_array import QuantizedArray
 from mircuda_jax._reshaped_array import as_viewed, matrix_rank, opened, stack_rank
+from mircuda_jax._xla.blocks import dequantize_blocks
 from mircuda_jax._xla.four_bits import widen_packed
 
 
@@ -48,7 +49,7 @@ def _take_stored(array: QuantizedArray, axis: int, rows: jax.Array) -> jax.Array
     block = list(array.full_block)
     blocks, block[axis] = rows // (block[axis] or array.shape[axis]), 1
     values, scales = _take(array.values, rows, axis), _take(array.scales, blocks, axis)
-    return QuantizedArray(values, scales, block, array.dtype).dequantize()
+    return dequantize_blocks(values, scales.astype(np.float32), tuple(block), array.dtype)
 
 
 def _packed_rows(array: PackedArray, rows: jax.Array) -> jax.Array:

@@ -12,7 +12,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mircuda_jax._core.operands import block_count
 from mircuda_jax._jax.avals import with_auto_axes
-from mircuda_jax._recipes import STORAGES, Block, Recipe, as_block, as_storage, name_of
+from mircuda_jax._recipes import (
+    CENTRED,
+    INT8,
+    STORAGES,
+    Block,
+    Recipe,
+    as_block,
+    as_storage,
+    name_of,
+)
 from mircuda_jax._stored_order import WRONG_AXIS, Static, check_mapped_axis, name_of_values
 from mircuda_jax._xla.blocks import dequantize_blocks
 
@@ -81,7 +90,7 @@ class QuantizedArray:
             check_mapped_axis(len(static.order), static.shapes, (values, scales))
         if are_arrays and static.shapes != (values.shape, scales.shape):
             static = static._replace(shapes=(values.shape, scales.shape))
-        if are_arrays and values.dtype != static.storage and values.dtype in STORAGES:
+        if are_arrays and values.dtype != static.storage and values.dtype in _storages(static):
             static = static._replace(storage=values.dtype)
         array._static = static
         return array
@@ -284,7 +293,8 @@ class QuantizedArray:
     def check(self) -> None:
         """Raises `ValueError` unless the leaves fit. Mapping over them can break that."""
         # Scales may be too small for f16. In bf16 they lose no more than a weight's cast would.
-        if self._values.dtype not in STORAGES or jnp.finfo(self._scales.dtype).nexp < 8:
+        is_cast = self._values.dtype not in _storages(self._static)
+        if is_cast or jnp.finfo(self._scales.dtype).nexp < 8:
             raise ValueError(
                 f"a cast of a whole tree made this QuantizedArray's values {self._values.dtype} and"
                 f" its scales {self._scales.dtype}. Make it a leaf, with is_leaf, and use .astype."
@@ -333,6 +343,12 @@ def laid(array: QuantizedArray, stored_axes: Sequence[int]) -> QuantizedArray:
 
 def with_recipe(array: QuantizedArray, recipe: Recipe) -> QuantizedArray:
     return array._with(recipe=recipe)
+
+
+def _storages(static: Static) -> tuple[np.dtype, ...]:
+    """The types that the values may have."""
+    may_be_centred = static.recipe and static.recipe.weight_only and static.recipe.storage == INT8
+    return (*STORAGES, CENTRED) if may_be_centred else STORAGES
 
 
 def fit_block(block: Sequence[int | None], shape: Sequence[int]) -> Block:

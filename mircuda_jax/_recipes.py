@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 E4M3, E5M2, INT8 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2), np.dtype(np.int8)
 INT4, E2M1 = np.dtype(jnp.int4), np.dtype(jnp.float4_e2m1fn)
 STORAGES, PACKED_STORAGES = (E4M3, E5M2, INT8), (INT4, E2M1)
+CENTRED = np.dtype(np.int16)  # a checkpoint's 8-bit codes less their zero points need nine bits
 _BY_STORAGE: Any = object()  # the default of a field that depends on the storage
 
 Block = tuple[int | None, ...]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mircuda_jax._jax.mapped_axes import maps_one_of_last
-from mircuda_jax._recipes import E4M3, Block, Recipe, tag_of
+from mircuda_jax._recipes import CENTRED, E4M3, Block, Recipe, tag_of
 
 WRONG_AXIS = (
     "this QuantizedArray is stored transposed, and vmap, pmap, scan or shard_map has split or"
@@ -57,7 +57,8 @@ def name_of_values(static: Static) -> str:
     another.
     """
     if static.recipe and static.recipe.weight_only:
-        return f"values_{tag_of(static.recipe)}{name_of_order(static.order)}"
+        zeros = "_with_zero_points" if static.storage == CENTRED else ""
+        return f"values_{tag_of(static.recipe)}{zeros}{name_of_order(static.order)}"
     storage = "" if static.storage == E4M3 else f"_{static.storage}"
     marks = storage + _mark_of_block(static.block) + _mark_of_order(static)
     return f"values{marks}{RENAMED}" if marks else "values"

@@ -8,7 +8,7 @@ from mircuda_jax._checkpoints.formats import awq, gpt_oss, gptq, modelopt, read_
 from mircuda_jax._checkpoints.packed import PackedWeight, Parts
 from mircuda_jax._checkpoints.safetensors import Tensor
 from mircuda_jax._checkpoints.schemes import Schemes
-from mircuda_jax._recipes import INT4, INT8
+from mircuda_jax._recipes import INT8
 
 Reader = Callable[[Parts], PackedWeight]
 
@@ -50,7 +50,7 @@ def _recognize(
     if is_weight and config.is_nvfp4 and tensor.dtype.itemsize == 1:
         return name, name, [modelopt.read]
     found = schemes.of(name) if is_weight and tensor.dtype == INT8 else []
-    if all(scheme.storage == INT4 for scheme in found):
+    if all(map(read_compressed.is_unpacked, found)):
         return name, name, [functools.partial(read_compressed.read_unpacked, x) for x in found]
     return name, name, []
 

@@ -18,7 +18,7 @@ from mircuda_jax._core.operands import block_count, weight_format
 from mircuda_jax._core.packing import PER_WORD, pack
 from mircuda_jax._packed_array import from_codes
 from mircuda_jax._quantized_array import QuantizedArray, with_recipe
-from mircuda_jax._recipes import INT8, Block, Recipe
+from mircuda_jax._recipes import CENTRED, INT8, Block, Recipe
 
 Index = tuple[slice, ...]
 Reader = Callable[[Index], np.ndarray]
@@ -69,9 +69,27 @@ def _packed_bytes(weight: PackedWeight) -> Incoming:
 
     def open() -> list[Reader]:
         values = _rows_of(weight, lambda codes: (codes ^ 128).view(INT8))
+        if weight.zero_points:
+            values = _centred(values, (weight.zero_points() ^ 128).view(INT8), weight.shape, block)
         return [values, _parts_of(weight.scales().astype(np.float32))]
 
-    return Incoming(_eight_bits(weight.codes, weight.shape, INT8, block, weight.recipe), open)
+    array = _eight_bits(weight.codes, weight.shape, INT8, block, weight.recipe)
+    if weight.zero_points:
+        array = jax.tree.map(lambda x: x.update(dtype=CENTRED) if x.dtype == INT8 else x, array)
+    return Incoming(array, open)
+
+
+def _centred(values: Reader, zeros: np.ndarray, shape: tuple[int, ...], block: Block) -> Reader:
+    """Reads the values less the zero point of each one's block."""
+
+    def read(index: Index) -> np.ndarray:
+        each = zeros[index[:-2]]
+        for axis in -2, -1:
+            blocks = np.arange(shape[axis])[index[axis]] // (block[axis] or shape[axis])
+            each = np.take(each, blocks, axis)
+        return np.subtract(values(index), each, dtype=CENTRED)
+
+    return read
 
 
 def _four_bits(weight: PackedWeight) -> Incoming:

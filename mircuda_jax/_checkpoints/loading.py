@@ -11,12 +11,14 @@ import numpy as np
 from mircuda_jax._checkpoints import incoming
 from mircuda_jax._checkpoints.config import read_config
 from mircuda_jax._checkpoints.finding import find_packed
+from mircuda_jax._checkpoints.formats import gptq
 from mircuda_jax._checkpoints.incoming import Incoming, Reader
+from mircuda_jax._checkpoints.patterns import refuse_slow
 from mircuda_jax._checkpoints.progress import with_progress
 from mircuda_jax._checkpoints.replacing import last_whole
 from mircuda_jax._checkpoints.safetensors import find_tensors
 from mircuda_jax._checkpoints.scales import pair_scales, refuse_unknown
-from mircuda_jax._checkpoints.schemes import Schemes
+from mircuda_jax._checkpoints.schemes import Schemes, layer_of
 from mircuda_jax._placement import targets_of_leaves
 
 Shape = tuple[int, ...]
@@ -75,6 +77,8 @@ def find_arrays(path: Path, join_scales: bool = True) -> dict[str, Incoming]:
     config = read_config(path if path.is_dir() else path.parent)
     refuse_unknown(config, tensors)
     schemes = Schemes(config)
+    patterns = [*schemes.patterns, *dict(gptq.overrides(config))]
+    refuse_slow(patterns, map(layer_of, tensors), config.file)
     tensors, packed = find_packed(tensors, config, schemes)
     tensors, scalings = pair_scales(tensors, config, schemes)
     arrays = {

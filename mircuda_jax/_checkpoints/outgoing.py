@@ -15,7 +15,7 @@ from mircuda_jax._core.operands import Format, Operand, block_count, weight_form
 from mircuda_jax._core.packing import unpack
 from mircuda_jax._packed_array import PackedArray
 from mircuda_jax._quantized_array import QuantizedArray
-from mircuda_jax._recipes import Block, Recipe
+from mircuda_jax._recipes import CENTRED, Block, Recipe
 from mircuda_jax._reshaped_array import ReshapedArray
 from mircuda_jax._xla.four_bits import Codes
 
@@ -40,6 +40,10 @@ class Outgoing:
     @property
     def has_order(self) -> bool:
         return self.recipe.is_packed and self.array.order is not None
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.recipe.zero_points or jax.tree.leaves(self.array)[0].dtype == CENTRED
 
     def input_name(self, part: str) -> str:
         """That of a plain tensor which describes its layer's activations."""

@@ -109,9 +109,11 @@ class Parts:
         scale_type = next(x.dtype for x in self.taken if x.name.endswith(("scale", "scales")))
         scale_type = np.dtype(np.uint8) if scale_type in E8M0 else scale_type
         if storage == INT8:
-            self._check_eight_bits(zero_points, order)
+            self._check_eight_bits(order)
+            zeros = zero_points if zero_points and (zero_points() != 128).any() else None
+            recipe |= {"weight_only": True} if zeros else {}
             chosen = Recipe(INT8, weight_block=block[::-1], **recipe)
-            return PackedWeight(shape, chosen, self.taken[0], unpack, scale_type, scales)
+            return PackedWeight(shape, chosen, self.taken[0], unpack, scale_type, scales, zeros)
         (rows, depth), group = shape[-2:], self._our_group(block[1], shape[-1])
         by_row = np.arange(rows) // (block[0] or rows)
         by_group = np.arange(0, depth, group or depth) // (block[1] or depth)
@@ -133,11 +135,11 @@ class Parts:
             self.contradict(f"we cannot read a group_size of {group}, only multiples of 16")
         return math.gcd(group, 128)
 
-    def _check_eight_bits(self, zero_points: Callable[[], np.ndarray] | None, order: Any) -> None:
-        if order is not None or (zero_points and (zero_points() != 128).any()):
+    def _check_eight_bits(self, order: np.ndarray | None) -> None:
+        if order is not None:
             raise ValueError(
-                f"cannot read {self.taken[0]}: {self.config.file} gives it 8 bits with zero points"
-                f" or reordered groups, which only 4-bit weights can have here. {AS_STORED}"
+                f"cannot read {self.taken[0]}: {self.config.file} gives it 8 bits with"
+                f" reordered groups, which only 4-bit weights can have here. {AS_STORED}"
             )
 
     def refuse_leftovers(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mircuda_jax._checkpoints.config import CT, Config, Section, child, children
+from mircuda_jax._checkpoints.patterns import matches
 from mircuda_jax._checkpoints.safetensors import are_integers
 from mircuda_jax._recipes import E2M1, E4M3, INT4, INT8, Block
 
@@ -55,12 +56,12 @@ class Schemes:
             if not (isinstance(targets, list) and all(type(x) is str for x in targets)):
                 raise ValueError(f"the targets of {name} in {config.file} must be a list of names")
             self._targets |= dict.fromkeys(targets, self._all[-1])
-        self._patterns = sorted(x for x in self._targets if x.startswith("re:"))
+        self.patterns = sorted(x[3:] for x in self._targets if x.startswith("re:"))
 
     def of(self, weight: str) -> list[Scheme]:
         """The one that targets the weight's layer, or else all: files do not record classes."""
         layer = layer_of(weight)
-        patterns = (x for x in self._patterns if matches(x[3:], layer, self._file))
+        patterns = (f"re:{x}" for x in self.patterns if matches(x, layer, self._file))
         kind = "Embedding" if re.search(r"(embed\w*|wte|wpe)$", layer) else "Linear"
         target = layer if layer in self._targets else next(patterns, kind)
         return (
@@ -70,13 +71,6 @@ class Schemes:
 
 def layer_of(weight: str) -> str:
     return weight.removesuffix(".weight")
-
-
-def matches(pattern: str, layer: str, file: Any) -> bool:
-    try:
-        return re.match(pattern, layer) is not None
-    except re.error as error:
-        raise ValueError(f"{pattern!r} in {file} is not a valid pattern: {error}") from None
 
 
 def group_size(settings: Section, file: Any, default: int | None = None) -> int | None:

@@ -30,6 +30,8 @@ def why_not_decoded(inputs: Inputs, spec: Spec) -> str | None:
         return "the weight is not contracted along its stored rows"
     if len({_layout(x) for x in inputs.weights}) > 1:
         return "the two weights have different kinds of scales"
+    if b.format.storage not in _CODES:
+        return "no kernel reads 8-bit weights with zero points"
     if b.is_packed and b.scales.dtype not in _SCALES:
         return f"no kernel reads {b.scales.dtype} scales"
     if not b.is_packed and _group(b) % 128:

@@ -47,7 +47,7 @@ def _multiply_decoded(inputs: Inputs, dtype: np.dtype, precision: Any) -> jax.Ar
 
     a = widened(quantized(inputs.tokens, quantize_in_xla, inputs.groups), np.float32)
     b = inputs.weight
-    if not b.is_packed:  # a CPU would widen all of the FP8 values that a loop carries
+    if b.values.dtype.itemsize == 1:  # a CPU would widen all of the FP8 values that a loop carries
         b = b.replace(values=b.values.view(np.uint8))
     if inputs.groups is None:
         return dense(a, b, dtype)

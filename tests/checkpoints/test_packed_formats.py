@@ -5,7 +5,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from support import E4M3, F16, INT8, assert_same_bits
+from support import E4M3, F16, F32, INT8, assert_rows_close, assert_same_bits, launching
 from support.checkpoints import load, raises, save, save_json, scales, values
 from support.meshes import on, shard_shape
 from support.packed_checkpoints import (
@@ -25,7 +25,7 @@ from support.packed_checkpoints import (
 )
 
 import mircuda_jax as mx
-from mircuda_jax._checkpoints import slabs
+from mircuda_jax._checkpoints import patterns, slabs
 from mircuda_jax._recipes import name_of
 
 
@@ -96,6 +96,15 @@ def test_each_layer_follows_its_own_group(tmp_path, rng):
     }
 
 
+def test_a_pattern_that_would_never_finish_matching(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.1)
+    layer = gptq(rng)
+    tensors = layer.tensors | {"b" * 64 + ".weight": scales(rng, 2)}
+    assert layer._replace(tensors=tensors).changed(dynamic={"(b+c)*d": {}}).load(tmp_path)
+    with raises("(b+)*d", "config.json", "too long"):
+        layer._replace(tensors=tensors).changed(dynamic={"+:(b+)*d": {}}).load(tmp_path)
+
+
 def test_a_layer_that_no_group_targets(tmp_path, rng):
     layer = compressed(rng)
     own, other = (x.settings["config_groups"]["g"] for x in (layer, compressed(rng, group=32)))
@@ -145,7 +154,7 @@ def with_groups(layer, of):
         (lambda rng: with_groups(compressed(rng, 8, packed=False), compressed(rng, 8)), "pack-"),
         (lambda rng: mxfp4(rng).changed({"weight_global_scale": scales(rng, 1)}), "global_scale"),
         (lambda rng: modelopt(rng).changed({"pre_quant_scale": scales(rng, K)}), "pre_quant"),
-        (lambda rng: compressed(rng, 8, symmetric=False), "8 bits with zero points"),
+        (lambda rng: compressed(rng, 8, reordered=True), "8 bits with reordered groups"),
     ],
 )
 def test_contradictions(tmp_path, rng, make, message):
@@ -161,7 +170,9 @@ def test_contradictions_at_eight_bits(tmp_path, rng, storage, strategy):
         load(tmp_path, tensors, {"quantization_config": settings})
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq act-order", "int8", "nvfp4", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["awq", "gptq act-order", "int8", "int8 with unpacked zeros", "nvfp4", "gpt-oss"]
+)
 def test_onto_a_mesh(tmp_path, rng, name):
     layer = LAYERS[name](rng)
     sharding = on("y", "x")
@@ -171,6 +182,20 @@ def test_onto_a_mesh(tmp_path, rng, name):
     assert jax.tree.leaves(array.sharding) == jax.tree.leaves(expected.sharding)
     codes = jax.tree.leaves(array)[0]
     assert shard_shape(codes)[0] == codes.shape[0] // 4
+
+
+@pytest.mark.interpreted
+def test_an_unmodified_model_takes_8_bits_with_zero_points(tmp_path, rng):
+    layer = compressed(rng, 8, symmetric=False)
+    w, rows = layer.load(tmp_path)["a.weight"].astype(F32), np.int32([3, 30, 3])
+
+    def model(w):
+        return w[rows] @ w.T
+
+    with launching("hopper"), mx.options(batch_invariant=True):
+        y = jax.jit(mx.accelerate(model))(mx.from_arrays(mx.to_arrays(w)))
+    assert_rows_close(y, model(layer.w))
+    assert "with_zero_points" in jax.tree.leaves_with_path(w)[0][0][0].name
 
 
 def test_memory_is_near_that_of_one_tensor(tmp_path, monkeypatch):

@@ -166,6 +166,10 @@ LAYERS = {
     "int4 unpacked zeros": lambda rng: compressed(rng, symmetric=False, packed=False),
     "int8": lambda rng: compressed(rng, 8),
     "int8 padded": lambda rng: compressed(rng, 8, -1, shape=(11, 75)),
+    "int8 with zeros": lambda rng: compressed(rng, 8, 32, symmetric=False, shape=(2, 11, 75)),
+    "int8 with unpacked zeros": lambda rng: compressed(
+        rng, 8, -1, symmetric=False, inputs={"num_bits": 8, "strategy": "token"}, packed=False
+    ),
     "mxfp4": mxfp4,
     "nvfp4": nvfp4,
     "modelopt": modelopt,

@@ -5,10 +5,11 @@ import re
 import numpy as np
 
 from mircuda_jax._checkpoints.bits import pack, unpack
-from mircuda_jax._checkpoints.config import Section, child
+from mircuda_jax._checkpoints.config import Config, Section, child
 from mircuda_jax._checkpoints.outgoing import Layout, Outgoing
 from mircuda_jax._checkpoints.packed import FLOATS, MATRIX, WORDS, PackedWeight, Parts
-from mircuda_jax._checkpoints.schemes import group_size, layer_of, matches
+from mircuda_jax._checkpoints.patterns import matches
+from mircuda_jax._checkpoints.schemes import group_size, layer_of
 from mircuda_jax._core.operands import block_count
 from mircuda_jax._recipes import INT4
 
@@ -50,11 +51,19 @@ def read(parts: Parts) -> PackedWeight:
 def _settings_of(parts: Parts) -> Section:
     """The first pattern in `dynamic` that matches a layer overrides the checkpoint's settings."""
     config = parts.config
-    for pattern, override in child(config.settings, "dynamic", config.file).items():
-        is_override = isinstance(override, dict) and not pattern.startswith("-:")
-        if is_override and matches(pattern.removeprefix("+:"), parts.stem[:-1], config.file):
+    for pattern, override in overrides(config):
+        if matches(pattern, parts.stem[:-1], config.file):
             return config.settings | override
     return config.settings
+
+
+def overrides(config: Config) -> list[tuple[str, Section]]:
+    dynamic = child(config.settings, "dynamic", config.file) if config.method == "gptq" else {}
+    return [
+        (pattern.removeprefix("+:"), override)
+        for pattern, override in dynamic.items()
+        if isinstance(override, dict) and not pattern.startswith("-:")
+    ]
 
 
 def obstacle(weight: Outgoing) -> str | None:

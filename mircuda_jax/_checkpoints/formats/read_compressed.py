@@ -1,4 +1,4 @@
-"""Reads compressed-tensors' packed layouts. `scales.py` reads those of one value to a byte."""
+"""Reads compressed-tensors' layouts. `scales.py` reads those that are only values times scales."""
 
 from collections.abc import Callable
 
@@ -27,12 +27,18 @@ def read_packed(scheme: Scheme, parts: Parts) -> PackedWeight:
     return _integers(scheme, parts, shape, lambda x, some: unpack(x[some], bits)[:, : shape[-1]])
 
 
+def is_unpacked(scheme: Scheme) -> bool:
+    """Whether an int8 `weight` of this scheme is for `read_unpacked`."""
+    is_asymmetric = scheme.is_symmetric is False and scheme.format in (*UNPACKED_FORMATS, None)
+    return scheme.storage == INT4 or (scheme.storage == INT8 and is_asymmetric)
+
+
 def read_unpacked(scheme: Scheme, parts: Parts) -> PackedWeight:
-    """`weight`: 4-bit integers, signed, one to a byte."""
+    """`weight`: signed integers, one to a byte, that have four bits or else zero points."""
     codes = parts.take_codes("", [INT8], STACK)
 
     def offset(values: np.ndarray, some: slice) -> np.ndarray:
-        return _offset(values[some], 4, codes, parts)
+        return _offset(values[some], 4 if scheme.storage == INT4 else 8, codes, parts)
 
     return _integers(scheme, parts, codes.shape, offset)
 

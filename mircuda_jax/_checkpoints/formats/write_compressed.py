@@ -11,7 +11,7 @@ from mircuda_jax._checkpoints.outgoing import Layout, Outgoing
 from mircuda_jax._checkpoints.packed import reciprocal
 from mircuda_jax._checkpoints.schemes import STORAGE_OF, layer_of
 from mircuda_jax._core.operands import activation_format
-from mircuda_jax._recipes import E2M1, E4M3, INT4, INT8
+from mircuda_jax._recipes import E2M1, E4M3, INT4, INT8, Block
 
 _TYPES = {storage: {"type": kind, "num_bits": bits} for (kind, bits), storage in STORAGE_OF.items()}
 _NVFP4 = {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
@@ -63,7 +63,7 @@ def _format(weight: Outgoing) -> str:
 def _group(weight: Outgoing, names: Container[str]) -> Section:
     recipe, format = weight.recipe, _format(weight)
     weights = _TYPES[np.dtype(recipe.storage)] | _strategy(weight)
-    weights |= {"symmetric": not recipe.zero_points, "dynamic": False}
+    weights |= {"symmetric": not weight.has_zero_points, "dynamic": False}
     inputs = None if recipe.weight_only else _activations(weight, names)
     if format == "mxfp4-pack-quantized":
         weights["scale_dtype"] = "torch.uint8"
@@ -127,6 +127,23 @@ def _eight_bits(weight: Outgoing) -> dict[str, np.ndarray]:
     values, scales = weight.values_and_scales()
     if weight.block == (None, None):
         scales = scales[..., 0]
+    if weight.has_zero_points:
+        return _with_zero_points(values, weight.block) | {"_scale": scales}
     if weight.recipe.storage == INT8 and weight.recipe.weight_only:
         return {"_packed": pack(values.view(np.uint8) ^ 128, np.int32, bits=8), "_scale": scales}
     return {"": values, "_scale": scales}
+
+
+def _with_zero_points(centred: np.ndarray, block: Block) -> dict[str, np.ndarray]:
+    """Any zero point will do that brings its block's codes between 0 and 255."""
+    extents = {axis: block[axis] or centred.shape[axis] for axis in (-2, -1)}
+    least = centred
+    for axis, extent in extents.items():
+        least = np.minimum.reduceat(least, range(0, centred.shape[axis], extent), axis)
+    zeros = each = np.maximum(-least, 0)
+    for axis, extent in extents.items():
+        each = np.take(each, np.arange(centred.shape[axis]) // extent, axis)
+    codes = pack((centred + each).astype(np.uint8), np.int32, bits=8)
+    if block[0] == 1:
+        return {"_packed": codes, "_zero_point": pack(zeros.astype(np.uint8).mT, np.int32, 8).mT}
+    return {"_packed": codes, "_zero_point": (zeros - 128).astype(INT8)}
