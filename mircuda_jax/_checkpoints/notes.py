@@ -5,13 +5,24 @@ Other tools ignore it, and no value depends on it. Users store these keys: never
 
 import dataclasses
 import json
+import re
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._checkpoints.safetensors import Tensor, parse_json
-from mircuda_jax._quantized_array import QuantizedArray, as_float
-from mircuda_jax._recipes import Block, Recipe
+from mircuda_jax._quantized_array import QuantizedArray
+from mircuda_jax._recipes import E4M3, E5M2, INT8, Block, Recipe
+
+_FLOATS = [name for name in dir(jnp) if re.match(r"b?float\d", name)]
+_CHOICES: dict[str, Sequence[object]] = {
+    "dtype": _FLOATS,
+    "is_transposed": (False, True),
+    "has_recipe": (None, False, True),
+    "gradient_storage": (None, E4M3.name, E5M2.name),
+    "power_of_two_scales": (False, True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Note:
         """The array's, given the one that the configuration amounts to, if any."""
         if self.has_recipe:
             recipe = configured or Recipe(storage, None, (1, block[1]), block[::-1])
-            gradients = None if recipe.weight_only else self.gradient_storage
+            gradients = None if recipe.is_decoded or storage == INT8 else self.gradient_storage
             rounding = self.power_of_two_scales
             return dataclasses.replace(
                 recipe, gradient_storage=gradients, power_of_two_scales=rounding
@@ -51,9 +62,12 @@ def read_note(tensor: Tensor) -> Note:
     if tensor.note is None:
         return Note()
     source = f"the metadata of {tensor}"
-    try:
-        note = Note(**parse_json(tensor.note.encode(), source))
-        as_float(jnp.dtype(note.dtype))
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"{source} is damaged, or from a later mircuda_jax: {error}") from None
-    return note
+    if not isinstance(tensor.note, str):
+        raise ValueError(f"{source} is damaged: it is {tensor.note!r:.80}, not text")
+    fields = parse_json(tensor.note.encode(errors="replace"), source)
+    for name, value in fields.items():
+        if value not in _CHOICES.get(name, ()):
+            raise ValueError(
+                f"{source} is damaged, or from a later mircuda_jax: {name!r:.80} is {value!r:.80}"
+            )
+    return Note(**fields)

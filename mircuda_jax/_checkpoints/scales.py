@@ -125,6 +125,8 @@ def _check_plain_product(
             f"{weight} has the scale {scale.name!r}, so it must be a matrix of {E4M3}, {E5M2} or"
             f" {INT8}, not {weight.dtype} of shape {weight.shape}. {AS_STORED}"
         )
+    if len(weight.shape) > 2 and 0 in weight.shape[-2:]:  # each would get a scale, of any number
+        raise ValueError(f"{weight} is a stack of empty matrices: {weight.shape}. {AS_STORED}")
     if not jax.dtypes.issubdtype(scale.dtype, np.floating):
         raise ValueError(f"the scale {scale} is {scale.dtype}, not floating-point. {AS_STORED}")
     is_asymmetric = schemes and all(scheme.is_symmetric is False for scheme in schemes)

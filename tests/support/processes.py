@@ -20,7 +20,7 @@ def start_python(code, **environment):
     )
 
 
-def output_of(process):
-    output, errors = process.communicate(timeout=300)
+def output_of(process, timeout=300):
+    output, errors = process.communicate(timeout=timeout)
     assert process.returncode == 0, errors
     return output.strip()
