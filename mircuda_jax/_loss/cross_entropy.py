@@ -59,7 +59,7 @@ def linear_cross_entropy(
     Example:
         >>> loss = mx.linear_cross_entropy(h, table.T, labels, reduction="mean")
     """
-    x, labels = jnp.asarray(dequantized(unwrapped(x))), jnp.asarray(unwrapped(labels))
+    x, labels = jnp.asarray(dequantized(unwrapped(x))), _as_labels(unwrapped(labels))
     w = w if is_quantized(w := unwrapped(w)) else jnp.asarray(w)
     bias = None if bias is None else jnp.asarray(unwrapped(bias))
     _check_arrays(x, w, labels, bias)
@@ -79,6 +79,14 @@ def linear_cross_entropy(
     if head.soft_cap == 0:
         raise ValueError("soft_cap must be positive, or None for no cap")
     return _loss(head, ignore_index, reduction, x, w.T if head.is_table else w, bias, labels)
+
+
+def _as_labels(labels: Any) -> jax.Array:
+    """JAX would cut NumPy's 64 bits to 32, and so might wrap a bad label to a good one."""
+    if isinstance(labels, np.ndarray | np.generic) and labels.dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(labels.dtype))
+        labels = np.clip(labels, limits.min, limits.max)
+    return jnp.asarray(labels)
 
 
 def _check_arrays(x: jax.Array, w: Any, labels: jax.Array, bias: jax.Array | None) -> None:

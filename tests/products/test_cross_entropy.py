@@ -127,6 +127,15 @@ def test_bad_tokens_spoil_no_others(rng):
     assert np.isnan(check(x, w, bias, labels, g, reduction="mean"))
 
 
+def test_weighted_tokens_among_ignored_ones(rng):
+    x, w, bias, _, _ = problem(rng, (6,), vocabulary=300)
+    labels, g = np.int32([-100, 5, 299, 0, -100, 17]), np.float32([0, 1, 0, -2, 7, 0.5])
+    check(x, w, bias, labels, g, reduction="none")
+    too_wide = np.int64([2**32 + 1, 2**32 - 100, -(2**63), 2**31, 0, 299])
+    losses = mx.linear_cross_entropy(x, w, too_wide)
+    assert np.flatnonzero(np.isnan(losses)).tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("reduction", "tokens"), [("none", (3, 0)), ("mean", (0,)), ("mean", (50,))]
 )
