@@ -1,5 +1,6 @@
 """What the pass needs to know of a product's node, whichever primitive it has."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -23,6 +24,7 @@ from mircuda_jax._primitives.plain_dot import as_product, obstacle_of, plain_dot
 from mircuda_jax._primitives.product import product_p
 from mircuda_jax._primitives.product.lowering import matrix_types
 
+_MOST_READERS = 16
 _ROWS_TO_HIDE_A_CONVERT = 2048  # then its pass takes a third of the time of one product
 
 
@@ -101,9 +103,11 @@ def _is_converted_weight(value: Value) -> bool:
 
 
 def siblings(product: Bare, options: Options) -> Iterator[Bare]:
-    """The later products of the same tokens."""
-    for reader in dict.fromkeys(product.tokens[0].readers):
-        other = reader.index > product.node.index and bare_product(reader, options)
+    """The next products of the same tokens. Every layer of a model may read those."""
+    readers = product.tokens[0].readers
+    first = bisect.bisect(readers, product.node.index, key=lambda x: x.index)
+    for reader in dict.fromkeys(readers[first : first + _MOST_READERS]):
+        other = bare_product(reader, options)
         if other and other.kind == product.kind:
             yield other
 
