@@ -21,13 +21,15 @@ import numpy as np
 import pytest
 from support import ON_HOPPER
 from support.interpreter import interpreting
-from support.thinning import by_test, evenly_spread, thinned
+from support.thinning import DEFAULT_PROBLEMS, by_test, evenly_spread, thinned
 
 import mircuda_jax as mx
 
 
 def pytest_addoption(parser):
-    parser.addoption("--problems", type=int, default=8, help="how many random problems to try")
+    parser.addoption(
+        "--problems", type=int, default=DEFAULT_PROBLEMS, help="how many random problems to try"
+    )
     parser.addoption("--cases", type=int, help="run only so many cases of each test, evenly spread")
     parser.addoption("--list-skipped", help="a file for what was skipped but needs no GPU")
     parser.addoption("--whole-sweeps", action="store_true", help="as on a GPU, thin no sweep")

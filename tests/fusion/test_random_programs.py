@@ -6,8 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import normal
-from support.fusion import assert_as_accurate, layer_norm, rms_norm, wide
+from support import normal, seeds
+from support.fusion import (
+    assert_as_accurate,
+    assert_no_worse,
+    eagerly_fusing,
+    in_float64,
+    layer_norm,
+    rms_norm,
+    wide,
+)
+
+import mircuda_jax as mx
 
 pytestmark = pytest.mark.interpreted
 
@@ -37,12 +47,35 @@ OPERATIONS = [
 ]
 
 
+# A product as a model may write it, for tokens `[2, T, D]` and a square weight.
+PRODUCTS = [
+    lambda x, w: x @ w,
+    lambda x, w: x @ w.T,
+    lambda x, w: jnp.einsum("nk,btk->btn", w, x),
+    lambda x, w: (w @ x.mT).mT,
+    lambda x, w: (x.reshape(-1, len(w)) @ w).reshape(x.shape),
+    lambda x, w: jnp.einsum("btk,khd->bthd", x, w.reshape(len(w), 8, -1)).reshape(x.shape),
+    lambda x, w: jnp.einsum(
+        "bthd,hdn->btn", x.reshape(2, -1, 8, len(w) // 8), w.reshape(8, -1, len(w))
+    ),
+    lambda x, w: jnp.matmul(x, w, preferred_element_type=wide(x).dtype).astype(x.dtype),
+    lambda x, w: x @ wide(w).astype(x.dtype),
+    lambda x, w: jax.vmap(jax.jit(jnp.dot), (0, None))(x, w),
+    lambda x, w: jax.checkpoint(lambda x: jnp.tanh(x @ w))(x),
+    lambda x, w: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, jnp.stack([w, w.T]))[0],
+    lambda x, w: jax.lax.map(lambda x: x @ w, x),
+    lambda x, w: jnp.multiply(*jnp.split(x @ jnp.concatenate([w, w.T], 1), 2, -1)) / 2,
+    lambda x, w: jax.lax.cond(w[0, 0] != 9, jnp.matmul, lambda x, w: x, x, w),
+]
+
+
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("problems") // 4))
+    is_accelerated = "accelerated" in metafunc.function.__name__
+    metafunc.parametrize("seed", seeds(metafunc, 1 if is_accelerated else 2))
 
 
-def test_a_random_program(seed):
-    rng = np.random.default_rng(seed)
+def random_step(rng):
+    """A model of `(dot, x, weights, column, row)`, and a cotangent and those arrays."""
     tokens, width = rng.choice([3, 64, 100, 192]), rng.choice([128, 136, 256])
     is_product = [True, *(rng.random(9) < 0.35)]
     lines = [
@@ -58,11 +91,44 @@ def test_a_random_program(seed):
             values.append(operation(a, b, column, row) if operation else dot(a, next(unused)))
         return values[-1] + values[-2]
 
-    def step(dot, g, *arguments):
-        y, pull_back = jax.vjp(functools.partial(model, dot), *arguments)
-        return y, pull_back(g)[:3]
-
     g, x = (normal(rng, 2, tokens, width) for _ in range(2))
     weights = [normal(rng, width, width) / int(width**0.5) for _ in range(sum(is_product))]
     vectors = 1 + normal(rng, width) / 4, 1 + normal(rng, 2, tokens) / 4
-    assert_as_accurate(step, g, x, weights, *vectors, recipe="fp8" if seed % 2 else None)
+    return model, (g, x, weights, *vectors)
+
+
+def with_gradients(function, g, *arguments):
+    y, pull_back = jax.vjp(function, *arguments)
+    return y, pull_back(g)[:3]
+
+
+def test_a_random_program(seed):
+    model, arrays = random_step(np.random.default_rng(seed))
+
+    def step(dot, *arrays):
+        return with_gradients(functools.partial(model, dot), *arrays)
+
+    assert_as_accurate(step, *arrays, recipe="fp8" if seed % 2 else None)
+
+
+def test_a_random_program_that_is_accelerated(seed):
+    """Plain JAX, against itself. It is served, differentiated, or differentiated and fused."""
+    rng = np.random.default_rng([seed, 1])
+    model, arguments = random_step(rng)
+    products, is_served = rng.choice(PRODUCTS, len(arguments[2])), seed % 3 == 1
+    arguments = arguments[is_served:]
+
+    def plain(*arguments):
+        unused = iter(products)
+        return model(lambda x, w: next(unused)(x, w), *arguments)
+
+    def step(function):
+        return function if is_served else functools.partial(with_gradients, function)
+
+    recipe = rng.choice([None, None, "fp8", "int8_weights"])
+    ours = step(mx.accelerate(plain, recipe=recipe, weights=rng.choice([None, 1])))
+    with eagerly_fusing():
+        found = jax.jit(ours if seed % 3 else mx.fuse(ours))(*arguments)
+    exact = in_float64(lambda _, *arguments: step(plain)(*arguments), *arguments)
+    rounding = {None: 2.0**-7, "fp8": 0.2, "int8_weights": 0.05}[recipe]
+    assert_no_worse(found, jax.jit(step(plain))(*arguments), exact, rounding)

@@ -24,6 +24,7 @@ from support import (
     launching,
     lower_for_cuda,
     normal,
+    seeds,
     spec,
     uneven,
 )
@@ -184,8 +185,12 @@ def test_every_scale(rng, recipe):
     np.testing.assert_allclose(y[:, ~is_nan], expected[:, ~is_nan], rtol=0, atol=2.0**-126)
 
 
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", seeds(metafunc, 24))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
 def test_random_problems(seed):
     rng = np.random.default_rng(seed)
     kind, dtype = rng.choice(list(KINDS)), (BF16, BF16, F16, F32)[seed % 4]

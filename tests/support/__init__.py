@@ -39,3 +39,4 @@ from support.reference import (
     rounded,
     spread,
 )
+from support.thinning import seeds

@@ -45,16 +45,21 @@ def assert_as_accurate(function, *args, recipe=None):
     plain = functools.partial(function, functools.partial(mx.matmul, recipe=recipe))
     with eagerly_fusing():
         fused, explanation = jax.jit(mx.fuse(plain))(*args), mx.explain(mx.fuse(plain), *args)
-    results = jax.tree.leaves_with_path(fused), jax.tree.leaves(jax.jit(plain)(*args))
-    exact = jax.tree.leaves(in_float64(function, *args))
-    for (path, x), unfused, y in zip(*results, exact, strict=True):
-        assert (x.shape, x.dtype) == (unfused.shape, unfused.dtype)
-        errors = [np.atleast_2d(f64(z) - y) for z in (x, unfused)]
+    exact = in_float64(function, *args)
+    assert_no_worse(fused, jax.jit(plain)(*args), exact, 2.0**-8 if recipe else None)
+    return explanation
+
+
+def assert_no_worse(found, plain, exact, rounding=None):
+    """Each array that was `found` errs as little as the `plain` one, but for a `rounding`."""
+    results = jax.tree.leaves_with_path(found), jax.tree.leaves(plain), jax.tree.leaves(exact)
+    for (path, x), other, y in zip(*results, strict=True):
+        assert (x.shape, x.dtype) == (other.shape, other.dtype)
+        errors = [np.atleast_2d(f64(z) - y) for z in (x, other)]
         # On a CPU, XLA skips roundings that a kernel must make.
-        rounding = 2.0**-8 if recipe or x.dtype != np.float32 else 2.0**-10
-        slack = rounding * np.sqrt(np.mean(np.square(y)))
+        allowed = rounding or (2.0**-10 if x.dtype == np.float32 else 2.0**-8)
+        slack = allowed * np.sqrt(np.mean(np.square(y)))
         ours, theirs = (np.sqrt(np.mean(x**2)) for x in errors)
-        assert ours <= 1.25 * theirs + slack, f"{path} errs by {ours}, and unfused by {theirs}"
+        assert ours <= 1.25 * theirs + slack, f"{path} errs by {ours}, and plainly by {theirs}"
         ours, theirs = (np.sqrt(np.mean(x**2, -1)).max() for x in errors)
         assert ours <= 2 * (theirs + slack), f"a row of {path} errs by {ours}, not {theirs}"
-    return explanation

@@ -3,6 +3,8 @@
 import collections
 import random
 
+DEFAULT_PROBLEMS = 8
+
 
 def by_test(items):
     tests = collections.defaultdict(list)
@@ -41,3 +43,9 @@ def _rows(case):
     names = (mark.args[0] for mark in case.iter_markers("parametrize"))
     groups = ((group,) if isinstance(group, str) else group for group in names)
     return {repr([(name, case.callspec.params[name]) for name in group]) for group in groups}
+
+
+def seeds(metafunc, quick):
+    """As many as `--problems` asks for, or only the `quick` number at its default."""
+    count = metafunc.config.getoption("problems")
+    return range(quick if count == DEFAULT_PROBLEMS else count)
