@@ -245,14 +245,17 @@ struct SortArguments {
   Divisor per_token;
 };
 
-// The result's row i is the source's line `picks[i]`, if i is below `*live_rows`.
-constexpr int kGatheredRows = 8;  // by each block
+constexpr int kSpreadTokens = 8;  // by each block
 
-struct GatherArguments {
-  GatherView source;
-  const int* live_rows;
+// Each of so many `tokens` goes to the `rows` that its slots name, if the result has them.
+struct SpreadArguments {
+  const unsigned char* input;
+  const int* rows;
   unsigned char* result;
-  int rows;
+  int tokens;
+  int per_token;
+  int result_rows;
+  int line_bytes;
 };
 
 // What a kernel copies before it starts; see copying.cuh.

@@ -67,8 +67,9 @@ Launch prepare_pointwise(const Kernel& kernel, Buffers& buffers);
 // name none of the `count` experts go last. See SortArguments for the results.
 Launch prepare_sort_slots(const Kernel& kernel, Buffers& buffers);
 
-// Copies the `picks` of the `input`'s rows, as far as the `live_rows`. Picks are clamped.
-Launch prepare_gather_rows(const Kernel& kernel, Buffers& buffers);
+// Copies each line of the `input` to its [tokens, k] `rows` of the `result`, which are distinct.
+// One that is out of range is left out.
+Launch prepare_spread_rows(const Kernel& kernel, Buffers& buffers);
 
 // The bytes on a multiple of which a slot must start; 1 if it is read element by element.
 int persistent_alignment(const Description& description, std::string_view slot);
@@ -78,7 +79,7 @@ int packed_alignment(const Description& description, std::string_view slot);
 int portable_alignment(const Description& description, std::string_view slot);
 int quantize_alignment(const Description& description, std::string_view slot);
 int sort_alignment(const Description& description, std::string_view slot);
-int gather_alignment(const Description& description, std::string_view slot);
+int spread_alignment(const Description& description, std::string_view slot);
 
 inline const Family& find_family(std::string_view name) {
   static constexpr Family families[] = {
@@ -99,7 +100,7 @@ inline const Family& find_family(std::string_view name) {
        quantize_alignment},
       {"pointwise", "Pointwise", true, nullptr, prepare_pointwise, tail_alignment},
       {"sort_slots", "SortSlots", true, nullptr, prepare_sort_slots, sort_alignment},
-      {"gather_rows", "GatherRows", true, nullptr, prepare_gather_rows, gather_alignment},
+      {"spread_rows", "SpreadRows", true, nullptr, prepare_spread_rows, spread_alignment},
   };
   for (const Family& family : families) {
     if (family.name == name) return family;

@@ -20,7 +20,7 @@ struct Launch {
                SideBySideArguments<PackedArguments, kMostSideBySide>,
                SideBySideArguments<GemmArguments, kMostSideBySide>,
                SideBySideArguments<TailedArguments, kMostSideBySide>, PortableArguments,
-               QuantizeArguments, PointwiseArguments, SortArguments, GatherArguments>
+               QuantizeArguments, PointwiseArguments, SortArguments, SpreadArguments>
       arguments;
 };
 

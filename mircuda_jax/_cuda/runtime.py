@@ -31,7 +31,7 @@ FAMILIES = (
     "quantize_groups",
     "pointwise",
     "sort_slots",
-    "gather_rows",
+    "spread_rows",
 )
 
 _INCLUDE = Path(_ffi.__file__).parent / "include"

@@ -14,7 +14,7 @@ from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._core.steps import Program
 from mircuda_jax._core.tail import FIRST_INPUT, Input, Output, Store, Sums
-from mircuda_jax._cuda.gather_rows import can_gather
+from mircuda_jax._cuda.spread_rows import can_spread
 from mircuda_jax._experts import moves
 from mircuda_jax._experts.formats import (
     backward_recipe,
@@ -50,7 +50,9 @@ class Backward(Pass):
             found["down"] = self._of_down(dy, hidden["down"])
         if "b_down" in wanted:
             found["b_down"] = self._of_bias("b_down", dy, self._weights_of_rows)
-        x = self._plain_rows(layer.x, layer.first, wanted)
+        # Left free, XLA would hold both copies and the rows' gradients at once.
+        found, x = (found, layer.x) if dy.picks else lax.optimization_barrier((found, layer.x))
+        x = self._plain_rows(x, layer.first, wanted)
         straight, tokens = (
             {},
             functools.cache(lambda recipe: self._by_depth(x, token_format(recipe))),
@@ -66,6 +68,8 @@ class Backward(Pass):
             if (bias := f"b_{name}") in wanted:
                 found[bias] = self._of_bias(bias, Operand(hidden[name]), None)
         if "x" in wanted:
+            if not (x.picks and dy.picks):
+                found, straight = lax.optimization_barrier((found, straight))
             found["x"] = moves.combine(self._of_rows(straight), self.routing, None, self.dtype)
         return Layer(**found)
 
@@ -78,7 +82,7 @@ class Backward(Pass):
         """Each row's token, for the gradients of these matrices. A copy lasts only that long."""
         layer, options = self.layer, self.device.kernels
         plain = [y for y in names if y in wanted and not gradient_recipe(layer, y, self.settings)]
-        if options and can_gather(x, options) and copies_tokens(layer, plain):
+        if options and can_spread(x, options) and copies_tokens(layer, plain):
             return moves.copied(x, self.routing, options)
         return self.rows_of(x, self.routing, None)
 

@@ -13,8 +13,8 @@ from jax import lax
 
 from mircuda_jax._core.groups import Groups
 from mircuda_jax._core.operands import Operand, Picks
-from mircuda_jax._cuda.gather_rows import call_gather
 from mircuda_jax._cuda.sort_slots import call_sort, can_sort
+from mircuda_jax._cuda.spread_rows import call_spread
 from mircuda_jax._experts.device import Device
 from mircuda_jax._options import Options
 
@@ -64,7 +64,7 @@ def gathered(x: Operand, routing: Routing) -> Operand:
 
 def copied(x: jax.Array, routing: Routing, options: Options) -> Operand:
     """The same as a copy, whose dead rows hold anything."""
-    return Operand(call_gather(x, routing.tokens, routing.sizes.sum(dtype=np.int32), options))
+    return Operand(call_spread(x, routing.rows, options))
 
 
 def combine(

@@ -179,7 +179,7 @@ def test_only_wide_matrices_gradients_read_a_copy_of_the_tokens():
         arrays, experts = large(16384, 16)
         arrays |= dict.fromkeys(["w_gate", "w_up"], spec(16, arrays["x"].shape[1], hidden))
         arrays["w_down"] = spec(16, hidden, arrays["x"].shape[1])
-        return lower_for_cuda(gradients, arrays, experts).count("@mircuda_gather_rows")
+        return lower_for_cuda(gradients, arrays, experts).count("@mircuda_spread_rows")
 
     assert (copies(128), copies(2048)) == (0, 2)
 
@@ -189,7 +189,7 @@ def test_the_gradients_from_a_copy_of_the_tokens(rng, monkeypatch):
     """Some slots name no expert, so some rows of the copies are never written."""
     monkeypatch.setattr(backward, "copies_tokens", lambda *_: True)
     arrays, experts = arguments(rng, (77,), 136, 72, dtype=BF16, biases=True)
-    with launching("gather_rows"):
+    with launching("spread_rows"):
         jax.block_until_ready(compare(lambda f, a: f(**a, experts=experts), arrays, 0.01))
 
 

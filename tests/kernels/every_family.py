@@ -19,7 +19,7 @@ from support.tails import SAMPLES, pointwise_program
 import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._core.tail import Domain
-from mircuda_jax._cuda.gather_rows import call_gather
+from mircuda_jax._cuda.spread_rows import call_spread
 from mircuda_jax._planning.plans import FewRowsPlan, HopperPlan, PackedPlan, RaggedPlan, SplitPlan
 
 
@@ -58,13 +58,8 @@ def layer_of_experts(tokens, k):
 
 
 def copied_rows():
-    picks = np.random.default_rng(0).integers(-3, 53, 77, np.int32)
-    return (
-        lambda *xs: call_gather(*xs, _options.current())[:70],
-        normal(50, 2056),
-        picks,
-        np.int32(70),
-    )
+    rows = np.random.default_rng(0).permutation(150).astype(np.int32).reshape(50, 3) - 4
+    return lambda *xs: call_spread(*xs, _options.current())[:146], normal(50, 2056), rows
 
 
 def layers(m):
@@ -163,7 +158,7 @@ PROGRAMS = {
     "gathered fp8 rows": (["ragged"], STAGED_GROUPS, gathering("rows", 1008, "fp8", BACKWARD)),
     "gathered depth": (["ragged"], None, gathering("b", 200)),
     "gathered fp8 depth": (["quantize_groups"], None, gathering("a", 200, "fp8")),
-    "copied rows": (["gather_rows"], None, copied_rows()),
+    "copied rows": (["spread_rows"], None, copied_rows()),
     "moe in decoding": (["sort_slots", "ragged"], None, layer_of_experts(3, 2)),
     "moe": (["sort_slots", "ragged"], None, layer_of_experts(1100, 4)),
     "fused layers": (["hopper"], HopperPlan(128, 128, 4), layers(300)),

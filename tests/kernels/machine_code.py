@@ -142,7 +142,7 @@ def checked(kernel, capability=90):
     elif family == "pointwise":
         assert int(words["resident_blocks"]) * (code.shared_bytes + 1024) <= 228 * 1024
         assert ("LDGSTS" in code.opcodes) == ("tile" in words["inputs"])
-    elif family == "gather_rows" or words.get("aligned_columns") == "true":
+    elif family == "spread_rows" or words.get("aligned_columns") == "true":
         assert any(re.match(r"LDG.*\.128", name) for name in code.instructions)
     return code
 

@@ -14,8 +14,8 @@ from support.gathering import BACKWARD, GATED, Gathering
 
 import mircuda_jax as mx
 from mircuda_jax import _options
-from mircuda_jax._cuda.gather_rows import call_gather
 from mircuda_jax._cuda.sort_slots import call_sort
+from mircuda_jax._cuda.spread_rows import call_spread
 from mircuda_jax._planning.plans import RaggedPlan
 
 # Empty groups, one of a single token, full and cut tiles, an odd number of them, and unused rows.
@@ -194,9 +194,12 @@ def test_the_sort_is_stable(rng, shape, count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "live"), [(8, 301), (2056, 250), (7168, 301), (136, 0)])
-def test_picked_rows_are_copied(rng, width, live):
-    x, picks = rng.standard_normal((50, width)).astype(BF16), rng.integers(-3, 53, 301, np.int32)
-    with launching("gather_rows"):
-        found = jax.jit(lambda *xs: call_gather(*xs, _options.current()))(x, picks, np.int32(live))
-        assert_same_bits(np.asarray(found)[:live], x[picks.clip(0, 49)][:live])
+@pytest.mark.parametrize(("width", "k"), [(8, 1), (2056, 3), (7168, 8)])
+def test_tokens_are_copied_to_their_rows(rng, width, k):
+    x = rng.standard_normal((51, width)).astype(BF16)
+    rows = rng.permutation(51 * k).astype(np.int32).reshape(51, k)
+    rows.flat[::7], rows.flat[1::7] = -1, rows.size
+    with launching("spread_rows"):
+        found = np.asarray(jax.jit(lambda *xs: call_spread(*xs, _options.current()))(x, rows))
+    tokens, slots = np.nonzero((rows >= 0) & (rows < rows.size))
+    assert_same_bits(found[rows[tokens, slots]], x[tokens])

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue/chunks.cuh"
+#include "mainloop/scaling.cuh"
 
 namespace mircuda {
 
@@ -44,6 +45,14 @@ struct SlabWriter {
     return pack<kType>(values[i * 2], values[i * 2 + 1]);
   }
 
+  // Sums that are stored two at a time must lie in pairs of registers, and then the widest main
+  // loop spills. A copy that ptxas cannot see through frees them: `threadIdx.y` is zero.
+  static __forceinline__ float unpaired(float value) {
+    using Config = typename Chunks::Config;
+    if constexpr (Config::scaling != column_scaled || Config::tile_n <= 192) return value;
+    return __uint_as_float(__float_as_uint(value) ^ threadIdx.y);
+  }
+
   template <class Value>
   static __forceinline__ void write(Byte* buffer, const Value* values) {
     if constexpr (size_of(kType) == 2) {
@@ -57,7 +66,8 @@ struct SlabWriter {
     } else {
 #pragma unroll
       for (int i = 0; i < Lines::kColumns / 4; ++i) {
-        *reinterpret_cast<float2*>(buffer + Lines::place(i)) = {values[i * 2], values[i * 2 + 1]};
+        *reinterpret_cast<float2*>(buffer + Lines::place(i)) = {unpaired(values[i * 2]),
+                                                                unpaired(values[i * 2 + 1])};
       }
     }
   }

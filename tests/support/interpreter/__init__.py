@@ -19,11 +19,11 @@ from mircuda_jax._cuda import runtime
 from mircuda_jax._jax.lowering import is_exported, lowering_platforms
 from support.interpreter import products, quantizers, tails
 from support.interpreter.calls import Call
-from support.interpreter.gather_rows import gather_rows
 from support.interpreter.handler import as_ffi_handler
 from support.interpreter.packed import packed
 from support.interpreter.side_by_side import side_by_side
 from support.interpreter.sort_slots import sort_slots
+from support.interpreter.spread_rows import spread_rows
 
 FAMILIES = {
     "hopper": products.hopper,
@@ -40,7 +40,7 @@ FAMILIES = {
     "quantize_groups": quantizers.quantize_groups,
     "pointwise": tails.pointwise,
     "sort_slots": sort_slots,
-    "gather_rows": gather_rows,
+    "spread_rows": spread_rows,
 }
 
 # As a part of jit's key, this keeps the two lowerings of a function apart.
