@@ -136,11 +136,11 @@ class Graph:
         self.nodes: list[Node] = []
         self._merged: dict[Any, Node] = {}
         self.inputs = [Value(x.aval) for x in jaxpr.invars]
-        self.outputs = self._write_out(jaxpr, self.inputs, source_info_util.NameStack())
+        self.outputs = self.write_out(jaxpr, self.inputs, source_info_util.NameStack())
         for value, kind in zip(self.outputs, results, strict=True):
             self._add(Node(kind, [value]), [])
 
-    def _write_out(self, body: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
+    def write_out(self, body: Any, inputs: Sequence[Value], scope: Any) -> list[Value]:
         jaxpr = getattr(body, "jaxpr", body)
         pairs = zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True)
         known = {var: Value(var.aval, literal=x) for var, x in pairs}
@@ -153,16 +153,19 @@ class Graph:
             name, operands = equation.primitive.name, list(map(read, equation.invars))
             if _is_inlined(equation):
                 inner = scope + equation.source_info.name_stack
-                results = self._write_out(equation.params[CALLS[name]], operands, inner)
+                results = self.write_out(equation.params[CALLS[name]], operands, inner)
             else:
                 node = Node(name, operands, equation, scope, is_lent=self._is_lent(equation))
                 if equation.primitive is quantize_p and _may_move(equation):
                     node.request, node.options = _types(equation), equation.params["options"]
                 elif equation.primitive is product_p and _may_move(equation):
                     self._expose_quantizers(node)
-                results = self._add(node, [x.aval for x in equation.outvars]).outputs
+                results = self.results_of(node, [x.aval for x in equation.outvars])
             known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def results_of(self, node: Node, types: Sequence[Aval]) -> list[Value]:
+        return self._add(node, types).outputs
 
     def _expose_quantizers(self, product: Node) -> None:
         """But for a few tokens, which the product's own kernel quantizes."""

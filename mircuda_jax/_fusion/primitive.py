@@ -17,6 +17,7 @@ from mircuda_jax import _options
 from mircuda_jax._cuda.compiling import compiling_together
 from mircuda_jax._fusion import bodies
 from mircuda_jax._fusion.graph import LAZY_RESULT, RESULT, STACKED_RESULT, Graph, Node, is_plain
+from mircuda_jax._fusion.late_factors import FactoredGraph
 from mircuda_jax._fusion.reach import needs_array
 from mircuda_jax._fusion.replay import replay
 from mircuda_jax._fusion.schedule import Schedule, Setting
@@ -48,7 +49,7 @@ def call_fused(function: Callable[[], Any], takes_back: bool = True) -> Any:
 
 
 def scheduled(jaxpr: core.Jaxpr, setting: Setting) -> tuple[Graph, Schedule]:
-    graph = Graph(bodies.without_dead_code(jaxpr), setting.results, setting.takes_back)
+    graph = FactoredGraph(bodies.without_dead_code(jaxpr), setting.results, setting.takes_back)
     return graph, Schedule(graph, setting)
 
 

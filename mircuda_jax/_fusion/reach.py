@@ -213,7 +213,8 @@ class Reach:
         if not self.moment.is_ready(value):
             return False
         # With no product, the kernel can store what a later one needs. An epilogue lets XLA.
-        is_made_anyway = self.products and any(map(needs_array, value.all_readers))
+        later = (x for x in value.all_readers if x not in self.moment.done)
+        is_made_anyway = self.products and any(map(needs_array, later))
         is_final = value in self.moment.stored or is_made_anyway or value in self.moment.once
         if depth and not is_final and self._compute(value, depth - 1):
             return True

@@ -163,6 +163,8 @@ def _demands(reach: Reach, sums: bool, quantizers: bool) -> _Demands:
         for reader in value.all_readers:
             if reader in reach.moment.done or any(y in reach.own for y in reader.outputs):
                 continue
+            if reader.is_step and reader.outputs[0] in reach.moment.stored:  # by an earlier kernel
+                continue
             is_sum, is_quantizer = summed_per(reader, reach), is_fusable_quantizer(reader, reach)
             if (is_sum and sums) or (is_quantizer and quantizers):
                 runs.append(reader)

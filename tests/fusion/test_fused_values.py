@@ -34,6 +34,13 @@ def encoder(dot, w, x):
     return layer_norm(x + dot(h, w["down"]) + w["shift"], w["gain"], w["shift"])
 
 
+def centred(dot, w, x):
+    """The gradient of its mean is a sum that waits for that of its variance."""
+    h = wide(x) - wide(x).mean(-1, keepdims=True)
+    h = (h * jax.lax.rsqrt((h**2).mean(-1, keepdims=True))).astype(x.dtype)
+    return x + dot(h, w["up"][:, :WIDTH])
+
+
 def joined(dot, w, x):
     gate, up = jnp.split(dot(x, w["joined"]), 2, axis=-1)
     return dot(jax.nn.gelu(gate) * up, w["down"])
@@ -63,7 +70,7 @@ def training(block):
 @pytest.mark.sweep(cases=3)
 @some_recipes
 @pytest.mark.parametrize("tokens", [128, 100])
-@pytest.mark.parametrize("block", [decoder, encoder, joined, clipped, flattened])
+@pytest.mark.parametrize("block", [decoder, encoder, centred, joined, clipped, flattened])
 def test_a_training_step(rng, block, tokens, recipe):
     x, g = normal(rng, 2, tokens, WIDTH), normal(rng, 2, tokens, WIDTH)
     with launching("pointwise" if recipe and block in (decoder, joined) else "hopper"):

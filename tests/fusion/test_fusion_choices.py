@@ -45,6 +45,18 @@ def test_under_a_recipe_only_the_weights_need_a_plain_quantizer():
     assert called.count("quantize") <= 4  # and perhaps the first cotangent
 
 
+def test_the_row_sums_of_a_layer_norms_gradient_need_no_pass_of_their_own():
+    def layer_norm(x):
+        centred = x.astype(F32) - x.astype(F32).mean(-1, keepdims=True)
+        return (centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True))).astype(x.dtype)
+
+    def gradient(x, w, dy):
+        return jax.vjp(lambda x: mx.dot(layer_norm(x), w), x)[1](dy)
+
+    (kernel,) = kernels(mx.fuse(gradient), X, UP, spec(8192, 8192))
+    assert kernel.count("row_sums.") == 2
+
+
 def test_a_master_weight_is_quantized_with_no_copy_between():
     def layer(x, w):
         return mx.dot(x, w.astype(x.dtype), recipe="fp8")
