@@ -74,9 +74,8 @@ def restore_format_1(read: Callable[[Any], Any], target: Any) -> Any:
         >>> state = mx.restore_format_1(lambda tree: checkpointer.restore(path, tree), state)
     """
 
-    arrays, structure = jax.tree.flatten_with_path(target, is_leaf=is_quantized)
-    restored = structure.flatten_up_to(read(structure.unflatten(_unmarked(x) for _, x in arrays)))
-    return structure.unflatten(_marked(*like, x) for like, x in zip(arrays, restored, strict=True))
+    restored = read(jax.tree.map(_unmarked, target, is_leaf=is_quantized))
+    return jax.tree.map_with_path(_marked, target, restored, is_leaf=is_quantized)
 
 
 def _unmarked(x: Any) -> Any:

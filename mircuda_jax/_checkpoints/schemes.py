@@ -13,6 +13,7 @@ from mircuda_jax._recipes import E2M1, E4M3, INT4, INT8, Block
 
 STORAGE_OF = {("int", 4): INT4, ("int", 8): INT8, ("float", 4): E2M1, ("float", 8): E4M3}
 BLOCK_OF = {"tensor": (None, None), "channel": (1, None), "token": (1, None)}
+_LONGEST = 2**31 - 1  # of a group or a block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,17 +77,18 @@ def layer_of(weight: str) -> str:
 def group_size(settings: Section, file: Any, default: int | None = None) -> int | None:
     """`None` for the whole contraction, which files write as -1."""
     size = default if settings.get("group_size") is None else settings["group_size"]
-    if size is not None and (type(size) is not int or not (size > 0 or size == -1)):
-        raise ValueError(f"group_size in {file} is {size!r:.80}, not a positive integer or -1")
+    if size is not None and (type(size) is not int or not (0 < size <= _LONGEST or size == -1)):
+        raise ValueError(f"group_size in {file} is {size!r:.80}, not -1 or 1 to {_LONGEST}")
     return None if size == -1 else size
 
 
 def parse_block(block: Any, key: str, file: Any) -> Block:
-    if isinstance(block, str) and re.fullmatch(r"\d+x\d+", block):
+    if isinstance(block, str) and re.fullmatch(r"\d{1,20}x\d{1,20}", block):
         block = list(map(int, block.split("x")))
-    if not (are_integers(block, least=1) and len(block) == 2):
+    if not (are_integers(block, least=1) and len(block) == 2 and max(block) <= _LONGEST):
         raise ValueError(
             f"{key} in {file} gives the block {block!r:.80}, not two positive integers"
+            f" up to {_LONGEST}"
         )
     return tuple(block)
 

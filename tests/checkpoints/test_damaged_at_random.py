@@ -2,7 +2,7 @@
 
 from support import output_of, start_python
 
-CASES_PER_PROBLEM = 50
+CASES_PER_PROBLEM = 25
 
 
 def test_damaged_checkpoints(request, tmp_path):

@@ -137,6 +137,7 @@ def with_groups(layer, of):
     [
         (lambda rng: gptq(rng).changed(group_size=64), "(2, 32), not (4, 32)"),
         (lambda rng: gptq(rng).changed(group_size="128"), "group_size"),
+        (lambda rng: gptq(rng, group=-1).changed(group_size=2**63), "group_size"),
         (lambda rng: gptq(rng, group=8), "group_size of 8"),
         (lambda rng: gptq(rng).changed(sym=True), "sym is true"),
         (lambda rng: gptq(rng, desc_act=True).changed({"g_idx": None}), "'a.g_idx'"),
