@@ -3,7 +3,8 @@
 `steps` races whole training and decoding steps. `no-harm` times unmodified models with and without
 `accelerate`, `loss` times `linear_cross_entropy` against Optax, and `experts` times `moe` against
 layers written by hand. `profile` lists where a step's time goes. `first-call` times compilation in
-new processes, with the kernel cache empty, then full.
+new processes, with the kernel cache empty, then full. `lowering` times the tracing and lowering of
+deep models.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 
 from benchmarks.harness.clock import Thunk
-from benchmarks.models import races, steps
+from benchmarks.models import lowering, races, steps
 from benchmarks.models.profiles import print_profiles
 
 
@@ -68,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     of_models.add_argument("models", nargs="*", help="by default all")
     of_loss.add_argument("--chunks", type=int, nargs="+", default=[], help="other sizes, in tokens")
+    jobs.add_parser("lowering").add_argument("--layers", type=int, nargs="+", default=[10, 100])
     of_experts = jobs.add_parser("experts")
     of_experts.add_argument("models", nargs="*", help="such as decode or step; by default all")
     for job in of_steps, of_models, of_loss, of_experts:
@@ -90,6 +92,9 @@ def main() -> None:
     if arguments.job == "first-call":
         for label in arguments.contenders:
             print_first_calls(arguments.model, label)
+        return
+    if arguments.job == "lowering":
+        lowering.run(arguments.layers)
         return
     if arguments.job == "profile":
         print_profiles({label: _thunk(arguments.model, label) for label in arguments.contenders})
