@@ -17,7 +17,11 @@ from mircuda_jax._jax.avals import types_of
 _PLAIN_EFFECTS = ("NamedAxisEffect", "DebugEffect", "IOEffect")
 
 
-def _is_staging(trace: Any) -> bool:
+def _is_staging(trace: Any, operands: Sequence[Any] = ()) -> bool:
+    """Partial evaluation hands on what has only known operands, as a custom JVP's primal part."""
+    if type(trace).__name__ == "JaxprTrace":
+        are_known = all(trace.to_jaxpr_tracer(x).is_known() for x in operands)
+        return are_known and _is_staging(trace.parent_trace)
     return type(trace).__name__ == "DynamicJaxprTrace"
 
 
@@ -41,7 +45,7 @@ def make_transparent(primitive: core.Primitive) -> None:
     """Lets every transformation but staging see the operations of the primitive's `jaxpr`."""
 
     def bind_with_trace(trace: Any, operands: Any, avals: Any, parameters: Any, /) -> Any:
-        if _is_staging(trace):
+        if _is_staging(trace, operands):
             return usual(trace, operands, avals, parameters)
         with core.set_current_trace(trace):
             return core.jaxpr_as_fun(core.ClosedJaxpr(parameters["jaxpr"], ()))(*operands)

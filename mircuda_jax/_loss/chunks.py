@@ -5,6 +5,7 @@ chunk has as many tokens as the model is wide, or more. Its logits are then as l
 and XLA keeps them in the buffer that the rounded gradient will fill.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mircuda_jax import _options
+from mircuda_jax._fusion.primitive import call_fused
 from mircuda_jax._jax.avals import mesh_of
 from mircuda_jax._loss.head import Arrays, Head, Sums
 from mircuda_jax._quantized_array import is_quantized
@@ -56,12 +59,25 @@ def chunking(
     return split, join
 
 
+def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Around a whole loop: `grad` takes a loop's body apart, and would undo a fusion inside it."""
+
+    @functools.wraps(function)
+    def fused(head: Head, *arguments: Any) -> Any:
+        with _options.override(**vars(head.options)):
+            return call_fused(lambda: function(head, *arguments))
+
+    return fused
+
+
+@_fused
 def losses_of(head: Head, arrays: Arrays, labels: jax.Array) -> tuple[jax.Array, Sums]:
     """`arrays.x` and `labels` are stacks of chunks, here and below."""
     arrays = _with_whole_width(head, arrays)
     return lax.map(lambda c: head.losses(arrays._replace(x=c[0]), c[1]), (arrays.x, labels))
 
 
+@_fused
 def gradients_of(head: Head, wanted: Arrays, arrays: Arrays, *others: Any) -> tuple[Any, Arrays]:
     """`Head.gradients` over all chunks. `others` are its last arguments."""
     arrays = _with_whole_width(head, arrays)

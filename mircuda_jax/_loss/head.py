@@ -1,7 +1,7 @@
-"""One chunk of the loss: its products, and XLA's passes over its logits.
+"""One chunk of the loss, written so that the fusion pass can make epilogues of its work.
 
-The logits stay in the product's type. Each pass widens them, adds the bias and caps them anew, and
-the last one overwrites them with their gradient. A token that does not count has the label -1.
+The logits stay in the product's type. Each use widens them, adds the bias and caps them anew. A
+token that does not count has the label -1.
 
 `grad` hoists out of a loop whatever does not change in it, and XLA then stores that. So no constant
 here has the shape of the logits, as the 0 of a `where` would, and the weight is not transposed.
@@ -20,14 +20,13 @@ from mircuda_jax._core import steps
 from mircuda_jax._core.layer import layer_tail
 from mircuda_jax._core.operands import Operand, activation_format
 from mircuda_jax._core.product import Inputs, Spec
-from mircuda_jax._primitives.one_hot import one_hot
 from mircuda_jax._primitives.product import product
 from mircuda_jax._products import dot_general
 from mircuda_jax._recipes import Recipe
 
 _F32 = np.dtype(np.float32)
-# If a row's largest logit is this near to 0, f32 holds the sum of the row's exponentials.
-_NEAR = 64
+# If a row's logsumexp is this near to 0, f32 holds the sum of the row's exponentials.
+_NEAR = 63
 
 
 class Arrays(NamedTuple):
@@ -39,10 +38,13 @@ class Arrays(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """A row's logsumexp in two parts, since a huge `largest` would swallow the `rest`."""
+    """A row's logsumexp is `shift + log(total)`, in two parts since a huge one would swallow the
+    other. `others` is the total without the label's term: a confident token's gradient is made of
+    that, and not of a difference that would show how each kernel rounds."""
 
-    largest: jax.Array
-    rest: jax.Array
+    shift: jax.Array
+    total: jax.Array
+    others: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +86,15 @@ class Head:
             # Otherwise XLA stores f32 logits for both passes, or sums in the one that writes.
             y, (losses, sums) = lax.optimization_barrier((y, self._losses(y, bias, labels)))
         weights = jnp.where(labels >= 0, np.float32(1) if cotangents is None else cotangents, 0)
-        dy = self._slopes(self._capped(_biased(y, bias)), labels, sums) * weights[..., None]
+        dy = self._slopes(self._capped(_biased(y, bias)), labels, sums, weights)
         dy = dy.astype(y.dtype)
-        return losses, Arrays(
+        gradients = Arrays(
             pull_back(dy)[0] if wanted.x else None,
             self._added_to(dw, x, dy) if wanted.w else None,
             dy.sum(range(labels.ndim), _F32) if wanted.bias else None,
         )
+        # Otherwise XLA may round the weight's gradient while `dy` still fills that buffer.
+        return losses, lax.optimization_barrier(gradients)
 
     def _multiply(self, x: jax.Array, w: Any) -> jax.Array:
         axes = ((x.ndim - 1,), (1 if self.is_table else 0,)), ((), ())
@@ -98,43 +102,55 @@ class Head:
             return dot_general(x, w, axes, recipe=self.recipe)
 
     def _capped(self, z: jax.Array) -> jax.Array:
-        return z if self.soft_cap is None else self.soft_cap * jnp.tanh(z / self.soft_cap)
+        return z if self.soft_cap is None else self.soft_cap * jnp.tanh(z * (1 / self.soft_cap))
 
     def _losses(self, y: jax.Array, bias: Any, labels: jax.Array) -> tuple[jax.Array, Sums]:
-        """One read of the logits; and a second, less its largest, if a row is too far from 0.
+        """Row sums, which an epilogue can make. It has no row maximum, so the logits are read
+        again, less their largest, if the sums show that a row is too far from 0.
 
         No two sums share a `tanh`, which XLA would store rather than repeat.
         """
-        z, is_label = _biased(y, bias), one_hot(labels, y.shape[-1])
-        largest = self._capped(lax.stop_gradient(z).max(-1))
-        is_near = abs(largest) < _NEAR
-        total = jnp.exp(jnp.minimum(self._capped(z), _NEAR)).sum(-1)
-        total /= jnp.exp(largest.clip(-_NEAR, _NEAR))
-
-        def read_again() -> jax.Array:
-            shifted = self._capped(_biased(y, bias)) - largest[..., None]
-            return jnp.where(is_near, total, jnp.exp(shifted).sum(-1))
-
-        rest = jnp.log(lax.cond(is_near.all(), lambda: total, read_again))
+        z, is_label = _biased(y, bias), _one_hot(labels, y.shape[-1])
         target = self._capped(jnp.where(is_label, z, is_label.astype(_F32)).sum(-1))
+        others = (_exp(jnp.minimum(self._capped(z), _NEAR + 1)) * ~is_label).sum(-1)
+        shift = jnp.maximum(lax.stop_gradient(target), jnp.log(lax.stop_gradient(others)))
+        is_near = abs(shift) < _NEAR
+        near = shift, others / jnp.exp(shift.clip(-_NEAR, _NEAR))
+
+        def read_again() -> tuple[jax.Array, jax.Array]:
+            z, is_label = _biased(y, bias), _one_hot(labels, y.shape[-1])
+            largest = self._capped(lax.stop_gradient(z).max(-1))
+            largest = jnp.maximum(largest, lax.stop_gradient(target))  # an ignored token's is 0
+            far = (jnp.exp(self._capped(z) - largest[..., None]) * ~is_label).sum(-1)
+            return jnp.where(is_near, near[0], largest), jnp.where(is_near, near[1], far)
+
+        shift, others = lax.cond(is_near.all(), lambda: near, read_again)
+        total = others + jnp.exp(target - shift)
         if self.label_smoothing:
             mean = -self._capped(-z).mean(-1)
             target = (1 - self.label_smoothing) * target + self.label_smoothing * mean
-        losses = largest - target + rest
+        losses = shift - target + jnp.log(total)
         if self.z_loss:
-            losses += self.z_loss * (largest + rest) ** 2
-        return jnp.where(labels >= 0, losses, 0), Sums(largest, rest)
+            losses += self.z_loss * (shift + jnp.log(total)) ** 2
+        return jnp.where(labels >= 0, losses, 0), Sums(shift, total, others)
 
-    def _slopes(self, logits: jax.Array, labels: jax.Array, sums: Sums) -> jax.Array:
-        """Of each token's loss, by its logits before the cap."""
-        largest, rest = (x[..., None] for x in sums)
-        slopes = jnp.exp(logits - largest - rest)
+    def _slopes(
+        self, logits: jax.Array, labels: jax.Array, sums: Sums, weights: jax.Array
+    ) -> jax.Array:
+        """Of the weighted losses, by the logits before the cap."""
+        shift, total, others, weights = (x[..., None] for x in (*sums, weights))
+        scale, of_label = weights / total, weights * (self.label_smoothing - others / total)
         if self.z_loss:
-            slopes *= 1 + 2 * self.z_loss * (largest + rest)
-        is_label = one_hot(labels, logits.shape[-1])
-        slopes = jnp.where(is_label, slopes - (1 - self.label_smoothing), slopes)
-        slopes -= self.label_smoothing / logits.shape[-1]
-        return slopes if self.soft_cap is None else slopes * (1 - (logits / self.soft_cap) ** 2)
+            more = scale * 2 * self.z_loss * (shift + jnp.log(total))
+            scale, of_label = scale + more, of_label + more * (total - others)
+        # A subtraction would tell the fusion pass to store the logits, lest it round them anew.
+        slopes = _exp(logits + -shift) * scale
+        slopes = jnp.where(_one_hot(labels, logits.shape[-1]), of_label, slopes)
+        if self.label_smoothing:
+            slopes -= weights * (self.label_smoothing / logits.shape[-1])
+        if self.soft_cap is None:
+            return slopes
+        return slopes * (1 - (logits * (1 / self.soft_cap)) ** 2)
 
     def _added_to(self, dw: jax.Array | None, x: jax.Array, dy: jax.Array) -> jax.Array:
         """`dw + x.T @ dy` in f32 and in place, quantized as `dot`'s weight gradient is."""
@@ -157,8 +173,21 @@ class Head:
 
 
 def _biased(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    y = y.astype(_F32)
+    """An epilogue rounds only what is stored or converted, and every use must see the same."""
+    y = y.astype(_F32).astype(y.dtype).astype(_F32)
     return y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim)
+
+
+def _one_hot(labels: jax.Array, size: int) -> jax.Array:
+    """Unlike a gather, it needs nothing from another shard. An epilogue compares only floats."""
+    dtype = _F32 if size <= 2**24 else labels.dtype
+    columns = lax.broadcast_to_rank(lax.iota(labels.dtype, size).astype(dtype), labels.ndim + 1)
+    return labels.astype(dtype)[..., None] == columns
+
+
+def _exp(z: jax.Array) -> jax.Array:
+    """It errs as much as rounding `z` does. The exact one would spill an epilogue's registers."""
+    return jnp.exp2(z * np.float32(np.log2(np.e)))
 
 
 def live_rows(x: jax.Array, labels: jax.Array) -> jax.Array:

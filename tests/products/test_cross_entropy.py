@@ -17,6 +17,7 @@ from support import (
     dequantized,
     f64,
     families,
+    h100,
     launching,
     lower_for_cuda,
     quantizers,
@@ -24,6 +25,7 @@ from support import (
     spec,
 )
 from support.cross_entropy import expected_step, loss_step, problem, small_chunks  # noqa: F401
+from support.fusion import eagerly_fusing
 from support.interpreter import is_interpreting
 
 import mircuda_jax as mx
@@ -74,6 +76,11 @@ def test_loss_and_gradients(rng, reduction, dtype, tokens, tied, options):
     check(*problem(rng, tokens, dtype=dtype), tied, reduction=reduction, **options)
 
 
+@eagerly_fusing()
+def test_all_options_in_epilogues(rng):
+    check(*problem(rng, (40,), vocabulary=208, dtype=BF16), reduction="none", **OPTIONS)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("reduction", "tied", "vocabulary"),
@@ -115,9 +122,10 @@ def test_quantized_weight(rng, reduction):
     )
 
 
+@eagerly_fusing()
 def test_bad_tokens_spoil_no_others(rng):
-    x, w, bias, labels, g = problem(rng)
-    labels[:6] = -100, 203, -1, 2**31 - 1, -100, 202
+    x, w, bias, labels, g = problem(rng, vocabulary=208)
+    labels[:6] = -100, 208, -1, 2**31 - 1, -100, 207
     labels[labels == 7] = 8
     x, g = x.at[0].set(np.nan).at[4].set(np.inf), g.at[0].set(np.nan).at[5].set(0)
     bias = bias.at[7].set(-np.inf)
@@ -157,13 +165,29 @@ def test_huge_logits():
     np.testing.assert_allclose(db[:4], [0, 1, -1, 0], atol=1e-6)
 
 
+@eagerly_fusing()
 def test_rows_far_from_zero(rng):
     """Some rows' exponentials overflow, and others' vanish. Small integers multiply exactly."""
-    x, w, bias, labels, g = problem(rng)
+    x, w, bias, labels, g = problem(rng, vocabulary=208)
     x, w = jnp.asarray(signs(rng, *x.shape), F32), jnp.asarray(signs(rng, *w.shape), F32) / 4
     x = x.at[:, 0].set(0).at[:3, 0].set(np.array([512, -512, 60]))
     labels[:3] = 1
     check(x, w.at[0].set(1), bias, labels, g, reduction="sum")
+
+
+@reductions
+@eagerly_fusing()
+def test_confident_tokens(rng, reduction):
+    """Each has one logit near 30, which bf16 rounds by up to 0.06. Every other token is wrong."""
+    x, w, *_ = problem(rng, (48,), vocabulary=208, dtype=BF16)
+    x, w = x.at[:, 0].set(30), w.at[0].set(0).at[0, 5].set(1)
+    labels, g = 5 + np.arange(48) % 2, cotangent(np.ones(48, F32), reduction)
+    step = loss_step(reduction=reduction)
+    assert "row sums" in str(mx.explain(step, x, w, None, labels, g))
+    dx = f64(jax.jit(step)(x, w, None, labels, g)[1])
+    expected = expected_step(x, w, None, labels, g, reduction)[1]
+    np.testing.assert_allclose(dx[::2, 0], expected[::2, 0], 0.15)  # about 1e-11
+    np.testing.assert_allclose(dx[1::2, 0], expected[1::2, 0], 1e-2)
 
 
 def test_one_token_and_narrow_labels(rng):
@@ -258,6 +282,23 @@ def test_programs(reduction, wanted, products):
     assert "dot_general" not in text
     assert not re.search(r"<(192|4x48)x1000x", text)
     assert ("output_operand_alias" in text) == (1 in wanted)
+
+
+def moved_arrays():
+    """For one chunk, in units of its logits, which are as large as the weight."""
+    arrays = spec(1024, 1024), spec(1024, 32768), None, spec(1024, dtype=np.int32)
+    return [
+        h100.cost(loss_step(reduction=reduction), *arrays, spec(*shape, dtype=F32))["bytes"] / 2**26
+        for reduction, shape in [("none", (1024,)), ("sum", ())]
+    ]
+
+
+def test_epilogues_leave_no_other_pass_over_the_logits():
+    """Each product moves the weight and the logits, and the weight's gradient, written in f32 and
+    then rounded, adds 4. Only a summed loss has a pass, which turns logits into their gradient."""
+    each, summed = h100.in_compiler_process(moved_arrays)
+    assert 12 < each < 12.9
+    assert 12 < summed < 12.9
 
 
 @pytest.mark.parametrize(
