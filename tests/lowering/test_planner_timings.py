@@ -1,7 +1,8 @@
-"""The scripts in benchmarks/planner/."""
+"""The planner against timings of shapes outside its fit, and the scripts in benchmarks/planner/."""
 
 import dataclasses
 import importlib.util
+import statistics
 import sys
 from pathlib import Path
 
@@ -20,6 +21,16 @@ from benchmarks.planner import fit, sweep  # noqa: E402
 from benchmarks.planner.cases import KINDS, MODELS, Case, draw_cases, layers  # noqa: E402
 from benchmarks.planner.timings import Timings, read_timings  # noqa: E402
 from benchmarks.products import shapes  # noqa: E402
+
+SAVED = {file.name: read_timings(file) for file in sorted(FOLDER.glob("planner/*.jsonl"))}
+HELD_OUT = [name for name, saved in SAVED.items() if all(x.case.is_held_out for x in saved)]
+
+
+@pytest.mark.parametrize("name", HELD_OUT)
+def test_the_choice_loses_little_on_measured_shapes_outside_the_fit(name):
+    losses = {each.case: each.loss(each.chosen) for each in SAVED[name]}
+    assert statistics.mean(losses.values()) <= 0.03, losses
+    assert max(losses.values()) <= 0.12, losses
 
 
 def test_held_out_layers_are_in_no_fit():
