@@ -10,16 +10,15 @@ import jax
 from mircuda_jax._core.operands import block_count
 from mircuda_jax._recipes import PRESETS, STORAGES
 from mircuda_jax._reshaped_array import is_stored
-from mircuda_jax._stored_order import RENAMED
 
-_TAGGED = re.compile(r"(?:packed|values)_(.+?)(?:_n\d+k[\dx]*)?(?:_axes_\d+)?")
+_TAGGED = re.compile(r"(?:packed|values)_(?!axes_)(.+?)(?:_n\d+k[\dx]*)?(?:_axes_\d+)?")
 _PLAIN = "no recipe"
 
 
 def check_recipes(saved: Any, target: Any) -> None:
     """Raises `ValueError`, naming both recipes, if Orbax saved a weight of `target` by another.
 
-    Orbax itself reports only a name or a shape that differs.
+    Orbax itself reports only a name or a shape that differs, and casts `"int8"` to `"fp8_rowwise"`.
 
     Args:
         saved: the checkpoint's metadata, or the tree that it restores to with no target.
@@ -58,7 +57,7 @@ def _recipe_of(parts: Mapping[str, Any]) -> str:
     name = next((name for name in parts if name.startswith(("packed_", "values"))), None)
     if name is None or "scales" not in parts:
         return _PLAIN
-    if not name.endswith(RENAMED) and (tagged := _TAGGED.fullmatch(name)):
+    if tagged := _TAGGED.fullmatch(name):
         return f"the recipe {tagged[1]!r}"
     values, scales = parts[name], parts["scales"]
     if values.dtype not in STORAGES:

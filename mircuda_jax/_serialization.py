@@ -10,18 +10,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._packed_array import Layout, PackedArray
 from mircuda_jax._quantized_array import QuantizedArray, is_quantized
-from mircuda_jax._recipes import E4M3, Recipe
+from mircuda_jax._recipes import Recipe
 from mircuda_jax._reshaped_array import ReshapedArray
 from mircuda_jax._stored_order import Static
 
 # Format 2 adds 4-bit arrays and weight-only recipes. What format 1 can hold is still written in it.
 _VERSIONS = 1, 2
-_ROOMY = jnp.bfloat16  # holds every value of every 8-bit type
 
 
 def encode(static: Static | Layout) -> bytes:
@@ -64,7 +62,7 @@ class _Leaves(NamedTuple):
 
 
 def restore_format_1(read: Callable[[Any], Any], target: Any) -> Any:
-    """Restores a checkpoint of release 0.1.0, whose leaves' names say less about them.
+    """Restores a checkpoint of release 0.1.0, whose square arrays do not say how they lie.
 
     Args:
         read: restores the checkpoint into the tree that it is given.
@@ -74,32 +72,11 @@ def restore_format_1(read: Callable[[Any], Any], target: Any) -> Any:
         >>> state = mx.restore_format_1(lambda tree: checkpointer.restore(path, tree), state)
     """
 
-    restored = read(jax.tree.map(_unmarked, target, is_leaf=is_quantized))
-    return jax.tree.map_with_path(_marked, target, restored, is_leaf=is_quantized)
+    def unmarked(x: Any) -> Any:
+        return _Leaves(*x.tree_flatten()[0]) if type(x) is QuantizedArray else x
 
-
-def _unmarked(x: Any) -> Any:
-    """Orbax would wrap FP8 values that do not fit in int8, so it is asked for a type with room."""
-    if type(x) is not QuantizedArray:
-        return x
-    values, scales = x.tree_flatten()[0]
-    if values.dtype == E4M3:
-        return _Leaves(values, scales)
-    is_abstract = isinstance(values, jax.ShapeDtypeStruct)
-    return _Leaves(values.update(dtype=_ROOMY) if is_abstract else values.astype(_ROOMY), scales)
-
-
-def _marked(path: Any, like: Any, restored: Any) -> Any:
-    if not is_quantized(like):
-        return restored
-    (first, *_), (values, *rest) = jax.tree.leaves(like), jax.tree.leaves(restored)
-    narrow = values if values.dtype == first.dtype else values.astype(first.dtype)
-    if narrow is not values and not jnp.array_equal(narrow.astype(_ROOMY), values, equal_nan=True):
-        raise ValueError(
-            f"the array{jax.tree_util.keystr(path)} was not saved as {first.dtype}, which the"
-            " target has. Quantize the target as the saved one was."
-        )
-    return jax.tree.unflatten(jax.tree.structure(like), [narrow, *rest])
+    restored = read(jax.tree.map(unmarked, target, is_leaf=is_quantized))
+    return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(restored))
 
 
 def register() -> None:

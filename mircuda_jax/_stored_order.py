@@ -13,7 +13,6 @@ WRONG_AXIS = (
     " joined one of its transposed axes, which they see in stored order. Pass its .mT instead, with"
     " axes or specs to match, and take .mT again on the other side; or use mircuda_jax.shard_map."
 )
-RENAMED = "_see_restore_format_1"  # ends the names that format 1 did not have
 
 
 class Static(NamedTuple):
@@ -50,38 +49,25 @@ def check_mapped_axis(count: int, before: Sequence[tuple[int, ...]], leaves: Seq
 
 
 def name_of_values(static: Static) -> str:
-    """Orbax compares only names and shapes, and casts types. So the name tells all the rest.
+    """Orbax records only names and shapes, so orders that equal sizes confuse get different names.
 
-    Format 1 called them all `values`. Of the arrays that shapes confuse, the likeliest keeps that
-    name. Later recipes are in the name too, so that Orbax names both if it is to restore one as
-    another.
+    Format 1 called them all `values`. Of a square matrix's two orders, the likelier keeps that
+    name: the transposed one if its scales could be a preset's weight's. Later recipes are in the
+    name too, so that Orbax names both if it is to restore one as another.
     """
     if static.recipe and static.recipe.weight_only:
         zeros = "_with_zero_points" if static.storage == CENTRED else ""
         return f"values_{tag_of(static.recipe)}{zeros}{name_of_order(static.order)}"
-    storage = "" if static.storage == E4M3 else f"_{static.storage}"
-    marks = storage + _mark_of_block(static.block) + _mark_of_order(static)
-    return f"values{marks}{RENAMED}" if marks else "values"
-
-
-def _mark_of_block(block: Block) -> str:
-    """Of the sizes that cut an axis into the same number of blocks, only one is a power of two."""
-    if all(size is None or size.bit_count() == 1 for size in block):
-        return ""
-    return "_" + "x".join(str(size or "all") for size in block)
-
-
-def _mark_of_order(static: Static) -> str:
-    """A square matrix is likelier transposed if its scales could be a preset's weight's."""
     if not static.shapes or min(map(len, static.shapes)) < 2:
-        return ""
+        return "values"
     (values, scales), order = static.shapes, static.order
     if order in ((), (-1, -2)):
         is_like_a_weight = scales[-1] in (1, scales[-2])
-        is_likeliest = values[-1] != values[-2] or is_like_a_weight == bool(order)
+        keeps_name = values[-1] != values[-2] or is_like_a_weight == bool(order)
     else:
-        is_likeliest = len(set(values)) == len(values)
-    return "" if is_likeliest else name_of_order(order) or "_axes_01"
+        keeps_name = len(set(values)) == len(values)
+    axes = "".join(str(len(order) + axis) for axis in order) or "01"
+    return "values" if keeps_name else f"values_axes_{axes}_see_restore_format_1"
 
 
 def name_of_order(order: Sequence[int]) -> str:

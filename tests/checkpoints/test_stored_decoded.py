@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import orbax.checkpoint
 import pytest
-from support import E5M2, F16, F32, assert_same_bits, spec
+from support import F16, F32, assert_same_bits, spec
 from support.decoded import weight
 
 import mircuda_jax as mx
@@ -91,23 +91,3 @@ def test_another_recipe_is_refused_by_name(tmp_path):
     with pytest.raises(ValueError, match=r"(?s)(?=.*packed_int4_fp8)(?=.*packed_mxfp4)"):
         target = {"w": [*saved[:5], abstract("mxfp4"), saved[6]]}
         checkpointer.restore(tmp_path / "all", jax.eval_shape(lambda x: x, target))
-
-
-def test_orbax_alone_refuses_another_recipe_whose_leaves_have_the_same_shapes(tmp_path):
-    def zeros(recipe):
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), abstract(recipe))
-
-    by_columns = "fp8_rowwise", "int8", "int8_weights", mx.Recipe(E5M2, weight_block=(None, 1))
-    in_blocks = [mx.Recipe(weight_block=(size, 1)) for size in (64, 65, 66)]
-    for recipes in by_columns, in_blocks:
-        leaves = [jax.tree.leaves_with_path(abstract(recipe)) for recipe in recipes]
-        assert len({tuple(x.shape for _, x in each) for each in leaves}) == 1
-        assert len({each[0][0] for each in leaves}) == len(recipes)
-    checkpointer = orbax.checkpoint.StandardCheckpointer()
-    saved = {"a": zeros("int8"), "b": zeros("fp8_rowwise")}
-    checkpointer.save(tmp_path / "all", saved)
-    checkpointer.wait_until_finished()
-    jax.tree.map(assert_same_bits, checkpointer.restore(tmp_path / "all", saved), saved)
-    for recipe in "int8", "fp8_rowwise":
-        with pytest.raises(ValueError, match="values_int8"):
-            checkpointer.restore(tmp_path / "all", dict.fromkeys(saved, abstract(recipe)))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint
 import pytest
-from support import E4M3, ON_HOPPER, assert_rows_close, launching
+from support import ON_HOPPER, assert_rows_close, launching
 from support.flax import import_nnx
 from support.interpreter import interpreting
 from write_fixtures import MODELS, RECIPE, TOKENS, arrays, model, programs, results, sketch
@@ -66,22 +66,14 @@ def test_arrays_in_orbax():
     assert_are_the_released_arrays(opened)
 
 
-def test_of_e4m3_arrays_only_some_square_ones_need_the_migration():
+def test_only_some_square_arrays_need_the_migration():
     migrated = {
         path[0].key
-        for path, leaf in jax.tree.leaves_with_path(jax.eval_shape(arrays))
-        if path[1].name != "values" and leaf.dtype == E4M3
+        for path, _ in jax.tree.leaves_with_path(jax.eval_shape(arrays))
+        if path[1].name not in ("values", "scales")
     }
     as_they_lie = {name for name in migrated if name.endswith(("square mT", "cube mT"))}
-    assert migrated - as_they_lie == {"cube T"}
-
-
-def test_the_migration_casts_no_fp8_to_int8():
-    target = on_this_device(jax.eval_shape(arrays))
-    target["fp8_rowwise tall"] = target["int8 tall"]
-    checkpointer, path = orbax.checkpoint.StandardCheckpointer(), FOLDER / "arrays.orbax"
-    with pytest.raises(ValueError, match=r"fp8_rowwise tall.*not saved as int8"):
-        mx.restore_format_1(lambda tree: checkpointer.restore(path, tree), target)
+    assert migrated - as_they_lie == {"cube T", "plain"}
 
 
 def test_a_model_in_orbax_as_the_manual_restores_it():
