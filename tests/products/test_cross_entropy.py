@@ -17,7 +17,6 @@ from support import (
     dequantized,
     f64,
     families,
-    h100,
     launching,
     lower_for_cuda,
     quantizers,
@@ -284,21 +283,17 @@ def test_programs(reduction, wanted, products):
     assert ("output_operand_alias" in text) == (1 in wanted)
 
 
-def moved_arrays():
-    """For one chunk, in units of its logits, which are as large as the weight."""
+@reductions
+def test_epilogues_spare_xla_its_passes(reduction):
+    """XLA keeps the branch for rows far from 0, and the pass for a summed loss's gradient."""
     arrays = spec(1024, 1024), spec(1024, 32768), None, spec(1024, dtype=np.int32)
-    return [
-        h100.cost(loss_step(reduction=reduction), *arrays, spec(*shape, dtype=F32))["bytes"] / 2**26
-        for reduction, shape in [("none", (1024,)), ("sum", ())]
-    ]
-
-
-def test_epilogues_leave_no_other_pass_over_the_logits():
-    """Each product moves the weight and the logits, and the weight's gradient, written in f32 and
-    then rounded, adds 4. Only a summed loss has a pass, which turns logits into their gradient."""
-    each, summed = h100.in_compiler_process(moved_arrays)
-    assert 12 < each < 12.9
-    assert 12 < summed < 12.9
+    g = spec(*[1024] * (reduction == "none"), dtype=F32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "chunk_tokens", lambda *_: 1024)
+        text = lower_for_cuda(loss_step(reduction=reduction), *arrays, g)
+    usual, branches = re.subn(r'(?ms)^( +)\S+ = "stablehlo.case".*?^\1}\) :', "", text)
+    passes = re.findall(r"\.(reduce|exponential)\b.*<1024x32768xf32>", usual)
+    assert (branches, passes) == (1, [] if reduction == "none" else ["exponential"])
 
 
 @pytest.mark.parametrize(
