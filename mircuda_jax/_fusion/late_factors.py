@@ -35,7 +35,7 @@ class FactoredGraph(Graph):
         values, tree = jax.tree.flatten([x[1:] for x in terms])
 
         def total(*arrays: jax.Array) -> jax.Array:
-            pairs = zip(terms, tree.unflatten(arrays), strict=True)
+            pairs = zip(terms, jax.tree.unflatten(tree, arrays), strict=True)
             return functools.reduce(jax.lax.add, (_summed(x.sign, *y) for x, y in pairs))
 
         jaxpr = jax.make_jaxpr(total)(*shapes_of([x.aval for x in values]))
