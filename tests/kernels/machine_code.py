@@ -114,6 +114,13 @@ def _check_packed(code, words):
     assert ("STAS" in code.opcodes) == (plan.split > 1)
 
 
+def _check_inputs_are_read_before_their_release(code):
+    """Each `ldmatrix` of a staged input must have a fence before the next arrival on a barrier."""
+    names = (re.sub(r"^@\S+\s+", "", line).split()[0] for line in code.listing)
+    kept = " ".join(x for x in names if x.startswith(("LDSM.16.M88", "MEMBAR", "SYNCS.ARRIVE")))
+    assert not re.search(r"LDSM\S+ SYNCS", kept), f"a stage is released too soon in {code}"
+
+
 def checked(kernel, capability=90):
     """Compiles a kernel, which must have the parts that its constants name and no slow way out."""
     code = compiled(kernel, capability)
@@ -134,6 +141,8 @@ def checked(kernel, capability=90):
         stores = "store" in words.get("outputs", "store")
         assert ("UTMASTG" in code.opcodes) == (stores and words.get("aligned_result") == "true")
         assert ("STAS" in code.opcodes) == (words.get("split", "1") != "1")
+        if words.get("staged_inputs") == "true":
+            _check_inputs_are_read_before_their_release(code)
     elif family.startswith("packed"):
         _check_packed(code, words)
     elif family == "portable":

@@ -17,12 +17,12 @@ from mircuda_jax._cuda import runtime as _runtime
 pytestmark = pytest.mark.gpu
 
 
-def assert_repeats(program, first):
-    """A thousand times, from two threads at once."""
+def assert_repeats(program, first, times=1000):
+    """From two threads at once."""
     same = jax.jit(lambda *pair: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, *pair))))
 
     def repeat(_):
-        return np.all(jax.device_get([same(first, program()) for _ in range(500)]))
+        return np.all(jax.device_get([same(first, program()) for _ in range(times // 2)]))
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert all(pool.map(repeat, range(2)))
@@ -40,6 +40,21 @@ def test_a_full_gpu_repeats_its_bits(recipe, m, n):
     function, *operands = training(recipe, m, n, 8192)
     program = functools.partial(jax.jit(function), *map(jnp.asarray, operands))
     assert_repeats(program, program())
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8", "fp8_rowwise"])
+def test_long_sums_with_a_residual_repeat_their_bits(recipe):
+    """A stage that is released before it has been read shows only at such sizes."""
+
+    def layer(x, w, residual):
+        y, pull_back = jax.vjp(lambda w: mx.linear(x, w, residual=residual, recipe=recipe), w)
+        return y, pull_back(residual)
+
+    shapes, key = ((8192, 14336), (14336, 4096), (8192, 4096)), jax.random.key(0, impl="rbg")
+    program = functools.partial(jax.jit(layer), *(jax.random.normal(key, x, BF16) for x in shapes))
+    first = program()
+    for _ in range(6):  # few results at a time
+        assert_repeats(program, first, 10)
 
 
 @some_recipes

@@ -108,6 +108,7 @@ struct InputStages {
   template <class Ring>
   static __forceinline__ void release(Ring& ring, int chunk) {
     if (!ends_stage(chunk)) return;
+    finish_shared_reads();  // ptxas moves the steps that need them below the release
     __syncwarp();
     ring.release(ring.stage);
     ring.advance();

@@ -16,6 +16,7 @@ struct Mainloop {
   using Factors = typename Scaling::Factors;
   using Staged = StagedScales<Scaling, ATile::kRows, kColumns>;
   static constexpr bool kReadsStage = Scaling::kStaged && !Scaling::kFinishes;  // to add each block
+  static constexpr bool kReadsRows = Scaling::kBulk || Scaling::kBoxed;
 
   // Past 192 columns the partial sums fit the registers only half at a time.
   static constexpr int kParts = kColumns > 192 ? 2 : 1;
@@ -23,7 +24,10 @@ struct Mainloop {
   // its work on the barriers is moved under its own wgmma: it waits early and releases late.
   // That gains nothing where the adding is longer still.
   static constexpr bool kHidesBarriers = kParts > 1 && !kReadsStage;
-  static_assert(!(kHidesBarriers && Overlap));
+  // The next wgmma cannot start before the adding has read its scales, so a release after it needs
+  // no other wait for those.
+  static constexpr bool kReleasesLate = kHidesBarriers || (kReadsStage && kColumns > 128);
+  static_assert(!(kReleasesLate && Overlap));
 
   const ATile* a_tiles;
   const BTile* b_tiles;
@@ -51,6 +55,7 @@ struct Mainloop {
     }
     if constexpr (Scaling::kFinishes) {
       scaling.template finish<ATile::kType>(sum, staged[ring.previous()]);
+      finish_shared_reads();
       ring.release(ring.previous());
     }
   }
@@ -132,20 +137,33 @@ struct Mainloop {
       promote_blocks<1>(sum, factors, tile, k,
                         [&](int) { return scaling.factors(block % kGroupBlocks); });
     }
-    if constexpr (kHidesBarriers && !Scaling::kFinishes) ring.release(ring.previous());
+    if constexpr (kReleasesLate && kReadsStage) finish_shared_reads();
+    if constexpr (kReleasesLate && !Scaling::kFinishes) ring.release(ring.previous());
   }
 
   // Comes after a part's wgmma. Left alone, ptxas puts the loads of scales and their first use
   // among those, and the tensor cores wait for shared memory. Reading the columns' scales here too
   // was slower.
   __forceinline__ void read_stage(Factors& factors, int block, int part) {
-    constexpr bool kReadsRows = Scaling::kBulk || Scaling::kBoxed;
     bool begins = Scaling::kBoxed ? block == 0 : Scaling::kBulk || kHidesBarriers;
     if (part == 0 ? begins : Scaling::kBulk && kReadsStage) keep_order(Word(a));
     if constexpr (kReadsRows) {
       const float* scales = staged[Scaling::kBulk ? ring.stage : 0] + Staged::kFirstRow;
       if (part == 0) factors.rows = scaling.read_rows(scales, block);
     }
+  }
+
+  static __forceinline__ float last_read(const Factors& factors) {
+    if constexpr (kReadsRows) return factors.rows.x + factors.rows.y;
+    return 0.0f;
+  }
+
+  // Each four sums had a load of their own, and ptxas orders those as it likes.
+  static __forceinline__ float one_of_each_four(const Sum& sum) {
+    Word any = 0;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 4) any |= __float_as_uint(sum[i]);
+    return __uint_as_float(any);
   }
 
   // Takes `Blocks` blocks from `k` on. While one warpgroup adds, another keeps the tensor cores
@@ -173,7 +191,7 @@ struct Mainloop {
         pin(partial[unit % kSets]);
         start<kWidth>(partial[unit % kSets], part * kWidth, false);
         read_stage(factors[block], block, part);
-        if (kHidesBarriers && part == 0 && (block > 0 || !begins_tile)) {
+        if (kReleasesLate && part == 0 && (block > 0 || !begins_tile)) {
           ring.release(ring.previous());
         }
         if (part == kParts - 1) {
@@ -186,16 +204,16 @@ struct Mainloop {
       if (done < 0) continue;
       int block = done / kParts, part = done % kParts;
       bool is_held = Scaling::kFinishes && ends_tile && block == Blocks - 1;
-      bool releases = !kHidesBarriers && part == kParts - 1 && !is_held;
+      bool releases = !kReleasesLate && part == kParts - 1 && !is_held;
       unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
       pin(partial[done % kSets]);
-      if (releases && !kReadsStage) ring.release(stages[block]);
+      if (releases && !kReadsStage) ring.release(stages[block], last_read(factors[block]));
       Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],
                        staged[kReadsStage ? stages[block] : 0]);
       pin(sum);
       if (releases && kReadsStage) {
         __syncwarp();  // without which ptxas loads more scales ahead than the registers hold
-        ring.release(stages[block]);
+        ring.release(stages[block], one_of_each_four(sum));
       }
     }
   }

@@ -40,6 +40,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // An arrival does not wait for the warp's loads from shared memory, and the TMA that it lets in
+  // can overtake them. This one's address needs the `loaded` value, of which it adds a bit that is
+  // never set. In a main loop that costs less than `finish_shared_reads`.
+  __forceinline__ void arrive_after(float loaded) {
+    Word address = shared_address(this) | __float_as_uint(__saturatef(loaded)) & 1 << 30;
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
   __forceinline__ void arrive_in_block(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(this, rank))
                  : "memory");
@@ -71,6 +79,11 @@ struct Barrier {
 // Makes initialised barriers visible to TMA and to the cluster; a block or cluster barrier follows.
 __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Goes between this thread's reads of shared memory and the arrival that lets TMA overwrite it.
+__forceinline__ void finish_shared_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Makes this thread's stores to shared memory visible to TMA and wgmma.
