@@ -12,6 +12,7 @@ from every_family import PROGRAMS, first_run, training
 from support import BF16, alone, normal, output_of, some_recipes, start_python, training_step
 from support.ragged import random_sizes, step
 
+import mircuda_jax as mx
 from mircuda_jax._cuda import runtime as _runtime
 
 pytestmark = pytest.mark.gpu
