@@ -1,7 +1,7 @@
 """Plans a product whose weights are decoded in registers; see ffi/kernels/families/packed.cuh.
 
 The cost model counts the main loop's instructions, and borrows the rates that `costs.py` has for
-memory and the tensor cores. It has not been fitted to timings of these kernels.
+memory and the tensor cores. Its other constants follow an H200's timings of int4 plans.
 """
 
 import dataclasses
@@ -177,7 +177,7 @@ def _stage_microseconds(problem: Problem, plan: PackedPlan, blocks: float, share
     weights = plan.tile_n * plan.depth * _weight_bytes(_packing(problem)) / _MB
     tokens = min(plan.tile_m, problem.m) * plan.depth * problem.a.bytes / _MB
     return bound(
-        warpgroups * (max(tensor, issue) + min(tensor, issue) / 4),
+        warpgroups * (max(tensor, issue) + min(tensor, issue) / 2),
         waves * (1.5 * issue + tensor),  # a warp alone hides little of its own work
         share * (weights + tokens) * _RATES.load_per_mb,
         blocks * (weights + tokens / plan.cluster_n) * _RATES.l2_per_mb,
@@ -189,7 +189,7 @@ def _ending_cycles(problem: Problem, plan: PackedPlan) -> float:
     """For each token of a warpgroup: to run a tail, to store it, and to send its sums."""
     fusion = problem.fusion or Fusion()
     own = (2 if plan.line_stores else 8) + fusion.instructions / 2 + 8 * len(fusion.tiles)
-    return own if plan.split == 1 else own / plan.split + 12
+    return own if plan.split == 1 else own / plan.split + 20
 
 
 def packed_microseconds(

@@ -292,8 +292,8 @@ def test_epilogues_spare_xla_its_passes(reduction):
         patch.setattr(chunks, "chunk_tokens", lambda *_: 1024)
         text = lower_for_cuda(loss_step(reduction=reduction), *arrays, g)
     usual, branches = re.subn(r'(?ms)^( +)\S+ = "stablehlo.case".*?^\1}\) :', "", text)
-    passes = re.findall(r"\.(reduce|exponential)\b.*<1024x32768xf32>", usual)
-    assert (branches, passes) == (1, [] if reduction == "none" else ["exponential"])
+    passes = re.findall(r"\.(reduce\b|exp).*<1024x32768xf32>", usual)
+    assert (branches, passes) == (1, [] if reduction == "none" else ["exp"])
 
 
 @pytest.mark.parametrize(
