@@ -121,13 +121,23 @@ def _check_inputs_are_read_before_their_release(code):
     assert not re.search(r"LDSM\S+ SYNCS", kept), f"a stage is released too soon in {code}"
 
 
-def checked(kernel, capability=90):
-    """Compiles a kernel, which must have the parts that its constants name and no slow way out."""
+def _check_local_memory(code, most):
+    """None of it may be used among the products."""
+    sizes = re.findall(r"(\d+) bytes (?:stack|spill)", code.log)
+    assert max(map(int, sizes)) <= most, f"registers spill, or arrays lie in memory, in {code}"
+    products = [i for i, line in enumerate(code.listing) if "GMMA" in line] or [0]
+    assert not re.search(r"\b(STL|LDL)", " ".join(code.listing[products[0] : products[-1]]))
+
+
+def checked(kernel, capability=90, spilled=0):
+    """Compiles a kernel, which must have the parts that its constants name and no slow way out.
+
+    So many bytes may be `spilled` outside its main loop.
+    """
     code = compiled(kernel, capability)
     family, words = code.kernel.split()[1], fields(code.kernel)
     assert not re.search(r"C75\d\d", code.log), f"ptxas serialized wgmma in {code}"
-    assert set(re.findall(r"(\d+) bytes spill", code.log)) == {"0"}, f"registers spill in {code}"
-    assert set(re.findall(r"(\d+) bytes stack", code.log)) == {"0"}, f"arrays in memory in {code}"
+    _check_local_memory(code, spilled)
     # Each waits for the previous kernel. No product can release the next one early.
     assert ("ACQBULK" in code.opcodes) == (capability == 90)
     assert ("PREEXIT" in code.opcodes) == family.startswith(("quantize", "pointwise"))

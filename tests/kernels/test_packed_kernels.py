@@ -358,11 +358,11 @@ def assert_no_fragment_is_overwritten(listing):
             assert not written & open_group.union(*running), line
 
 
-def check_code(function, *arguments):
+def check_code(function, *arguments, spilled=0):
     products = [x for x in kernels(function, *arguments) if x.split()[1].startswith("packed")]
     assert products
     for kernel in products:
-        assert_no_fragment_is_overwritten(checked(kernel).listing)
+        assert_no_fragment_is_overwritten(checked(kernel, spilled=spilled).listing)
 
 
 @pytest.mark.nvrtc
@@ -379,5 +379,7 @@ def test_planned_kernels_neither_spill_nor_serialize(recipe, m):
     check_code(mx.dot, x, w)
     check_code(mx.gated_linear, x, w, w)
     check_code(mx.dot, *types(recipe, m, 28672, 4096, dtype=F32))
-    check_code(layer, *types(recipe, m, 4096, 14336), spec(4096), spec(m, 4096))
+    # In the tallest tile, a residual's addresses may spill in the epilogue.
+    addends = spec(4096), spec(m, 4096)
+    check_code(layer, *types(recipe, m, 4096, 14336), *addends, spilled=96 * (m > 200))
     check_code(mx.ragged_dot, *types(recipe, 4 * m, 2880, 2880, 32), spec(32, dtype=np.int32))

@@ -182,10 +182,11 @@ def test_the_quantizers_bytes_for_every_value_and_maximum(dtype, storage):
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize("name", on_gpu_but(SAMPLES, "norm backward fp8"))
-def test_a_sample_spills_nothing(name):
+def test_a_sample_spills_two_words_at_most(name):
+    """A third resident block gains more than they cost."""
     sample = SAMPLES[name].pointwise()
     (kernel,) = kernels(pointwise_program(sample, EVEN), *sample.types(EVEN))
-    checked(kernel)
+    checked(kernel, spilled=8)
 
 
 def test_what_no_kernel_runs():

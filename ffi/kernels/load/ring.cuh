@@ -52,10 +52,10 @@ struct Ring {
 
   // Called by every lane of a warp that has finished reading `read`. If it has not yet used the
   // scales that it read there, it passes a value that depends on the last of them.
-  __forceinline__ void release(int read, float loaded = 0.0f) {
+  __forceinline__ void release(int read, auto... loaded) {
     if constexpr (EveryLane) {
       // The condition always holds. With no condition on any arrival, ptxas spills registers.
-      if (Blocks > 1 || threadIdx.y == 0) barriers.empty[read].arrive_after(loaded);
+      if (Blocks > 1 || threadIdx.y == 0) barriers.empty[read].arrive(loaded...);
       Word other = (blockIdx.x + 1 + (Blocks > 2 ? lane_index() : 0)) % Blocks;
       if (Blocks > 1 && lane_index() < Blocks - 1) barriers.empty[read].arrive_in_block(other);
     } else if constexpr (Blocks == 1) {

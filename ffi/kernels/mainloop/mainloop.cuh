@@ -24,9 +24,10 @@ struct Mainloop {
   // its work on the barriers is moved under its own wgmma: it waits early and releases late.
   // That gains nothing where the adding is longer still.
   static constexpr bool kHidesBarriers = kParts > 1 && !kReadsStage;
-  // The next wgmma cannot start before the adding has read its scales, so a release after it needs
-  // no other wait for those.
-  static constexpr bool kReleasesLate = kHidesBarriers || (kReadsStage && kColumns > 128);
+  // TMA must not replace scales that are still being read. The next wgmma cannot start before the
+  // adding has them, so a release after it needs no other wait.
+  static constexpr bool kReleasesLate =
+      kHidesBarriers || (kReadsStage && Scaling::kBulk && !Overlap);
   static_assert(!(kReleasesLate && Overlap));
 
   const ATile* a_tiles;
@@ -55,7 +56,6 @@ struct Mainloop {
     }
     if constexpr (Scaling::kFinishes) {
       scaling.template finish<ATile::kType>(sum, staged[ring.previous()]);
-      finish_shared_reads();
       ring.release(ring.previous());
     }
   }
@@ -153,17 +153,12 @@ struct Mainloop {
     }
   }
 
-  static __forceinline__ float last_read(const Factors& factors) {
-    if constexpr (kReadsRows) return factors.rows.x + factors.rows.y;
-    return 0.0f;
-  }
-
-  // Each four sums had a load of their own, and ptxas orders those as it likes.
-  static __forceinline__ float one_of_each_four(const Sum& sum) {
-    Word any = 0;
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 4) any |= __float_as_uint(sum[i]);
-    return __uint_as_float(any);
+  __forceinline__ void release_after_rows(int stage, const Factors& factors) {
+    if constexpr (kReadsRows) {
+      ring.release(stage, factors.rows.x + factors.rows.y);
+    } else {
+      ring.release(stage);
+    }
   }
 
   // Takes `Blocks` blocks from `k` on. While one warpgroup adds, another keeps the tensor cores
@@ -207,13 +202,14 @@ struct Mainloop {
       bool releases = !kReleasesLate && part == kParts - 1 && !is_held;
       unit < kUnits ? wgmma_wait<Overlap>() : wgmma_wait<0>();
       pin(partial[done % kSets]);
-      if (releases && !kReadsStage) ring.release(stages[block], last_read(factors[block]));
+      if (releases && !kReadsStage) release_after_rows(stages[block], factors[block]);
       Scaling::promote(sum, partial[done % kSets], part * kWidth, factors[block],
                        staged[kReadsStage ? stages[block] : 0]);
       pin(sum);
       if (releases && kReadsStage) {
+        if constexpr (Scaling::kBulk) finish_shared_reads();
         __syncwarp();  // without which ptxas loads more scales ahead than the registers hold
-        ring.release(stages[block], one_of_each_four(sum));
+        ring.release(stages[block]);
       }
     }
   }

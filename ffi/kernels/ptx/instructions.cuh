@@ -43,7 +43,7 @@ struct Barrier {
   // An arrival does not wait for the warp's loads from shared memory, and the TMA that it lets in
   // can overtake them. This one's address needs the `loaded` value, of which it adds a bit that is
   // never set. In a main loop that costs less than `finish_shared_reads`.
-  __forceinline__ void arrive_after(float loaded) {
+  __forceinline__ void arrive(float loaded) {
     Word address = shared_address(this) | __float_as_uint(__saturatef(loaded)) & 1 << 30;
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
