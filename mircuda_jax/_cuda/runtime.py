@@ -1,6 +1,8 @@
 """Connects the C++ runtime to JAX, and to the compiler and headers on this machine."""
 
+import contextlib
 import contextvars
+import ctypes
 import hashlib
 import os
 from collections.abc import Mapping
@@ -100,17 +102,27 @@ def _digest(sources: Path, *others: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in [*paths, *others])).hexdigest()
 
 
+def _load_nvrtc() -> str:
+    """Its path, or "" if it is missing."""
+    try:
+        path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    except pathfinder.DynamicLibNotFoundError:
+        return ""
+    # The wheel of NVRTC 13.0 finds its builtins only if they are loaded already, and pathfinder
+    # leaves them out if JAX loaded NVRTC first.
+    for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*") if path else ():
+        with contextlib.suppress(OSError):  # NVRTC reports the one that it needs
+            ctypes.CDLL(str(builtins))
+    return path or ""
+
+
 def toolchain() -> tuple[str, str, list[str], str, str]:
     """The arguments of `_ffi.set_toolchain`."""
     folders = [_INCLUDE / "ffi" / "kernels", _INCLUDE / "cccl", _INCLUDE]
-    try:
-        nvrtc = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
-    except pathfinder.DynamicLibNotFoundError:
-        nvrtc = ""
     if cuda_headers := pathfinder.find_nvidia_header_directory("cudart"):
         folders.append(Path(cuda_headers))
     digest = _digest(_INCLUDE / "ffi", _INCLUDE / "cutlass" / "version.h")
-    return nvrtc, _ADVICE, list(map(str, folders)), digest, str(cache_folder())
+    return _load_nvrtc(), _ADVICE, list(map(str, folders)), digest, str(cache_folder())
 
 
 def find_toolchain() -> None:

@@ -71,6 +71,23 @@ def test_a_kernel_is_compiled_once_for_all_processes(kernel, cache):
 
 
 @pytest.mark.nvrtc
+def test_a_kernel_compiles_if_nvrtc_was_loaded_before_the_import(kernel):
+    """As JAX's CUDA backend does when it starts."""
+    code = f"""
+        import ctypes
+
+        ctypes.CDLL({_runtime.toolchain()[0]!r})
+        from mircuda_jax import _ffi
+        from mircuda_jax._cuda import runtime as _runtime
+
+        _runtime.find_toolchain()
+        _ffi.compile({kernel!r}, 90, False)
+        print(_ffi.compilation_count())
+    """
+    assert output_of(start_python(code, JAX_PLATFORMS="cpu", LD_LIBRARY_PATH="")) == "1"
+
+
+@pytest.mark.nvrtc
 def test_constants_are_in_the_key_and_settings_are_not(kernel, cache):
     other_setting = kernel.replace("dependent_launch=true", "dependent_launch=false")
     other_constant = kernel.replace("storage=e4m3", "storage=e5m2")
