@@ -61,7 +61,9 @@ def main() -> None:
         lowering.run(arguments.layers)
         return
     if arguments.job == "profile":
-        print_profiles({label: fresh_thunk(arguments.model, label) for label in arguments.contenders})
+        print_profiles(
+            {label: fresh_thunk(arguments.model, label) for label in arguments.contenders}
+        )
         return
     if arguments.job == "steps":
         names = _chosen(arguments.models, list(races.CONFIGS))
