@@ -38,7 +38,9 @@ gpu_device_info {
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z-]+)\(([^)]*)\)", re.MULTILINE)
 _ARRAY = re.compile(r"\b[a-z]+(\d+)\w*\[([\d,]*)\]")
 _COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-")
-_PRODUCT = re.compile(r'target="(__cublas|mircuda_(?!quantize|pointwise|sort))|"__triton\w*gemm')
+_PRODUCT = re.compile(
+    r'target="(__cublas|mircuda_(?!quantize|pointwise|sort|spread))|"__triton\w*gemm'
+)
 
 
 def _bytes_of(type):
