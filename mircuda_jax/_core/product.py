@@ -103,7 +103,8 @@ class Spec:
             that is weight-only; if not, none is.
         sharding: the bare products', on a mesh with Explicit axes.
         activation: a layer's, as the user wrote it. The epilogue's steps run it; this derives it.
-        is_stacked: whether a `scan` stacks each result, on 16 bytes, and nothing else reads it.
+        is_stacked: whether the results go without `safe_to_update`: a `scan` stacks each, on 16
+            bytes, and nothing else reads it; or, on a mesh, none can meet an update.
     """
 
     dtype: np.dtype

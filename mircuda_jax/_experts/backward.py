@@ -50,8 +50,7 @@ class Backward(Pass):
             found["down"] = self._of_down(dy, hidden["down"])
         if "b_down" in wanted:
             found["b_down"] = self._of_bias("b_down", dy, self._weights_of_rows)
-        # Left free, XLA would hold both copies and the rows' gradients at once.
-        found, x = (found, layer.x) if dy.picks else lax.optimization_barrier((found, layer.x))
+        found, x = self._after(found, layer.x, dy)
         x = self._plain_rows(x, layer.first, wanted)
         straight, tokens = (
             {},
@@ -68,10 +67,17 @@ class Backward(Pass):
             if (bias := f"b_{name}") in wanted:
                 found[bias] = self._of_bias(bias, Operand(hidden[name]), None)
         if "x" in wanted:
-            if not (x.picks and dy.picks):
-                found, straight = lax.optimization_barrier((found, straight))
+            found, straight = self._after(found, straight, x, dy)
             found["x"] = moves.combine(self._of_rows(straight), self.routing, None, self.dtype)
         return Layer(**found)
+
+    def _after(self, found: Any, later: Any, *rows: Operand) -> tuple[Any, Any]:
+        """Finishes the gradients that read copies of the rows, before `later` is used. Left free,
+        XLA would hold both copies and the rows' gradients at once. But only those gradients
+        can run beside a collective that follows the gradient of `x`."""
+        if self.device.may_overlap or all(x.picks for x in rows):
+            return found, later
+        return lax.optimization_barrier((found, later))
 
     @functools.cached_property
     def _weights_of_rows(self) -> jax.Array:
@@ -111,7 +117,7 @@ class Backward(Pass):
             dy = self.rows_of(self.dy, self.routing, format)
         inputs = Inputs(dy, (self.as_weight(layer.down.T, recipe),), self.groups, extras)
         spec = self.settings.spec(self.dtype, recipe).replace(epilogue=tail)
-        results = self.device.multiply("gradient of h", inputs, spec)
+        results = self.device.multiply_within("gradient of h", inputs, spec)
         return dict(zip(outputs, results, strict=True))
 
     def _of_weights(self, of_rows: jax.Array) -> jax.Array:
@@ -185,6 +191,6 @@ class Backward(Pass):
                 result = Store(program.apply("add", 0, FIRST_INPUT), self.dtype, overwrites=0)
                 spec = spec.replace(epilogue=self.tail([Input("tile")], program, [result]))
                 inputs = inputs._replace(extras=(total,))
-            (total,) = self.device.multiply("gradient of x", inputs, spec)
+            (total,) = self.device.multiply_within("gradient of x", inputs, spec)
         assert total is not None
         return total

@@ -23,9 +23,13 @@ from mircuda_jax._xla.tail import with_lines_for_rows
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """With no `kernels`, XLA does everything. It lists its `products`, by name and type."""
+    """With no `kernels`, XLA does everything. It lists its `products`, by name and type.
+
+    If it `may_overlap`, a collective may follow the tokens' gradient, and barriers would expose it.
+    """
 
     kernels: Options | None
+    may_overlap: bool = False
     products: list[tuple[str, Inputs, Spec]] = dataclasses.field(default_factory=list)
 
     def choice(self, inputs: Inputs, spec: Spec) -> Choice | None:
@@ -41,6 +45,12 @@ class Device:
         self.products.append((name, types, spec))
         choice = self.choice(inputs, spec)
         return multiply_on_device(inputs, spec, choice, bool(self.kernels), inputs.domain, places)
+
+    def multiply_within(self, name: str, inputs: Inputs, spec: Spec) -> list[jax.Array]:
+        """For results that only the pass itself reads, and so nothing updates."""
+        if self.may_overlap and (choice := self.choice(inputs, spec)) and not choice.in_slabs:
+            spec = spec.replace(is_stacked=True)
+        return self.multiply(name, inputs, spec)
 
     def finish(
         self, tail: Tail, products: Sequence[jax.Array], extras: Sequence[Any], groups: Groups

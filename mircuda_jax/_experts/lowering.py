@@ -18,7 +18,7 @@ from mircuda_jax._experts.layer import Layer, Settings
 from mircuda_jax._experts.primitives import Arguments
 from mircuda_jax._experts.views import Views, find_views
 from mircuda_jax._jax.avals import reshaped, shapes_of
-from mircuda_jax._jax.lowering import is_partitioned, lowering_platforms
+from mircuda_jax._jax.lowering import device_count, is_partitioned, lowering_platforms
 from mircuda_jax._jax.producers import view_of
 from mircuda_jax._primitives.platforms import lower_by_platform
 from mircuda_jax._primitives.product.lowering import choose_or_report
@@ -103,7 +103,8 @@ def _lower(
         return _lower_partitioned(context, values, tree, views, settings, task)
     leaves, tree = jax.tree.flatten((tree.unflatten(values), wholes))
     context = context.replace(avals_in=[*context.avals_in, *avals])
-    return lower_by_platform(context, leaves, _whole, tree, views, settings, task, not obstacle)
+    static = tree, views, settings, task, not obstacle, device_count(context) > 1
+    return lower_by_platform(context, leaves, _whole, *static)
 
 
 def _in_given_types(results: Any, layer: Layer) -> Any:
@@ -119,10 +120,11 @@ def _whole(
     settings: Settings,
     task: Task,
     may_call: bool,
+    may_overlap: bool,
     *arrays: jax.Array,
 ) -> Any:
     arguments, wholes = tree.unflatten(arrays)
-    device = Device(settings.options if on_cuda and may_call else None)
+    device = Device(settings.options if on_cuda and may_call else None, may_overlap)
     results = run_pass(arguments, wholes, views, settings, task, device)
     return _in_given_types(results, arguments.layer)
 
@@ -135,7 +137,7 @@ def _lower_partitioned(
     def per_device(shard: Shard, *arrays: jax.Array) -> Any:
         arguments = tree.unflatten(arrays)
         own = arguments._replace(layer=sharding.on_device(shard, arguments.layer))
-        device = Device(settings.options if shard.on_cuda else None)
+        device = Device(settings.options if shard.on_cuda else None, shard.is_partial)
         results = run_pass(own, (), views, settings, task, device)
         if isinstance(task, bool):
             return shard.sum(results[0])

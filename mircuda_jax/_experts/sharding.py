@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.packing import RUN
@@ -134,10 +135,19 @@ def on_device(shard: Shard, layer: Layer) -> Layer:
 
 
 def summed_gradients(shard: Shard, gradients: Layer, layer: Layer) -> Layer:
+    found = {name: g for name, g in gradients._asdict().items() if g is not None}
+    found |= {
+        name: shard.sum(g, *_axes(layer, name)) for name, g in found.items() if name in OF_TOKENS
+    }
+    if shard.is_partial:
+        # The experts' gradients run beside those sums. Left free, XLA would put them off to the end
+        # of the step, and hold every layer's rows until then.
+        found = lax.optimization_barrier(found)
+
     def total(name: str) -> Any:
-        pair, over = (getattr(gradients, name), getattr(layer, name)), _token_factors(layer)
+        pair, over = (found[name], getattr(layer, name)), _token_factors(layer)
         if name in OF_TOKENS:
-            return shard.sum(pair[0], *_axes(layer, name)).astype(pair[1].dtype)
+            return pair[0].astype(pair[1].dtype)
         return jax.tree.map(lambda g, x: shard.total(g, over).astype(x.dtype), *pair)
 
-    return Layer(**{name: total(name) for name, g in gradients._asdict().items() if g is not None})
+    return Layer(**{name: total(name) for name in found})

@@ -31,7 +31,11 @@ def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
 
 def device_count(context: mlir.LoweringRuleContext) -> int:
     axes: Any = context.module_context.axis_context
-    return axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
+    return (
+        axes.mesh.size
+        if isinstance(axes, mlir.SPMDAxisContext)
+        else getattr(axes, "num_devices", 1)
+    )
 
 
 def lower_first(
