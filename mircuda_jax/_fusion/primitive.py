@@ -23,7 +23,7 @@ from mircuda_jax._fusion.replay import replay
 from mircuda_jax._fusion.schedule import Schedule, Setting
 from mircuda_jax._jax import calls
 from mircuda_jax._jax.equations import mark
-from mircuda_jax._jax.lowering import is_exported, is_partitioned
+from mircuda_jax._jax.lowering import device_count, is_exported, is_partitioned
 from mircuda_jax._jax.producers import is_donated
 from mircuda_jax._jax.tracing import plain_jaxpr, traced_call
 from mircuda_jax._planning.device import cuda_device
@@ -97,7 +97,10 @@ def _run_fused(jaxpr: core.Jaxpr, setting: Setting, *arrays: Any) -> Sequence[An
 def _lower(context: mlir.LoweringRuleContext, *values: Any, jaxpr: Any, setting: Setting) -> Any:
     reusable = tuple(x or is_donated(y) for x, y in zip(setting.reusable, values, strict=True))
     setting = dataclasses.replace(
-        setting, reusable=reusable, is_partitioned=is_partitioned(context)
+        setting,
+        reusable=reusable,
+        is_partitioned=is_partitioned(context),
+        has_peers=device_count(context) > 1,
     )
     with compiling_together(None if is_exported(context) else cuda_device()):
         return mlir.lower_fun(functools.partial(_run_fused, jaxpr, setting))(context, *values)

@@ -25,6 +25,7 @@ from mircuda_jax._fusion.regions import (
     summed_per,
 )
 from mircuda_jax._fusion.rounding import computed_once
+from mircuda_jax._fusion.updates import never_updated
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.side_by_side import pays
 
@@ -46,6 +47,7 @@ class Setting:
         takes_back: whether it may take the products that `accelerate` lent to XLA.
         results: what becomes of each; see `graph.RESULTS`.
         reusable: the arguments whose buffers the results may take.
+        has_peers: whether the program has other devices, even if the body is for one of them.
     """
 
     options: Options
@@ -53,6 +55,7 @@ class Setting:
     results: tuple[str, ...]
     reusable: tuple[bool, ...]
     is_partitioned: bool = False
+    has_peers: bool = False
 
 
 class Epilogue(NamedTuple):
@@ -78,6 +81,9 @@ class Schedule:
         self._options = setting.options
         self._reusable = set(itertools.compress(graph.inputs, setting.reusable))
         self._known: set[Value] = set()
+        # XLA's partitioner may add updates of its own, and one device has no collectives to hide.
+        is_mapped = setting.has_peers and not setting.is_partitioned
+        self._never_updated = never_updated(graph) if is_mapped else set()
         once = computed_once(graph)
         self._moment = Moment(self._is_ready, set(), set(), once, setting.is_partitioned)
         for node in graph.nodes:
@@ -182,7 +188,7 @@ class Schedule:
         return costs.in_pointwise_kernel(region) + beside
 
     def _run_as_ours(self, product: Bare) -> bool:
-        """With no epilogue, if it is taken back from XLA or writes into a loop's stack."""
+        """With no epilogue, if it is taken back from XLA or needs no barrier after it."""
         node, placed = product.node, self._placed(product, product.node.outputs)
         if product.is_lent:
             has_work_for_xla = self.why_not.get(node) == _SLOWER
@@ -199,8 +205,11 @@ class Schedule:
         return True
 
     def _placed(self, product: Bare, results: Sequence[Value | Node]) -> Bare:
+        """The product, without the barrier after it if these results can do without."""
         are_stacked = all(isinstance(x, Value) and is_only_stacked(x) for x in results)
-        if not are_stacked or self._moment.is_partitioned:
+        values = (y for x in results for y in (x.outputs if isinstance(x, Node) else [x]))
+        are_safe = self._never_updated.issuperset(values) and not product.types.is_decoded
+        if not (are_stacked or are_safe) or self._moment.is_partitioned:
             return product
         return dataclasses.replace(product, spec=product.spec.replace(is_stacked=True))
 

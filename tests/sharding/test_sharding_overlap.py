@@ -17,15 +17,17 @@ import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._planning.device import H100
 
-D, F, LAYERS = 4096, 8192, 2
+D, F = 4096, 8192
 # Without autotuning, XLA would take its own untuned kernels, which are also slow to compile.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False}
-# Each kind of step, and the ways in which the tests compile it.
+# Each kind of step, its layers, and the ways in which the tests compile it. With fewer layers, the
+# experts' collectives are hidden even behind needless barriers.
 TESTED = {
-    "data": ("accelerate", "fuse", "FP8"),
-    "tensor": ("fuse",),
-    "expert": ("fuse",),
-    "moe": ("fuse",),
+    "data": (2, "accelerate", "fuse", "FP8"),
+    "tensor": (2, "fuse"),
+    "expert": (5, "fuse"),
+    "moe": (3, "fuse"),
+    "mapped moe": (3, "fuse"),
 }
 
 
@@ -55,13 +57,13 @@ def plain_moe(x, gate, up, down, chosen, weights):
     return jnp.zeros_like(x).at[tokens].add(rows * weights.ravel()[slots, None].astype(x.dtype))
 
 
-def plain_moe_on(mesh, *arguments):
+def mapped(moe, mesh, *arguments):
     """With the collectives written out, as `mx.moe` finds them by itself."""
 
     @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     def layer(x, gate, up, down, chosen, weights):
         x, chosen, weights = (lax.all_gather(y, "x", tiled=True) for y in (x, chosen, weights))
-        y = plain_moe(x, gate, up, down, chosen - lax.axis_index("x") * len(gate), weights)
+        y = moe(x, gate, up, down, chosen - lax.axis_index("x") * len(gate), weights)
         return lax.psum_scatter(y, "x", tiled=True)
 
     return layer(*arguments)
@@ -90,9 +92,10 @@ def training(parallelism, way, layers):
         up, down = array((D, 4 * F), None, "x"), array((4 * F, D), "x")
         return dense, [(up, up, down)] * layers, [array((8192, D))]
     up, down = array((16, D, F // 4), "x"), array((16, F // 4, D), "x")
-    if parallelism == "moe":
-        ours = functools.partial(mx.moe, recipe="fp8" if way == "FP8" else None)
-        moe = functools.partial(plain_moe_on, mesh) if way == "XLA" else ours
+    if parallelism in ("moe", "mapped moe"):
+        moe = functools.partial(mx.moe, recipe="fp8" if way == "FP8" else None)
+        if way == "XLA" or parallelism == "mapped moe":
+            moe = functools.partial(mapped, plain_moe if way == "XLA" else moe, mesh)
         inputs = [array((8192, D), "x"), array((16,), dtype=np.float32)]
         return functools.partial(routed, moe, mesh), [(up, up, down)] * layers, inputs
     model = jax.shard_map(experts, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
@@ -112,13 +115,21 @@ STEPS = {
 }
 
 
+@functools.cache
 def counts(parallelism, way, layers):
+    if (parallelism, way) == ("mapped moe", "XLA"):
+        return counts("moe", way, layers)
     model, weights, inputs = training(parallelism, way, layers)
     step = jax.jit(STEPS[way](model), out_shardings=jax.tree.map(lambda x: x.sharding, weights))
-    text = step.lower(weights, *inputs).compile(OPTIONS).as_text()
+    executable = step.lower(weights, *inputs).compile(OPTIONS)
+    text, temporaries = executable.as_text(), executable.memory_analysis().temp_size_in_bytes
     calls = re.findall(r'custom_call_target="mircuda.*', text)
     priced = sum("latency_metadata" in call for call in calls)
-    return {**h100.communication(text), "calls": len(calls), "priced": priced}
+    return h100.communication(text) | {
+        "temporaries": temporaries,
+        "calls": len(calls),
+        "priced": priced,
+    }
 
 
 def simplified(count):
@@ -139,7 +150,10 @@ def table():
 
 
 def everything():
-    found = {x: {y: counts(x, y, LAYERS) for y in ("XLA", *ways)} for x, ways in TESTED.items()}
+    found = {
+        x: {y: counts(x, y, layers) for y in ("XLA", *ways)}
+        for x, (layers, *ways) in TESTED.items()
+    }
     return {**found, "simplified": [simplified(1), simplified(8)]}
 
 
@@ -149,19 +163,46 @@ def compiled():
 
 
 def test_a_step_communicates_no_more_than_in_xla_and_hides_as_much(compiled):
-    for parallelism, ways in TESTED.items():
+    for parallelism, (layers, *ways) in TESTED.items():
         xla = compiled[parallelism]["XLA"]
         assert 0 < xla["unhidden"] < xla["collectives"], parallelism
         for way in ways:
             ours, case = compiled[parallelism][way], (parallelism, way)
-            assert ours["priced"] == ours["calls"] >= 7 * LAYERS, case
+            assert ours["priced"] == ours["calls"] >= 7 * layers, case
             assert ours["bytes"] <= xla["bytes"], case
             if case == ("data", "FP8"):
                 # It gathers each orientation of a weight, and the scales before the first product.
-                assert ours["unhidden"] <= xla["unhidden"] + 2
+                assert ours["unhidden"] <= xla["unhidden"] + 1
             else:
                 assert ours["collectives"] <= xla["collectives"], case
                 assert ours["unhidden"] <= xla["unhidden"], case
+
+
+def test_moe_does_not_hold_every_layers_rows_to_hide_its_collectives(compiled):
+    """A layer's 16384 rows take 128 MiB."""
+    assert compiled["moe"]["fuse"]["temporaries"] < 7 * 2**27
+
+
+@pytest.mark.parametrize(
+    ("devices", "after", "barriers"),
+    [
+        (2, lambda y, w: lax.psum(jnp.tanh(y), "x"), 0),
+        (2, lambda y, w: mx.dot(y.T, w), 1),
+        (2, lambda y, w: y, 1),
+        (2, lambda y, w: (y * 1).at[0].set(0), 1),
+        (2, lambda y, w: lax.psum(y, "x") + y.at[0].set(0), 1),
+        (2, lambda y, w: lax.psum(lax.pcast(y, "one", to="varying"), "one").at[0].set(0), 1),
+        (1, lambda y, w: mx.dot(y.T, w), 2),
+    ],
+)
+def test_fuse_on_a_mesh_drops_only_barriers_that_no_update_can_follow(devices, after, barriers):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices])[:, None], ("x", "one"))
+    step = jax.shard_map(
+        lambda x, w: after(mx.dot(x, w), w), mesh=mesh, in_specs=P("x"), out_specs=P("x")
+    )
+    with _options.override(device=H100):
+        text = lower_for_cuda(mx.fuse(step), *[spec(devices * 512, 512)] * 2)
+    assert text.count("optimization_barrier") == barriers
 
 
 def test_xla_still_merges_equal_calls_and_passes_them_slices_in_place(compiled):
