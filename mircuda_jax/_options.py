@@ -25,6 +25,7 @@ class Options:
     # For tests and benchmarks, through `override`.
     device: Device | None = None
     plan: Plan | None = None
+    rounds: int | None = None  # of a persistent grid
     dependent_launch: bool = True
     epilogue_bonus: float = 0  # microseconds that `fuse` credits to every epilogue
 

@@ -11,7 +11,7 @@ namespace {
 
 // Four-bit codes come in words.
 bool has_nibbles(const Description& description) {
-  return element_type(description.word("b")).bits == 32;
+  return element_type(description.word("b")).xla == xla::ffi::DataType::U32;
 }
 
 int codes_per_element(const Description& description) { return has_nibbles(description) ? 8 : 1; }
@@ -68,11 +68,14 @@ PackedArguments packed_arguments(const Description& description, const Product& 
                                  Buffers& buffers) {
   const Side &a = product.a, &b = product.b;
   const Matrices& result = product.result;
-  require(a.k_major && b.k_major, "a packed product needs K-major operands");
+  bool is_plain = b.values.type.xla == xla::ffi::DataType::F32;
+  require(a.k_major && b.k_major != is_plain,
+          "a packed product needs K-major tokens and codes, or f32 weights that are not K-major");
   int tile_m = description.number("tile_m"), sharers = description.number("cluster_n");
   int stage_depth = description.number("depth"), codes = codes_per_element(description);
   Box tokens = operand_box(a, sharers > 1 ? tile_m : std::min(tile_m, a.rows), sharers);
-  Box weights{stage_depth / codes, tile_columns(description)};
+  Box weights =
+      is_plain ? Box{32, stage_depth} : Box{stage_depth / codes, tile_columns(description)};
   Access access = description.number("streams") ? Access::stream : Access::load;
   PackedArguments arguments{
       product_arguments(description, product, tokens, weights, access, buffers), {}, 0};
@@ -86,8 +89,10 @@ PackedArguments packed_arguments(const Description& description, const Product& 
     arguments.a.scales = take_scales(description, "a", a, blocks, buffers);
     arguments.last_token_block = blocks - 1;
   }
-  take_factors(description, "b", b, depth, arguments, buffers);
-  if (description.number("gated")) take_factors(description, "up", b, depth, arguments, buffers);
+  if (!is_plain) {
+    take_factors(description, "b", b, depth, arguments, buffers);
+    if (description.number("gated")) take_factors(description, "up", b, depth, arguments, buffers);
+  }
 
   require(!description.number("aligned_result") || result.pitch() % 16 == 0,
           "the result's rows are not multiples of 16 bytes");
@@ -117,7 +122,8 @@ Launch prepare_packed(const Kernel& kernel, Buffers& buffers) {
     order.last_row = round_up(std::max(product.b.rows - columns, 0), 16);
     order.last_column = std::max(product.a.rows - tile_m, 0);
   }
-  return {std::min(order.tiles, kernel.resident_clusters()), arguments};
+  int clusters = std::min(order.tiles, kernel.resident_clusters());
+  return {clusters, arguments, rounds_of(description, order.tiles, clusters)};
 }
 
 PackedArguments packed_few_rows_arguments(const Description& description, Buffers& buffers) {
@@ -150,7 +156,8 @@ Launch prepare_packed_ragged(const Kernel& kernel, Buffers& buffers) {
   long long rows = ceil_div(groups.rows, tile_m) + groups.count + 2;
   require(rows * arguments.order.columns <= INT_MAX / 2, "the product has too many tiles");
   arguments.order.band_height = divisor(std::max(1, description.number("band")));
-  return {kernel.resident_clusters(), arguments};
+  int clusters = kernel.resident_clusters();
+  return {clusters, arguments, rounds_of(description, rows * arguments.order.columns, clusters)};
 }
 
 int packed_alignment(const Description& description, std::string_view slot) {

@@ -208,6 +208,13 @@ TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band) {
           INT_MAX};
 }
 
+int rounds_of(const Description& description, long long tiles, long long clusters) {
+  int wanted = description.number("rounds");
+  require(wanted >= 1 && wanted <= 8, "a grid must have 1 to 8 rounds");
+  require(wanted == 1 || !description.number("max_sms"), "rounds would not stay within max_sms");
+  return std::min<int>(wanted, std::bit_width(uint64_t(ceil_div(tiles, clusters))));
+}
+
 Box operand_box(const Side& side, int tile_rows, int sharers) {
   return {side.values.type.stage_depth(), (side.k_major ? tile_rows : 64) / sharers};
 }

@@ -45,6 +45,9 @@ Divisor divisor(unsigned value);
 
 TileOrder tile_order(const Matrices& result, int tile_m, int tile_n, int band);
 
+// How many rounds a persistent grid of so many clusters has, for at most so many tiles.
+int rounds_of(const Description& description, long long tiles, long long clusters);
+
 // How many of the result's columns a tile has.
 int tile_columns(const Description& description);
 

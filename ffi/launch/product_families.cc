@@ -149,7 +149,8 @@ Launch prepare_hopper(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();
   Product product = take_product(description, buffers);
   FusedArguments arguments = hopper_arguments(description, product, buffers);
-  return {persistent_clusters(arguments.order, kernel.resident_clusters()), arguments};
+  int clusters = persistent_clusters(arguments.order, kernel.resident_clusters());
+  return {clusters, arguments, rounds_of(description, arguments.order.tiles, clusters)};
 }
 
 Launch prepare_split_k(const Kernel& kernel, Buffers& buffers) {
@@ -177,7 +178,7 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers) {
     // This device is smaller than the one that was planned for, so nothing is split.
     clusters = arguments.split.helpers = std::min(order.tiles, kernel.resident_clusters());
   }
-  return {clusters, arguments};
+  return {clusters, arguments, rounds_of(description, order.tiles, clusters)};
 }
 
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
@@ -198,12 +199,14 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
     arguments.gathered = gather_view(a.picks ? a : b);
   }
   int cluster = kernel.cluster_blocks(), clusters = kernel.resident_clusters();
+  long long tiles = arguments.order.tiles;
   if (along_rows) {
     require(a.values.count == 1 && product.result.count == 1 && b.values.count == groups.count,
             "a ragged product needs one matrix of b for each group");
     require(a.k_major, "a ragged product needs K-major tokens");
     long long rows = ceil_div(a.rows, description.number("tile_m")) + groups.count + 2;
     require(rows * arguments.order.columns <= INT_MAX / 2, "the product has too many tiles");
+    tiles = ceil_div(rows * arguments.order.columns, cluster);
     arguments.order.band_height = divisor(std::max(1, description.number("band") * cluster));
   } else {
     // The most that padding each group to 128 tokens can take.
@@ -220,7 +223,7 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
     }
     clusters = std::min(clusters, arguments.order.tiles);
   }
-  return {clusters, arguments};
+  return {clusters, arguments, rounds_of(description, tiles, clusters)};
 }
 
 FusedArguments few_rows_arguments(const Description& description, Buffers& buffers) {

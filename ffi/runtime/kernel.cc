@@ -120,12 +120,13 @@ const Kernel& Kernel::copying_variant() const {
 }
 
 void Kernel::launch(CUstream stream, Buffers& buffers, Copies copies) const {
-  auto [clusters, arguments] = family_.prepare(*this, buffers);
+  auto [clusters, arguments, rounds] = family_.prepare(*this, buffers);
   buffers.require_all_taken();
   require(clusters >= 1 && clusters <= INT_MAX / cluster_blocks_, "a grid of ", clusters,
           " clusters of ", cluster_blocks_, " blocks is outside CUDA's limits");
   CUlaunchAttribute attributes[2];
   CUlaunchConfig config = configure(clusters * cluster_blocks_, attributes);
+  config.gridDimY = rounds;
   config.hStream = stream;
   if (device_.capability >= 90 && description_.number("dependent_launch")) {
     CUlaunchAttribute& early = attributes[config.numAttrs++];

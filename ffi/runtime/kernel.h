@@ -22,6 +22,7 @@ struct Launch {
                SideBySideArguments<TailedArguments, kMostSideBySide>, PortableArguments,
                QuantizeArguments, PointwiseArguments, SortArguments, SpreadArguments>
       arguments;
+  int rounds = 1;  // of so many clusters each; see kernels/schedule/rounds.cuh
 };
 
 // What the runtime knows of a family of kernels. Its device code is in kernels/families/<name>.cuh.

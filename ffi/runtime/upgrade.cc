@@ -66,6 +66,7 @@ void upgrade_product(Description& description) {
   if (family != "few_rows" && family != "portable") {
     for (const char* key : {"bulk_scales", "boxed_scales", "staged_inputs"})
       constants.emplace(key, "false");
+    settings.emplace("rounds", "1");
     require(remove(constants, "cluster_n", "1"), "no release planned a cluster_n other than 1");
   }
   if (family == "ragged") {

@@ -8,12 +8,12 @@ import numpy as np
 from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.epilogue import why_unfused, with_tail
-from mircuda_jax._cuda.packed import why_not_decoded
+from mircuda_jax._cuda.packed import can_transpose_in_registers, why_not_decoded
 from mircuda_jax._cuda.problems import DTYPES, NoKernel, problem_for
 from mircuda_jax._planning import costs
 from mircuda_jax._planning.packed import choose_packed_plan, packed_microseconds
 from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan, hopper_plans, runs_tail
-from mircuda_jax._planning.plans import Axis, PackedPlan, Plan, Problem, RaggedPlan, Side
+from mircuda_jax._planning.plans import PLAIN_F32, Axis, PackedPlan, Plan, Problem, RaggedPlan, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
 from mircuda_jax._xla.slabs import LARGE_SLABS, slab_rows
 
@@ -49,7 +49,9 @@ class Choice:
         if self.in_slabs:
             each = dataclasses.replace(self, in_slabs=None)
             return f"a loop over slabs of the weight ({self.in_slabs}), each {each}"
-        if problem.packing:
+        if problem.packing == PLAIN_F32:
+            text += ", with the weight transposed in registers"
+        elif problem.packing:
             text += f" by {problem.packing}, decoded in registers"
         if self.loops:
             return f"a loop over the groups' tiles, each {text}"
@@ -112,12 +114,30 @@ def _packed_plan(problem: Problem, inputs: Inputs, spec: Spec) -> PackedPlan | N
 
 def _planned(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     if problem.packing:
-        packed = _packed_plan(problem, inputs, spec)
+        packed = _packed(problem, inputs, spec)
         assert packed is not None
-        time = packed_microseconds(problem, packed, spec.options.target(), _group_count(inputs))
-        return Choice(problem, packed, time)
-    if inputs.groups is not None:
-        return _ragged(problem, inputs, spec)
+        return packed
+    direct, forced = None, spec.options.plan
+    if can_transpose_in_registers(problem, inputs, spec):
+        as_stored = dataclasses.replace(problem, b=Side("f32", k_major=False), packing=PLAIN_F32)
+        direct = _packed(as_stored, inputs, spec)
+    if direct and direct.plan == forced:
+        return direct
+    usual = (_ragged if inputs.groups else _dense)(problem, inputs, spec)
+    if direct is None or forced:
+        return usual
+    copy = costs.pass_microseconds(2 * sum(4 * x.values.size for x in inputs.weights))
+    return direct if direct.microseconds < usual.microseconds + copy else usual
+
+
+def _packed(problem: Problem, inputs: Inputs, spec: Spec) -> Choice | None:
+    if (plan := _packed_plan(problem, inputs, spec)) is None:
+        return None
+    time = packed_microseconds(problem, plan, spec.options.target(), _group_count(inputs))
+    return Choice(problem, plan, time)
+
+
+def _dense(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     options, device = spec.options, spec.options.target()
     plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
     return Choice(problem, plan, costs.microseconds(problem, plan, device))

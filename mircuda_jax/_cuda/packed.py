@@ -1,6 +1,7 @@
 """What is particular to weights that a kernel decodes in registers: their problem, and their slots.
 
-Those are all 4-bit weights, and 8-bit ones whose tokens stay as they are.
+Those are all 4-bit weights, and 8-bit ones whose tokens stay as they are. The same kernel can
+read f32 weights that are not K-major.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from jax import lax
 
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.product import Inputs, Spec
-from mircuda_jax._planning.plans import ALIGNMENT, Packing
+from mircuda_jax._planning.plans import ALIGNMENT, Packing, Problem
 from mircuda_jax._recipes import E2M1, E4M3, E5M2, INT4, INT8
 
 _CODES: dict[np.dtype, Any] = {INT4: "u4", E2M1: "e2m1", INT8: "s8", E4M3: "e4m3", E5M2: "e5m2"}
@@ -45,6 +46,18 @@ def why_not_decoded(inputs: Inputs, spec: Spec) -> str | None:
     if decoded_type(inputs, spec.dtype) == _F32 and not _allows_tf32(spec.precision):
         return "its precision asks for more than tf32"
     return None
+
+
+def can_transpose_in_registers(problem: Problem, inputs: Inputs, spec: Spec) -> bool:
+    """Whether a kernel can read, as they lie, f32 weights that would otherwise need a copy."""
+    options = spec.options
+    if problem.b.type != "f32" or problem.true_f32 or not options.target().is_hopper:
+        return False
+    if options.batch_invariant or inputs.groups_divide_depth or problem.n % (ALIGNMENT // 4):
+        return False
+    if problem.fusion and not problem.fusion.only_stores:
+        return False
+    return all(x.values.dtype == _F32 and not (x.k_major or x.format) for x in inputs.weights)
 
 
 def decoded_type(inputs: Inputs, result: np.dtype) -> np.dtype:

@@ -21,10 +21,11 @@ from mircuda_jax._cuda.choice import Choice, choose, slab_spec, widened_tokens_t
 from mircuda_jax._cuda.packed import packed_slots, pads_scales
 from mircuda_jax._cuda.problems import DTYPES, kernel_scale_rows, kernel_scale_shape
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
-from mircuda_jax._cuda.runtime import call_kernel
+from mircuda_jax._cuda.runtime import beside_collectives, call_kernel
 from mircuda_jax._cuda.tail import TailSlots, tail_results, tail_slots
 from mircuda_jax._cuda.windows import Window, window_slots
 from mircuda_jax._jax.lowering import safe_to_update
+from mircuda_jax._planning.planner import rounds_beside_collectives
 from mircuda_jax._planning.plans import (
     ALIGNMENT,
     BLOCK_BYTES,
@@ -36,6 +37,7 @@ from mircuda_jax._planning.plans import (
     RaggedPlan,
     SplitPlan,
     ceil_div,
+    is_persistent,
     product_constants,
     round_up,
 )
@@ -88,6 +90,8 @@ def kernel_call(inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Pla
     operands: dict[str, Any] = {}
     settings: dict[str, Any] = {**plan.settings(), "dependent_launch": options.dependent_launch}
     settings["max_sms"] = (options.max_sms or 0) if isinstance(plan, HopperPlan | PackedPlan) else 0
+    if is_persistent(plan):
+        settings["rounds"] = options.rounds or _rounds(choice, spec)
     for name, x, stack in zip(("a", "b", "up"), inputs.operands, (None, *stacks), strict=False):
         if isinstance(stack, Stack):
             x, operands[f"{name}_index"] = stack
@@ -131,6 +135,12 @@ def kernel_call(inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Pla
         return [guard(ys["result"])[..., : problem.n].astype(spec.dtype)]
 
     return KernelCall(constants, settings, operands, {"result": result, **results}, {}, product)
+
+
+def _rounds(choice: Choice, spec: Spec) -> int:
+    """See ffi/kernels/schedule/rounds.cuh. Later rounds would take what `max_sms` leaves free."""
+    is_shared = beside_collectives.get() and spec.options.max_sms is None
+    return rounds_beside_collectives(choice.microseconds) if is_shared else 1
 
 
 def _tail_slots(inputs: Inputs, tail: Tail, choice: Choice) -> TailSlots:

@@ -5,7 +5,7 @@ import contextvars
 import ctypes
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,17 @@ _ADVICE = (
 called: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("called", default=None)
 # Whether a device's part of an operation is being traced for XLA's partitioner.
 in_partitioner = contextvars.ContextVar("in_partitioner", default=False)
+# Whether the program that is being traced has several devices.
+beside_collectives = contextvars.ContextVar("beside_collectives", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def target(family: str) -> str:

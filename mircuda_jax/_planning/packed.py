@@ -13,6 +13,7 @@ from mircuda_jax._planning.costs import Rates, bound
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.plans import (
     BYTES,
+    PLAIN_F32,
     Fusion,
     PackedPlan,
     PackedSchedule,
@@ -48,7 +49,8 @@ def packed_plans(
     problem: Problem, device: Device, schedule: PackedSchedule, groups: int | None = None
 ) -> Iterator[PackedPlan]:
     """Every plan with that schedule. There is none if a tail needs too many registers."""
-    most = 128 if schedule == "few_rows" or problem.a.bytes != 2 else 256
+    has_small_stages = problem.a.bytes == 2 or problem.packing == PLAIN_F32
+    most = 256 if has_small_stages and schedule != "few_rows" else 128
     enough = next((x for x in _TILE_TOKENS if x >= problem.m), most)
     heights = [x for x in _TILE_TOKENS if x <= min(most, enough)]
     for tile_m, tile_n in itertools.product(heights, (128, 64)):
@@ -75,6 +77,8 @@ def _stage_depth(problem: Problem, tile_m: int) -> int:
     """Whole lines of the weights, unless that leaves too few stages or cuts a group."""
     if problem.is_fp8:
         return 256
+    if problem.packing == PLAIN_F32:
+        return 32
     group = _packing(problem).group
     token_bytes = tile_m * problem.a.bytes
     if token_bytes <= 64 and _packing(problem).bits == 4 and (group <= 128 or group % 256 == 0):
@@ -105,7 +109,7 @@ def _filled(
         if plan.schedule == "few_rows":
             most = min(most, ceil_div(problem.k, plan.depth * plan.split))
         start = min(max(round(_BYTES_IN_FLIGHT / 2 / (running * plan.tile_n * 128)), 1), 4)
-        start = start if is_read_once and not groups else 0
+        start = start if is_read_once and problem.b.k_major and not groups else 0
         for stages in range(max(most, 3), 2, -1):
             filled = dataclasses.replace(plan, stages=stages, resident=resident, head_start=start)
             if filled.shared_bytes(problem) <= _SHARED_BYTES // resident - 1024:
@@ -154,6 +158,8 @@ def _instructions(problem: Problem, plan: PackedPlan) -> float:
     packing = _packing(problem)
     if problem.is_fp8:
         return 1.5 + plan.tile_m / 128 * (2.5 if packing.token_blocks else 1)
+    if packing == PLAIN_F32:
+        return 1.5
     if problem.a.type == "f32":
         return 4.5 if packing.stands_for == "f32" else 6.0
     if packing.bits == 8:

@@ -70,6 +70,11 @@ def choose_ragged_plan(
     return min(plans, key=lambda plan: _costs.ragged_microseconds(problem, groups, plan, device))
 
 
+def rounds_beside_collectives(microseconds: float) -> int:
+    """For a persistent kernel that takes so long. A round more costs it a few microseconds."""
+    return min(max(int(microseconds / 50).bit_length(), 1), 5)
+
+
 def candidates(problem: Problem, device: Device) -> Iterator[Plan]:
     """Every plan that a Hopper device could run the problem with."""
     for plan in hopper_plans(problem, device):

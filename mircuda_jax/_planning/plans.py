@@ -48,9 +48,12 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Weights that are decoded in registers. A `group` of 0 is the whole of K."""
+    """Weights that are decoded in registers. A `group` of 0 is the whole of K.
 
-    codes: Literal["u4", "e2m1", "s8", "e4m3", "e5m2"]
+    Those of f32 have no scales, and are only transposed there.
+    """
+
+    codes: Literal["u4", "e2m1", "s8", "e4m3", "e5m2", "f32"]
     scales: Literal["bf16", "f16", "f32", "e4m3", "e8m0"]
     group: int
     zero_points: bool = False
@@ -59,7 +62,7 @@ class Packing:
 
     @property
     def bits(self) -> int:
-        return 4 if self.codes in ("u4", "e2m1") else 8
+        return {"u4": 4, "e2m1": 4, "f32": 32}.get(self.codes, 8)
 
     @property
     def scale_bytes(self) -> int:
@@ -70,6 +73,9 @@ class Packing:
         extent = f"each {self.group}" if self.group else "all of K"
         zeros = " and a zero point" if self.zero_points else ""
         return f"{codes} with a scale in {self.scales}{zeros} for {extent}"
+
+
+PLAIN_F32 = Packing("f32", "f32", 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -459,6 +465,12 @@ class PackedPlan:
 
 
 Plan = HopperPlan | FewRowsPlan | PortablePlan | PackedPlan
+
+
+def is_persistent(plan: Plan) -> bool:
+    return isinstance(plan, HopperPlan) or (
+        isinstance(plan, PackedPlan) and plan.schedule != "few_rows"
+    )
 
 
 def product_constants(problem: Problem, plan: Plan) -> Fields:

@@ -8,8 +8,14 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from mircuda_jax._cuda.runtime import beside_collectives, setting
 from mircuda_jax._jax.avals import mesh_of
-from mircuda_jax._jax.lowering import constrained_to_types, lower_retyped, lowering_platforms
+from mircuda_jax._jax.lowering import (
+    constrained_to_types,
+    device_count,
+    lower_retyped,
+    lowering_platforms,
+)
 from mircuda_jax._sharding.partitioning import by_platform, is_unreduced, lower_as_unreduced
 
 # Our own rules look at the operations that made their operands, so JAX may not cache them. They
@@ -36,8 +42,9 @@ def lower_by_platform(
 
 def _flat(context: mlir.LoweringRuleContext, function: Any, static: Any, results: Any) -> Any:
     def run(on_cuda: bool, *arrays: jax.Array) -> list[jax.Array]:
-        pairs = zip(jax.tree.leaves(function(on_cuda, *static, *arrays)), results, strict=True)
-        return [y.reshape(like.shape) for y, like in pairs]
+        with setting(beside_collectives, device_count(context) > 1):
+            found = jax.tree.leaves(function(on_cuda, *static, *arrays))
+        return [y.reshape(like.shape) for y, like in zip(found, results, strict=True)]
 
     return by_platform(lowering_platforms(context), run)
 

@@ -16,7 +16,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
-from mircuda_jax._cuda.runtime import in_partitioner
+from mircuda_jax._cuda.runtime import in_partitioner, setting
 from mircuda_jax._jax.avals import Aval, shapes_of, without_mesh
 from mircuda_jax._jax.callbacks import (
     partly_manual_mesh,
@@ -56,12 +56,8 @@ def lower_with_callback(
         specs, per_device = program(placed, everyone)
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            token = in_partitioner.set(True)
-            try:
-                with without_mesh():
-                    return per_device(*arrays[:count])
-            finally:
-                in_partitioner.reset(token)
+            with setting(in_partitioner, True), without_mesh():
+                return per_device(*arrays[:count])
 
         shardings = [jax.NamedSharding(_abstract(mesh), as_partition_spec(s)) for s in specs]
         wanted = (*shardings[:count], *(probe.sharding for probe in probes))

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
+from mircuda_jax._cuda.runtime import beside_collectives, setting
 from mircuda_jax._jax import unreduced as _unreduced
 from mircuda_jax._jax.avals import Aval, mesh_of, shapes_of, spec_entries, typed_sharding
 from mircuda_jax._jax.callbacks import uses_shardy
@@ -149,7 +150,8 @@ def _lower(
         shard = Shard(operation.rule, split, on_cuda)
         arrived = map(_on_arrival, arrays, orders, dtypes)
         operands = [*map(shard.without_padding, arrived, operation.rule.operands)]
-        return jax.tree.leaves(operation.per_device(shard, *operands))
+        with setting(beside_collectives, True):
+            return jax.tree.leaves(operation.per_device(shard, *operands))
 
     def program_for(on_cuda: bool) -> Any:
         return functools.partial(_program, rule, functools.partial(per_device, on_cuda))

@@ -122,6 +122,7 @@ BOXED = HopperPlan(128, 192, 4, cluster_m=2, boxed_scales=True)
 PACKED_SPLIT = PackedPlan("few_rows", 16, 64, 128, 3, split=2)
 PACKED_PAIRS = PackedPlan("persistent", 128, 128, 256, 2, cluster_n=2, line_stores=True)
 PACKED_GROUPS = PackedPlan("ragged", 64, 128, 128, 3, line_stores=True)
+F32_PAIRS = PackedPlan("persistent", 256, 128, 32, 4, cluster_n=2)
 DEEP = 1056, 200
 SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
 
@@ -189,6 +190,8 @@ PROGRAMS = {
         PACKED_GROUPS,
         packed(packed_experts, "mxfp4", 110, (4, 544, 136)),
     ),
+    "f32 weights": (["packed"], F32_PAIRS, product(300, 200, 168, F32)),
+    "f32 weights in decoding": (["packed_few_rows"], None, product(13, 200, 1168, F32)),
     "loss": (["hopper"], None, loss()),
 }
 

@@ -281,7 +281,7 @@ def test_a_result_written_into_a_slice(rng, jit, plan, m, needs_alignment, offse
     """Through the bare call, as the library's own products keep XLA from doing this."""
     x, w, flat = normal(rng, m, 512), normal(rng, *W.shape), flat_like(rng, spec(m, 384))
     problem = Problem(1, m, 384, 512, Side("bf16"), Side("bf16", k_major=False), "bf16")
-    settings = {**plan.settings(), "max_sms": 0, "dependent_launch": True}
+    settings = {**plan.settings(), "max_sms": 0, "rounds": 1, "dependent_launch": True}
     call = functools.partial(call_kernel, plan.family, product_constants(problem, plan), settings)
 
     def update(flat, x, w):

@@ -14,6 +14,7 @@ from support.ragged import step
 
 import mircuda_jax as mx
 from mircuda_jax import _options
+from mircuda_jax._planning.planner import rounds_beside_collectives
 from mircuda_jax._planning.plans import HopperPlan, SplitPlan
 
 pytestmark = [pytest.mark.gpu, alone, pytest.mark.skipif(not ON_HOPPER, reason="needs the card")]
@@ -44,28 +45,30 @@ def multiprocessors():
     return _options.current().target().multiprocessors
 
 
+@pytest.mark.parametrize("in_rounds", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_grid_for_the_whole_card_ends_on_the_few_multiprocessors_that_are_free(name):
-    program, first = first_run(name, PROGRAMS)
+def test_a_grid_for_the_whole_card_ends_on_the_few_multiprocessors_that_are_free(name, in_rounds):
+    _, expected = first_run(name, PROGRAMS)
+    with _options.override(rounds=3 if in_rounds else 1):
+        program, _ = first_run(name, PROGRAMS)
     jax.block_until_ready(program())
     with occupying(multiprocessors() - 16):
         found = jax.block_until_ready(program())
-    jax.tree.map(np.testing.assert_array_equal, *jax.device_get((found, first)))
+    jax.tree.map(np.testing.assert_array_equal, *jax.device_get((found, expected)))
 
 
-@pytest.mark.xfail(reason="with 16 multiprocessors held, it took 1.7 times as long either way")
-def test_a_grid_within_max_sms_needs_no_second_wave():
+def test_a_grid_in_rounds_loses_little_more_than_the_multiprocessors_that_are_held():
     x = jnp.ones((8192, 8192), BF16)
-    with mx.options(max_sms=multiprocessors() - 16):
-        within = jax.jit(mx.dot).lower(x, x).compile()
+    with _options.override(rounds=rounds_beside_collectives(1300)):
+        in_rounds = jax.jit(mx.dot).lower(x, x).compile()
     whole = jax.jit(mx.dot).lower(x, x).compile()
 
     def milliseconds(program):
         runs = timeit.repeat(lambda: jax.block_until_ready(program(x, x)), number=1, repeat=10)
         return 1000 * min(runs)
 
-    free = milliseconds(whole), milliseconds(within)
+    free = milliseconds(whole), milliseconds(in_rounds)
     with occupying(16):
-        busy = milliseconds(whole), milliseconds(within)
-    print(f"ms without and with max_sms: {free} on a free card, and {busy} on a busy one")
-    assert busy[1] < 1.2 * free[1]
+        busy = milliseconds(whole), milliseconds(in_rounds)
+    print(f"ms in one round and in several: {free} on a free card, and {busy} on a busy one")
+    assert free[1] < 1.05 * free[0] and busy[1] < 1.3 * free[0]

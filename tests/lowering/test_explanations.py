@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from support import (
+    E4M3,
     F32,
     kernels,
     spec,
@@ -86,7 +87,8 @@ def test_explain_names_the_kernel_that_is_lowered(function, x, w):
 @pytest.mark.parametrize(
     ("function", "x", "w", "copied"),
     [
-        (mx.dot, spec(512, 512, dtype=F32), spec(512, 512, dtype=F32), ["right"]),
+        (mx.dot, spec(512, 512, dtype=E4M3), spec(512, 512, dtype=E4M3), ["right"]),
+        (mx.dot, spec(512, 512, dtype=F32), spec(512, 512, dtype=F32), []),
         (lambda x, w: mx.dot(x, w.T), spec(512, 512, dtype=F32), spec(512, 512, dtype=F32), []),
         (lambda x, w: mx.dot(x.T, w.T), *[spec(512, 512, dtype=F32)] * 2, ["left"]),
         (lambda x, w: mx.dot(x.swapaxes(0, 1), w), spec(4, 128, 512), spec(512, 512), ["left"]),

@@ -37,7 +37,9 @@ def gradients(dot):
 @pytest.mark.parametrize("dtype", [BF16, F16, F32, E4M3, INT8])
 def test_each_type_is_one_call(dtype):
     text = lower_for_cuda(mx.dot, spec(4096, 4096, dtype=dtype), spec(4096, 4096, dtype=dtype))
-    assert re.findall(r"custom_call @(\w+)", text) in (["mircuda_hopper"], ["mircuda_split_k"])
+    assert re.findall(r"custom_call @(\w+)", text) in (
+        [["mircuda_packed"]] if dtype == F32 else [["mircuda_hopper"], ["mircuda_split_k"]]
+    )
     assert "dot_general" not in text
     assert len(text) < 3000
 
@@ -144,3 +146,20 @@ def test_options_nest_and_are_checked():
     for bad in {"fallback": "raise"}, {"max_sms": 0}, {"max_sms": 1.5}, {"batch_invariant": "yes"}:
         with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
             mx.options(**bad)
+
+
+def test_only_a_program_of_several_devices_deals_its_tiles_out_in_rounds():
+    x, mesh = spec(16384, 4096), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    by_rows = jax.NamedSharding(mesh, jax.P("x"))
+    mapped = jax.shard_map(mx.dot, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
+
+    def rounds(function, x):
+        (kernel,) = kernels(function, x, spec(4096, 4096))
+        return int(re.search(r"rounds=(\d+)", kernel)[1])
+
+    assert rounds(mx.dot, x) == 1
+    with jax.set_mesh(mesh):
+        split = x.update(sharding=by_rows)
+        assert rounds(mx.dot, split) == rounds(mapped, split) > 2
+        with mx.options(max_sms=100):
+            assert rounds(mx.dot, split) == 1

@@ -1,5 +1,5 @@
 // The Hopper product of tokens and packed weights: those of four or eight bits that are decoded in
-// registers.
+// registers. It also takes f32 weights that are not K-major, which wgmma cannot read as they lie.
 //
 // Only wgmma's A operand can come from registers, so the weights (operand b) take its 64-row side
 // at any number of tokens. A block has tile_n / 64 warpgroups that multiply, and then a warp that
@@ -10,6 +10,7 @@
 #pragma once
 
 #include "decode/byte_reader.cuh"
+#include "decode/column_reader.cuh"
 #include "decode/nibble_reader.cuh"
 #include "epilogue/paired_epilogue.cuh"
 #include "mainloop/cluster_sums.cuh"
@@ -44,7 +45,8 @@ struct Packed {
   using Tokens = PanelSource<Config, kBlocks>;
   using Weights = PackedSource<Config, Config::streams ? Reuse::never : Reuse::likely>;
   using Reader =
-      Choose<Weights::kNibbles, NibbleReader<Config, Weights>, ByteReader<Config, Weights>>;
+      Choose<Weights::kNibbles, NibbleReader<Config, Weights>,
+             Choose<Config::b_k_major, ByteReader<Config, Weights>, ColumnReader<Config, Weights>>>;
   using Stages = Ring<kStages, kBlocks, true>;
   using Loop = RegisterLoop<Config, Tokens, Reader, Stages>;
   using Sums = ClusterSums<OneWeight>;

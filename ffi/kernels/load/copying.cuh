@@ -53,7 +53,7 @@ __forceinline__ void copy_operands(const Copies& copies) {
     while (load_acquiring(&progress.copied) < copies.chunks) __nanosleep(200);
     __threadfence();
     // The last block to pass leaves the counts ready for the next launch.
-    if (atomicAdd(&progress.blocks_past, 1) == gridDim.x - 1) progress = {};
+    if (atomicAdd(&progress.blocks_past, 1) == gridDim.x * gridDim.y - 1) progress = {};
   }
   __syncthreads();
   publish_global_stores();

@@ -87,9 +87,11 @@ struct PackedSource {
 
   template <int Threads>
   static __forceinline__ void take_head_start(const PackedArguments& arguments, Tile tile) {
-    tile.k_begin = tile.k_begin * kRowBytes / 128;
-    tile.k_end = ceil_div(tile.k_end * kRowBytes, 128);
-    WeightSource<Config, Policy>::template take_head_start<Threads>(arguments, tile);
+    if constexpr (Config::b_k_major) {
+      tile.k_begin = tile.k_begin * kRowBytes / 128;
+      tile.k_end = ceil_div(tile.k_end * kRowBytes, 128);
+      WeightSource<Config, Policy>::template take_head_start<Threads>(arguments, tile);
+    }
   }
 
   __forceinline__ int bytes(int) const {
@@ -102,8 +104,17 @@ struct PackedSource {
     if constexpr (Config::group > 0) group = k * Config::depth / Config::group;
 #pragma unroll
     for (int i = 0; i < List::kCount; ++i) {
-      tma_load(tiles.stages[stage] + i * List::kRows * kRowBytes, List{arguments}[i].map,
-               {k * kRowElements, tile.b_row, matrices[i]}, full, Policy);
+      Byte* part = tiles.stages[stage] + i * List::kRows * kRowBytes;
+      const TensorMap& map = List{arguments}[i].map;
+      if constexpr (Config::b_k_major) {
+        tma_load(part, map, {k * kRowElements, tile.b_row, matrices[i]}, full, Policy);
+      } else {
+#pragma unroll
+        for (int row = 0; row < List::kRows; row += 32) {  // see decode/column_reader.cuh
+          Corner panel{tile.b_row + row, k * Config::depth, matrices[i]};
+          tma_load(part + row * kRowBytes, map, panel, full, Policy);
+        }
+      }
       const PackingView& packing = arguments.packing[i];
       Corner at{tile.b_row, group, matrices[i]};
       if constexpr (kNibbles) {

@@ -1,6 +1,7 @@
 // The scheduler of dense products.
 #pragma once
 
+#include "schedule/rounds.cuh"
 #include "schedule/tile.cuh"
 
 namespace mircuda {
@@ -22,7 +23,7 @@ struct DenseScheduler {
   struct Storage {};
 
   const GemmArguments& arguments;
-  int index = blockIdx.x / ClusterM;
+  int index = Round<ClusterM>::first();
 
   explicit __forceinline__ DenseScheduler(const GemmArguments& arguments) : arguments(arguments) {}
   __forceinline__ DenseScheduler(const GemmArguments& arguments, Storage&, Readers)
@@ -36,7 +37,7 @@ struct DenseScheduler {
   __forceinline__ bool next(Tile& tile) {
     if (index >= arguments.order.tiles) return false;
     tile = tile_at(index);
-    index += gridDim.x / ClusterM;
+    index += Round<ClusterM>::step();
     return true;
   }
 

@@ -89,10 +89,10 @@ struct RowGroupScheduler : QueuedScheduler<ClusterM> {
   __forceinline__ void plan() {
     int columns = arguments.order.columns;
     auto clusters = [&](int rows) { return ceil_div(ceil_div(rows, TileM) * columns, ClusterM); };
-    int index = blockIdx.x / ClusterM;
+    int index = Round<ClusterM>::first();
     auto tile_in = [&](const Group& group) {
       Tile tile = tile_of(group, (index - group.first_unit) * ClusterM + Base::cluster_row());
-      index += gridDim.x / ClusterM;
+      index += Round<ClusterM>::step();
       return tile;
     };
     GroupScan scan{arguments.groups};
@@ -136,10 +136,10 @@ struct RowGroupScheduler : QueuedScheduler<ClusterM> {
             .shares_b = shares_b};
   }
 
-  // The grid's second spare warps zero the rows that no group has, between them.
+  // The first round's second spare warps zero the rows that no group has, between them.
   template <Type Result>
   __forceinline__ void clear() const {
-    if constexpr (Tail) return;
+    if (Tail || !Round<ClusterM>::is_first()) return;
     GroupScan scan{arguments.groups};
     int begin = scan.end;
     while (scan.advance([](int) { return 0; }));

@@ -5,8 +5,8 @@
 // where the owner adds them in a fixed order. Owners stay in step with one another, and so do
 // helpers, so both still share their operands in L2.
 //
-// A helper never waits, and comes before every owner in the grid. So an owner waits only for
-// clusters that have started, however few of them the GPU runs at once.
+// All this is in the grid's last round. A helper never waits, and comes before every owner there.
+// So an owner waits only for clusters that have started, however few of them the GPU runs at once.
 #pragma once
 
 #include "schedule/dense.cuh"
@@ -40,7 +40,9 @@ struct SplitScheduler : DenseScheduler<TileM, TileN, ClusterM> {
     int cluster = blockIdx.x / ClusterM, place = this->index, k_begin = 0,
         k_end = arguments.k_blocks;
     if (place < first) {
-      this->index += gridDim.x / ClusterM;
+      this->index += Round<ClusterM>::step();
+    } else if (!Round<ClusterM>::is_last()) {
+      return false;
     } else if (cluster >= split.helpers) {
       if (turn < 0) return false;
       place = first + cluster - split.helpers;

@@ -70,7 +70,9 @@ def _decode_bytes(call, slot, weight, depth):
 
 def _check(call, shape, depth):
     call.require_fields("band", "head_start", "streams", "resident")
-    call.require(call.number("a_k_major") and call.number("b_k_major"), "both must be K-major")
+    call.require_fields(*["rounds"] * (call.family in ("packed", "packed_ragged")))
+    call.require(call.number("a_k_major"), "the tokens must be K-major")
+    call.require(call.number("b_k_major") != (call.word("b") == "f32"), "only codes are K-major")
     stage, group = call.number("depth"), call.number("group")
     call.require(group % stage == 0 or stage % group == 0, "a stage must not cut a group")
     call.require(ceil_div(depth, stage) >= call.number("split"), "each split needs a stage of K")
@@ -95,7 +97,8 @@ def packed(call):
         weight = take_side(call, slot, n, None if is_ragged else batch, like="b")
         has_nibbles = call.word("b") in ("u4", "e2m1")
         _check(call, shape, min(a.depth, weight.depth * (8 if has_nibbles else 1)))
-        (_decode_nibbles if has_nibbles else _decode_bytes)(call, slot, weight, a.depth)
+        if call.word("b") != "f32":
+            (_decode_nibbles if has_nibbles else _decode_bytes)(call, slot, weight, a.depth)
         if not is_ragged:
             pairs = ((a.matrix(i), weight.matrix(i)) for i in range(batch))
             return np.stack([a.read(i, a.depth) @ weight.read(j, a.depth).T for i, j in pairs])

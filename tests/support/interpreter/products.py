@@ -219,7 +219,7 @@ def _check_staging(call, product, columns):
 def _check_hopper(call, product):
     """What the persistent kernel asks of the result and of scales that come by TMA."""
     a, b = product.a, product.b
-    call.require_fields("band")
+    call.require_fields("band", "rounds")
     columns = call.number("tile_n") // (2 if call.number("gated") else 1)
     call.require(columns % (32 if b.k_major else 64) == 0, "the tile does not hold whole panels")
     if call.number("aligned_result"):
