@@ -157,6 +157,11 @@ struct GemmArguments {
   };
 };
 
+// The sum of two products that are alike, in one accumulation. The first's `k_blocks` counts both.
+struct TwoTermArguments : GemmArguments {
+  GemmArguments second;
+};
+
 // For a product with a tail, which has no use for `result` and its map.
 struct TailedArguments : GemmArguments {
   TensorMap up_map;  // the second weight, which is shaped and laid as b is

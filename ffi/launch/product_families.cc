@@ -181,7 +181,7 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers) {
   return {clusters, arguments, rounds_of(description, order.tiles, clusters)};
 }
 
-Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
+static Launch prepare_one_ragged(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();
   bool along_rows = description.word("ragged") == "along_rows";
   Product product = take_product(description, buffers, along_rows);
@@ -224,6 +224,23 @@ Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
     clusters = std::min(clusters, arguments.order.tiles);
   }
   return {clusters, arguments, rounds_of(description, tiles, clusters)};
+}
+
+Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
+  const Description& description = kernel.description();
+  Launch launch = prepare_one_ragged(kernel, buffers);
+  if (!description.number("two_terms")) return launch;
+  require(description.word("ragged") == "along_rows" && description.word("scaling") == "unscaled" &&
+              !description.number("fused") && !description.number("a_gathered"),
+          "only plain products of rows can be summed");
+  Buffers others = buffers.part("second_", {"result", "sizes", "skipped"});
+  TwoTermArguments both{std::get<FusedArguments>(launch.arguments),
+                        std::get<FusedArguments>(prepare_one_ragged(kernel, others).arguments)};
+  others.require_all_taken();
+  require(both.k_blocks == both.second.k_blocks, "the two terms differ in depth");
+  both.k_blocks *= 2;
+  launch.arguments = both;
+  return launch;
 }
 
 FusedArguments few_rows_arguments(const Description& description, Buffers& buffers) {
@@ -270,6 +287,7 @@ int few_rows_alignment(const Description&, std::string_view slot) {
 
 int persistent_alignment(const Description& description, std::string_view slot) {
   if (slot == "a" || slot == "b" || slot == "up" || slot == "workspace") return 16;
+  if (slot.starts_with("second_")) return 16;
   bool in_bulk = description.number("bulk_scales"), aligned = description.number("aligned_result");
   bool is_gathered = description.family == "ragged" && description.number("a_gathered");
   if (slot == "a_scales")

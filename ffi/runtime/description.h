@@ -13,6 +13,7 @@
 //   products    operands  a, a_scales, b, b_scales, b_index, up, up_scales, up_index, sizes,
 //                         skipped, picks
 //                         Packed weights add b_zeros and b_tensor_scales, and the same for up.
+//                         A ragged product of `two_terms` adds second_a and second_b.
 //               results   result (unless it has a tail), workspace
 //   quantizers  operands  input, tiles, picks, sizes, straight_maxima, transposed_maxima
 //               results   straight, straight_scales, transposed, transposed_scales

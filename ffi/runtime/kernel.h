@@ -16,7 +16,7 @@ class Kernel;
 // The size of a grid, and what its kernel is passed.
 struct Launch {
   long long clusters;
-  std::variant<FusedArguments, PackedArguments,
+  std::variant<FusedArguments, TwoTermArguments, PackedArguments,
                SideBySideArguments<PackedArguments, kMostSideBySide>,
                SideBySideArguments<GemmArguments, kMostSideBySide>,
                SideBySideArguments<TailedArguments, kMostSideBySide>, PortableArguments,

@@ -70,7 +70,8 @@ void upgrade_product(Description& description) {
     require(remove(constants, "cluster_n", "1"), "no release planned a cluster_n other than 1");
   }
   if (family == "ragged") {
-    for (const char* key : {"a_gathered", "b_gathered", "zipped"}) constants[key] = "false";
+    for (const char* key : {"a_gathered", "b_gathered", "zipped", "two_terms"})
+      constants[key] = "false";
     settings["windowed"] = "false";
   }
 

@@ -103,7 +103,7 @@ class Spec:
             that is weight-only; if not, none is.
         sharding: the bare products', on a mesh with Explicit axes.
         activation: a layer's, as the user wrote it. The epilogue's steps run it; this derives it.
-        is_stacked: whether the results go without `safe_to_update`: a `scan` stacks each, on 16
+        is_unguarded: whether the results go without `safe_to_update`: a `scan` stacks each, on 16
             bytes, and nothing else reads it; or, on a mesh, none can meet an update.
     """
 
@@ -114,7 +114,7 @@ class Spec:
     sharding: jax.NamedSharding | None = None
     epilogue: Tail | None = None
     activation: core.ClosedJaxpr | None = dataclasses.field(default=None, repr=False)
-    is_stacked: bool = False
+    is_unguarded: bool = False
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

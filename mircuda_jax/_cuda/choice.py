@@ -9,7 +9,7 @@ from mircuda_jax._core.operands import Operand
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.epilogue import why_unfused, with_tail
 from mircuda_jax._cuda.packed import can_transpose_in_registers, why_not_decoded
-from mircuda_jax._cuda.problems import DTYPES, NoKernel, problem_for
+from mircuda_jax._cuda.problems import DTYPES, NoKernel, gains_from_transposed_scales, problem_for
 from mircuda_jax._planning import costs
 from mircuda_jax._planning.packed import choose_packed_plan, packed_microseconds
 from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan, hopper_plans, runs_tail
@@ -123,7 +123,7 @@ def _planned(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
         direct = _packed(as_stored, inputs, spec)
     if direct and direct.plan == forced:
         return direct
-    usual = (_ragged if inputs.groups else _dense)(problem, inputs, spec)
+    usual = (choose_ragged if inputs.groups else _dense)(problem, inputs, spec)
     if direct is None or forced:
         return usual
     copy = costs.pass_microseconds(2 * sum(4 * x.values.size for x in inputs.weights))
@@ -139,11 +139,21 @@ def _packed(problem: Problem, inputs: Inputs, spec: Spec) -> Choice | None:
 
 def _dense(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     options, device = spec.options, spec.options.target()
-    plan = options.plan or choose_plan(problem, device, options.batch_invariant, options.max_sms)
-    return Choice(problem, plan, costs.microseconds(problem, plan, device))
+
+    def planned(problem: Problem) -> Choice:
+        limits = options.batch_invariant, options.max_sms
+        plan = options.plan or choose_plan(problem, device, *limits)
+        return Choice(problem, plan, costs.microseconds(problem, plan, device))
+
+    usual = planned(problem)
+    if not gains_from_transposed_scales(problem, inputs.tokens):
+        return usual
+    in_runs = planned(dataclasses.replace(problem, scales_in_runs=True))
+    time = in_runs.microseconds + costs.pass_microseconds(2 * 4 * problem.m * problem.k_blocks)
+    return in_runs if time < usual.microseconds else usual
 
 
-def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
+def choose_ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
     options, device, groups = spec.options, spec.options.target(), inputs.groups
     assert groups is not None
     if problem.true_f32 or not device.is_hopper:
@@ -158,7 +168,8 @@ def _ragged(problem: Problem, inputs: Inputs, spec: Spec) -> Choice:
 
 def slab_spec(spec: Spec) -> Spec:
     """For the plain product of widened tokens and one widened slab."""
-    return spec.bare.replace(recipe=None, options=dataclasses.replace(spec.options, plan=None))
+    options = dataclasses.replace(spec.options, plan=None)
+    return spec.bare.replace(recipe=None, options=options, is_unguarded=False)
 
 
 def widened_tokens_type(tokens: Operand, spec: Spec) -> np.dtype:

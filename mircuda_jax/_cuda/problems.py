@@ -227,6 +227,15 @@ def _scales_lie_in_runs(a: Operand, b: Operand, scaling: Scaling) -> bool:
     return a.format.rows == 1 and a.rows % 4 == 0 and (scaling == "block_scaled" or b.rows % 4 == 0)
 
 
+def gains_from_transposed_scales(problem: Problem, a: Operand) -> bool:
+    """Whether only their layout keeps TMA from a's scales. Under 16 blocks it gains nothing."""
+    if problem.scales_in_runs or problem.scales_in_boxes or problem.scaling != "block_scaled":
+        return False
+    assert a.format is not None
+    is_by_blocks = a.format.rows == 1 and not covers(a.format.depth, a.depth)
+    return a.is_quantized and is_by_blocks and a.rows % 4 == 0 and problem.k_blocks >= 16
+
+
 def _scales_fill_boxes(a: Operand, scaling: Scaling) -> bool:
     """Whether TMA could load a's scales, if they were K-major."""
     if scaling != "block_scaled" or a.format is None or covers(a.format.depth, a.depth):

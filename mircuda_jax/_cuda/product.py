@@ -120,7 +120,7 @@ def kernel_call(inputs: Inputs, spec: Spec, choice: Choice, stacks: Sequence[Pla
     if isinstance(plan, SplitPlan):
         results["workspace"] = jax.ShapeDtypeStruct(plan.workspace, np.float32)
 
-    guard = (lambda y: y) if spec.is_stacked else safe_to_update
+    guard = (lambda y: y) if spec.is_unguarded else safe_to_update
     if problem.fusion and spec.epilogue:
         tail = _tail_slots(inputs, spec.epilogue, choice)
         constants, settings = {**constants, **tail.constants}, {**settings, **tail.settings}
@@ -160,7 +160,9 @@ def _tail_slots(inputs: Inputs, tail: Tail, choice: Choice) -> TailSlots:
 def _loop(inputs: Inputs, spec: Spec, choice: Choice) -> jax.Array:
     def dense(a: Operand, b: Operand, dtype: np.dtype) -> jax.Array:
         of_a_tile = dataclasses.replace(choice, loops=False)
-        return call_product(Inputs(a, (b,)), spec.replace(dtype=dtype), of_a_tile)[0]
+        return call_product(
+            Inputs(a, (b,)), spec.replace(dtype=dtype, is_unguarded=False), of_a_tile
+        )[0]
 
     return loop_over_groups(inputs, spec.dtype, dense, DTYPES[choice.problem.a.type])
 
@@ -263,6 +265,9 @@ def copies_made(inputs: Inputs, choice: Choice) -> Iterator[tuple[int, str]]:
         read_as = dtype if problem.packing and x.format else DTYPES[side.type]
         if dtype != read_as:
             yield i, f"{'widened' if x.format else 'converted'} to {side.type}"
+        in_runs = isinstance(choice.plan, HopperPlan) and choice.plan.bulk_scales
+        if i == 0 and in_runs and x.is_quantized and x.scales_k_major and not side.gathered:
+            yield i, "given transposed scales"
         if x.picks and not side.gathered and not x.is_pending:
             yield i, "gathered"
         if x.k_major != side.k_major and x.rows > 1 and not x.is_pending:

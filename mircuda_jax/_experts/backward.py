@@ -174,23 +174,27 @@ class Backward(Pass):
         return sums[:, : terms.shape[1]].sum(1).astype(getattr(self.layer, name).dtype)
 
     def _of_rows(self, gradients: dict[str, Operand]) -> jax.Array:
-        """The gradient of each row's token. The second product adds to the first in place."""
-        layer, total = self.layer, None
-        terms = [(name, g, layer.matrix(name)) for name, g in gradients.items()]
+        """The gradient of each row's token: one kernel's sum, or two that add in place."""
+        layer, name = self.layer, "gradient of x"
+        parts = [(matrix, g, layer.matrix(matrix)) for matrix, g in gradients.items()]
         if self.joined:
             recipe = backward_recipe(layer, "up", self.settings)
             both = self.joined.join(*(g.values for g in gradients.values()))
-            g = Operand(both, format=gradient_format(recipe))
-            terms = [("up", g, self.joined.whole)]
-        for name, g, matrix in terms:
-            recipe = backward_recipe(layer, name, self.settings)
-            inputs = Inputs(g, (self.as_weight(matrix.T, recipe),), self.groups)
-            spec = self.settings.spec(self.dtype, recipe)
-            if total is not None:
-                program = Program(FIRST_INPUT + 1)
-                result = Store(program.apply("add", 0, FIRST_INPUT), self.dtype, overwrites=0)
-                spec = spec.replace(epilogue=self.tail([Input("tile")], program, [result]))
-                inputs = inputs._replace(extras=(total,))
-            (total,) = self.device.multiply_within("gradient of x", inputs, spec)
-        assert total is not None
+            parts = [("up", Operand(both, format=gradient_format(recipe)), self.joined.whole)]
+        terms, specs = [], []
+        for which, g, matrix in parts:
+            recipe = backward_recipe(layer, which, self.settings)
+            terms.append(Inputs(g, (self.as_weight(matrix.T, recipe),), self.groups))
+            specs.append(self.settings.spec(self.dtype, recipe))
+        if (
+            specs[0] == specs[-1]
+            and (y := self.device.sum_within(name, terms, specs[0])) is not None
+        ):
+            return y
+        (total,) = self.device.multiply_within(name, terms[0], specs[0])
+        if len(terms) == 2:
+            program = Program(FIRST_INPUT + 1)
+            result = Store(program.apply("add", 0, FIRST_INPUT), self.dtype, overwrites=0)
+            spec = specs[1].replace(epilogue=self.tail([Input("tile")], program, [result]))
+            (total,) = self.device.multiply_within(name, terms[1]._replace(extras=(total,)), spec)
         return total

@@ -14,6 +14,7 @@ from mircuda_jax._cuda.choice import Choice, choose
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import Place
 from mircuda_jax._cuda.quantizer import quantize_on_cuda
+from mircuda_jax._cuda.two_terms import call_sum, choose_for_sum
 from mircuda_jax._options import Options
 from mircuda_jax._primitives.pointwise import apply_tail
 from mircuda_jax._primitives.product.lowering import multiply_on_device
@@ -41,16 +42,29 @@ class Device:
     def multiply(
         self, name: str, inputs: Inputs, spec: Spec, places: Sequence[Place] = (None, None)
     ) -> list[jax.Array]:
-        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
-        self.products.append((name, types, spec))
+        self._list(name, inputs, spec)
         choice = self.choice(inputs, spec)
         return multiply_on_device(inputs, spec, choice, bool(self.kernels), inputs.domain, places)
 
     def multiply_within(self, name: str, inputs: Inputs, spec: Spec) -> list[jax.Array]:
         """For results that only the pass itself reads, and so nothing updates."""
-        if self.may_overlap and (choice := self.choice(inputs, spec)) and not choice.in_slabs:
-            spec = spec.replace(is_stacked=True)
-        return self.multiply(name, inputs, spec)
+        return self.multiply(name, inputs, self._within(spec))
+
+    def sum_within(self, name: str, terms: Sequence[Inputs], spec: Spec) -> jax.Array | None:
+        """The same for the sum of two products, if one kernel can make it."""
+        spec = self._within(spec)
+        if not (self.kernels and len(terms) == 2 and (choice := choose_for_sum(terms, spec))):
+            return None
+        for inputs in terms:
+            self._list(name, inputs, spec)
+        return call_sum(terms, spec, choice)
+
+    def _within(self, spec: Spec) -> Spec:
+        return spec.replace(is_unguarded=self.may_overlap)
+
+    def _list(self, name: str, inputs: Inputs, spec: Spec) -> None:
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        self.products.append((name, types, spec))
 
     def finish(
         self, tail: Tail, products: Sequence[jax.Array], extras: Sequence[Any], groups: Groups

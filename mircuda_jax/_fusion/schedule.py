@@ -211,7 +211,7 @@ class Schedule:
         are_safe = self._never_updated.issuperset(values) and not product.types.is_decoded
         if not (are_stacked or are_safe) or self._moment.is_partitioned:
             return product
-        return dataclasses.replace(product, spec=product.spec.replace(is_stacked=True))
+        return dataclasses.replace(product, spec=product.spec.replace(is_unguarded=True))
 
     def _ready_siblings(self, product: Bare) -> list[Bare]:
         pending = (x for x in siblings(product, self._options) if x.node not in self._moment.done)

@@ -300,7 +300,8 @@ class RaggedPlan(HopperPlan):
 
     def constants(self, problem: Problem) -> Fields:
         gathers = {"a_gathered": problem.a.gathered, "b_gathered": problem.b.gathered}
-        return {**super().constants(problem), **gathers, "ragged": self.ragged, "zipped": False}
+        usual = {"zipped": False, "two_terms": False}
+        return {**super().constants(problem), **gathers, **usual, "ragged": self.ragged}
 
     def settings(self) -> Fields:
         return {**super().settings(), "windowed": False}

@@ -23,7 +23,8 @@ template <class Config,
               DenseScheduler<Config::tile_m, WeightList<Config>::kRows, Config::cluster_m>,
           class Handover = NoHandover>
 struct Hopper {
-  using Arguments = ArgumentsFor<Config>;
+  static constexpr bool kTwoTerms = requires { requires Config::two_terms; };
+  using Arguments = Choose<kTwoTerms, TwoTermArguments, ArgumentsFor<Config>>;
 
   static constexpr int kStages = Config::stages;
   static constexpr int kBlocks = Config::cluster_m;
@@ -141,7 +142,7 @@ struct Hopper {
   }
 
   template <class... Others>
-  static __forceinline__ void load_blocks(const Arguments& arguments, Storage& storage,
+  static __forceinline__ void load_blocks(const ArgumentsFor<Config>& arguments, Storage& storage,
                                           const Tile& tile, Stages& ring, int rank,
                                           const Others&... others) {
     load_stages(tile, ring, ScalesByTma{arguments, storage.scales, tile},
@@ -159,6 +160,10 @@ struct Hopper {
         load_blocks(arguments, storage, tile, ring, rank,
                     typename Inputs::Prefetcher{arguments, tile});
         Inputs::load(arguments, tile, ring, first_stage(storage));
+      } else if constexpr (kTwoTerms) {
+        tile.k_end /= 2;
+        load_blocks(arguments, storage, tile, ring, rank);
+        load_blocks(arguments.second, storage, tile, ring, rank);
       } else {
         load_blocks(arguments, storage, tile, ring, rank);
       }

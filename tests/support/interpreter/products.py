@@ -1,6 +1,7 @@
 """The families of products, after their launchers in ffi/launch/ and their kernels."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -342,10 +343,28 @@ def take_groups(call, rows):
 
 def ragged(call):
     along_rows = call.word("ragged") == "along_rows"
+    if call.number("two_terms"):
+        return _two_terms(call)
     product = Product(call, b_is_a_stack=along_rows)
     _check_hopper(call, product)
     call.require(product.b.index is None, "a ragged product reads no index")
     (_along_rows if along_rows else _along_depth)(call, product)
+
+
+def _two_terms(call):
+    is_plain = not (call.number("fused") or call.number("a_gathered"))
+    is_plain &= (call.word("ragged"), call.word("scaling")) == ("along_rows", "unscaled")
+    call.require(is_plain, "only plain products of rows can be summed")
+    other = call.part("ragged", "second_", shared=("result", "sizes", "skipped"))
+    terms, sums = [Product(x, b_is_a_stack=True) for x in (call, other)], 0
+    call.require(terms[0].k_blocks == terms[1].k_blocks, "the two terms differ in depth")
+    for own, x in zip((call, other), terms, strict=True):
+        _check_hopper(own, x)
+        groups, read = take_groups(own, x.m), functools.partial(x.read, x.b)
+        own.require(len(x.b.values) == len(groups) and x.a.k_major, "one matrix for each group")
+        sums += ragged_sums(x.shape, groups, x.read(x.a, 0), read)
+    other.require_all_taken()
+    _store(terms[0].result, sums)
 
 
 def ragged_sums(shape, groups, tokens, read_matrix):
