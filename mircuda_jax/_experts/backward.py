@@ -14,11 +14,9 @@ from mircuda_jax._core.product import Inputs
 from mircuda_jax._core.quantization import Quantization
 from mircuda_jax._core.steps import Program
 from mircuda_jax._core.tail import FIRST_INPUT, Input, Output, Store, Sums
-from mircuda_jax._cuda.spread_rows import can_spread
 from mircuda_jax._experts import moves
 from mircuda_jax._experts.formats import (
     backward_recipe,
-    copies_tokens,
     gradient_format,
     gradient_recipe,
     token_format,
@@ -42,7 +40,9 @@ class Backward(Pass):
         """The gradients of these fields. That of `weights` is f32."""
         layer = self.layer
         found: dict[str, Any] = {}
-        dy = self._plain_rows(self.dy, ["down"], wanted)
+        is_plain = not gradient_format(backward_recipe(layer, "down", self.settings))
+        readers = self._unquantized(["down"], wanted) + is_plain
+        dy = self.plain_rows(self.dy, self.routing, readers)
         hidden = self._of_hidden(dy, wanted) if set(wanted) != {"b_down"} else {}
         if "weights" in wanted:
             found["weights"] = self._of_weights(hidden["weights"])
@@ -51,7 +51,7 @@ class Backward(Pass):
         if "b_down" in wanted:
             found["b_down"] = self._of_bias("b_down", dy, self._weights_of_rows)
         found, x = self._after(found, layer.x, dy)
-        x = self._plain_rows(x, layer.first, wanted)
+        x = self.plain_rows(x, self.routing, self._unquantized(layer.first, wanted))
         straight, tokens = (
             {},
             functools.cache(lambda recipe: self._by_depth(x, token_format(recipe))),
@@ -84,13 +84,9 @@ class Backward(Pass):
         weights = self.layer.weights.ravel().astype(np.float32)
         return jnp.take(weights, self.routing.slots, mode="clip")
 
-    def _plain_rows(self, x: jax.Array, names: Sequence[str], wanted: Collection[str]) -> Operand:
-        """Each row's token, for the gradients of these matrices. A copy lasts only that long."""
-        layer, options = self.layer, self.device.kernels
-        plain = [y for y in names if y in wanted and not gradient_recipe(layer, y, self.settings)]
-        if options and can_spread(x, options) and copies_tokens(layer, plain):
-            return moves.copied(x, self.routing, options)
-        return self.rows_of(x, self.routing, None)
+    def _unquantized(self, names: Sequence[str], wanted: Collection[str]) -> int:
+        """How many of these matrices' gradients are wanted, and have no recipe."""
+        return sum(x in wanted and not gradient_recipe(self.layer, x, self.settings) for x in names)
 
     def _of_hidden(self, dy: Operand, wanted: Collection[str]) -> dict[str, jax.Array]:
         """One product, whose tail makes `h` again. By the field whose gradient needs it, it gives

@@ -7,19 +7,18 @@ asks the same question, of shapes alone, and so gives the same values.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from mircuda_jax._core.groups import Groups
-from mircuda_jax._core.operands import Format, Operand, Picks, tokens_format, weight_format
+from mircuda_jax._core.operands import Format, Operand, tokens_format, weight_format
 from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._cuda.choice import choose
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._experts.layer import Layer, Settings
 from mircuda_jax._options import Options
-from mircuda_jax._planning.costs import pass_microseconds
+from mircuda_jax._planning.costs import gathering_microseconds, pass_microseconds
 from mircuda_jax._planning.device import H100
 from mircuda_jax._recipes import Recipe
 
@@ -61,17 +60,16 @@ def gradient_recipe(layer: Layer, name: str, settings: Settings) -> Recipe | Non
     traffic = layer.hidden_shape[0] * layer.hidden_shape[1] * _traffic(layer.x)
     traffic += (layer.x.size * layer.x.dtype.itemsize + rows * layer.x.shape[1]) / sharing
     # Without the recipe they are gathered too.
-    gathering = min(_gathering(layer, name), _copying(layer) / sharing)
+    gathering = min(_gathering(layer), _copying(layer) / sharing)
     traffic -= gathering / _MICROSECONDS_PER_BYTE
     shapes = (matrix.depth, rows), (matrix.rows, rows)
     return _if_no_slower(recipe, *shapes, layer.expert_count, layer.x.dtype, traffic)
 
 
-def copies_tokens(layer: Layer, names: Sequence[str]) -> bool:
-    """Whether these matrices' gradients, with no recipe, are faster from one copy of each row's
-    token than if each gathers. A wide matrix has many tiles, each of which would gather again."""
-    lost = sum(_gathering(layer, name) for name in names)
-    return lost > 0 and lost > _copying(layer)
+def copies_tokens(layer: Layer, products: int) -> bool:
+    """Whether so many products with no recipe are faster from one copy of each row's token than if
+    each gathers. A wide matrix has many tiles, each of which would gather again."""
+    return products * _gathering(layer) > _copying(layer)
 
 
 def _copying(layer: Layer) -> float:
@@ -79,24 +77,12 @@ def _copying(layer: Layer) -> float:
     return pass_microseconds((tokens + rows) * width * layer.x.dtype.itemsize)
 
 
-def _gathering(layer: Layer, name: str) -> float:
-    """The microseconds that a matrix's gradient loses by gathering its tokens as it loads them."""
-    dtype, rows = layer.x.dtype, layer.hidden_shape[0]
-    picks = Picks(jax.ShapeDtypeStruct((rows,), np.int32))
-    hidden = Operand(jax.ShapeDtypeStruct(layer.hidden_shape, dtype))
-    groups = Groups(jax.ShapeDtypeStruct((layer.expert_count,), np.int32), None, rows)
-
-    def microseconds(tokens: Operand) -> float:
-        is_first = layer.matrix(name).k_major == (name == "down")
-        a, b = (tokens, hidden) if is_first else (hidden, tokens)
-        return choose(Inputs(a.T, (b.T,), groups), Spec(dtype, Options(device=H100))).microseconds
-
-    copied = Operand(jax.ShapeDtypeStruct((rows, layer.x.shape[1]), dtype))
-    try:
-        gathering = microseconds(Operand(jax.ShapeDtypeStruct(layer.x.shape, dtype), picks=picks))
-        return gathering - microseconds(copied)
-    except NoKernel:
+def _gathering(layer: Layer) -> float:
+    """The microseconds that a product loses by gathering. All of a layer's are of one size."""
+    if layer.x.dtype.itemsize != 2:  # XLA gathers these in any case
         return 0
+    rows, hidden = layer.hidden_shape
+    return gathering_microseconds(rows, hidden, layer.x.shape[1])
 
 
 def _of_gradients(name: str, settings: Settings) -> Recipe | None:

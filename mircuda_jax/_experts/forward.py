@@ -13,9 +13,10 @@ from mircuda_jax._core.quantization import Quantization, quantized
 from mircuda_jax._core.steps import Program
 from mircuda_jax._core.tail import FIRST_INPUT, Input, Output, Quantized, Store, Tail
 from mircuda_jax._cuda.product import reads_windows
+from mircuda_jax._cuda.spread_rows import can_spread
 from mircuda_jax._experts import moves
 from mircuda_jax._experts.device import Device
-from mircuda_jax._experts.formats import forward_recipe, token_format
+from mircuda_jax._experts.formats import copies_tokens, forward_recipe, token_format
 from mircuda_jax._experts.layer import Layer, Settings
 from mircuda_jax._experts.moves import Routing
 from mircuda_jax._experts.views import Joined
@@ -52,6 +53,13 @@ class Pass:
         if format:
             tokens, _ = self.device.quantize(Quantization(tokens, format, scales_k_major=True))
         return moves.gathered(tokens, routing)
+
+    def plain_rows(self, x: jax.Array, routing: Routing, readers: int) -> Operand:
+        """Each row's token, for so many products. A copy lasts only as long as they do."""
+        options = self.device.kernels
+        if options and can_spread(x, options) and copies_tokens(self.layer, readers):
+            return moves.copied(x, routing, options)
+        return self.rows_of(x, routing, None)
 
     def tail(self, inputs: Sequence[Input], program: Program, outputs: Sequence[Output]) -> Tail:
         return Tail(tuple(inputs), program.steps, tuple(outputs), rough=self.dtype.itemsize == 2)
@@ -105,7 +113,13 @@ class Forward(Pass):
         layer, device, groups = self.layer, self.device, self.routing.groups
         recipes = {name: forward_recipe(layer, name, self.settings) for name in layer.first}
         specs = {name: self.settings.spec(self.dtype, x) for name, x in recipes.items()}
-        rows_of = functools.cache(lambda format: self.rows_of(layer.x, self.routing, format))
+
+        @functools.cache
+        def rows_of(format: Format | None) -> Operand:
+            if format:
+                return self.rows_of(layer.x, self.routing, format)
+            return self.plain_rows(layer.x, self.routing, len(layer.first))
+
         each = {
             name: Inputs(rows_of(token_format(x)), (self.as_weight(layer.matrix(name), x),), groups)
             for name, x in recipes.items()

@@ -9,7 +9,7 @@ import dataclasses
 import math
 from typing import Any
 
-from mircuda_jax._planning.device import Device
+from mircuda_jax._planning.device import H100, Device
 from mircuda_jax._planning.plans import (
     ALIGNMENT,
     BLOCK_BYTES,
@@ -43,8 +43,8 @@ class Rates:
     power_per_mb: float = 0.0079  # reads from L2 draw power, which the clock then lacks
     load_per_mb: float = 6.5  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
-    gathered_line: float = 0.004  # for the gatherers to send for one
-    gathered_by_depth: float = 0.0057  # the same where each block of K has other tokens
+    gathered_line: float = 0.0016  # for the gatherers to send for one
+    gathering: float = 0.07  # the share that their copies add to a block
 
     # One block of K.
     tile_block: float = 0.565  # the tensor cores' time, for a full tile
@@ -133,6 +133,12 @@ def ragged_microseconds(problem: Problem, groups: int, plan: RaggedPlan, device:
 def pass_microseconds(size: int) -> float:
     """For a kernel that only has to read or write so many bytes."""
     return _H100.launch + size / _MB * _H100.stream_per_mb
+
+
+def gathering_microseconds(m: int, n: int, k: int) -> float:
+    """How much longer a large 16-bit product takes if it gathers its tokens."""
+    blocks = m * n / _FULL_TILE * 2 * k / BLOCK_BYTES
+    return blocks / H100.multiprocessors * _H100.tile_block * _H100.gathering
 
 
 def bound(*times: float) -> float:
@@ -229,10 +235,10 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
         _area(plan) * (rates.tile_block + promotion + is_exposed * (promotion + rates.unhidden)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
         stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
-        gathered * (rates.gathered_line if problem.a.k_major else rates.gathered_by_depth),
+        gathered * rates.gathered_line,
         rates.block_latency,
         rates.load_latency / plan.stages,
-    )
+    ) * (1 + rates.gathering * bool(gathered))
     if _streams_scales(problem, plan):
         time += rates.block_scales
     if problem.scaling == "block_scaled":

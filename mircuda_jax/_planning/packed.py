@@ -188,6 +188,7 @@ def _stage_microseconds(problem: Problem, plan: PackedPlan, blocks: float, share
         share * (weights + tokens) * _RATES.load_per_mb,
         blocks * (weights + tokens / plan.cluster_n) * _RATES.l2_per_mb,
         waves * _RATES.load_latency / (plan.stages - 1),
+        waves * _RATES.stream_block * (problem.packing == PLAIN_F32),  # whose stages are short
     )
 
 

@@ -16,7 +16,7 @@ from support.experts import (
 )
 
 import mircuda_jax as mx
-from mircuda_jax._experts import backward
+from mircuda_jax._experts import forward
 
 BF16 = jnp.bfloat16
 WIDE = {"tokens": (3, 50), "width": 256, "hidden": 128, "dtype": BF16}
@@ -171,7 +171,7 @@ def test_the_backward_pass_keeps_no_copy_of_the_tokens_and_does_not_scatter():
     assert count_products(gradients, arrays, experts) >= 7
 
 
-def test_only_wide_matrices_gradients_read_a_copy_of_the_tokens():
+def test_only_wide_matrices_products_read_a_copy_of_the_tokens():
     def copies(hidden):
         def gradients(arrays, experts):
             return jax.vjp(lambda a: mx.moe(experts=experts, **a), arrays)[1](arrays["x"])
@@ -181,13 +181,13 @@ def test_only_wide_matrices_gradients_read_a_copy_of_the_tokens():
         arrays["w_down"] = spec(16, hidden, arrays["x"].shape[1])
         return lower_for_cuda(gradients, arrays, experts).count("@mircuda_spread_rows")
 
-    assert (copies(128), copies(2048)) == (0, 2)
+    assert (copies(1024), copies(8192)) == (0, 3)
 
 
 @pytest.mark.interpreted
 def test_the_gradients_from_a_copy_of_the_tokens(rng, monkeypatch):
     """Some slots name no expert, so some rows of the copies are never written."""
-    monkeypatch.setattr(backward, "copies_tokens", lambda *_: True)
+    monkeypatch.setattr(forward, "copies_tokens", lambda *_: True)
     arrays, experts = arguments(rng, (77,), 136, 72, dtype=BF16, biases=True)
     with launching("spread_rows"):
         jax.block_until_ready(compare(lambda f, a: f(**a, experts=experts), arrays, 0.01))

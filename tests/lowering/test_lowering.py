@@ -129,7 +129,8 @@ def test_large_unaligned_products_are_padded_onto_the_fast_path():
         (4096, 4096, False, ["bulk"]),
         (4095, 4096, False, []),
         (4095, 4096, True, ["boxed"]),
-        (4096, 4224, True, []),
+        (4096, 1152, True, []),
+        (4095, 4224, True, []),
     ],
 )
 def test_tma_loads_the_scales_only_where_they_are_aligned(m, k, is_quantized, routes):
@@ -137,6 +138,13 @@ def test_tma_loads_the_scales_only_where_they_are_aligned(m, k, is_quantized, ro
     weight = jax.eval_shape(mx.quantize_weight, spec(k, 4096))
     assert "stablehlo.transpose" not in lower_for_cuda(mx.dot, tokens, weight)
     assert re.findall(r"(\w+)_scales=true", kernels(mx.dot, tokens, weight)[-1]) == routes
+
+
+def test_xla_transposes_the_scales_of_a_long_k_that_fills_no_boxes():
+    arrays = jax.eval_shape(mx.quantize, spec(4096, 4224)), spec(4224, 4096)
+    arrays = arrays[0], jax.eval_shape(mx.quantize_weight, arrays[1])
+    assert "bulk_scales=true" in kernels(mx.dot, *arrays)[-1]
+    assert mx.explain(mx.dot, *arrays)[0].copies == ("the left operand is given transposed scales",)
 
 
 def test_options_nest_and_are_checked():

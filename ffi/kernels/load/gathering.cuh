@@ -203,17 +203,19 @@ struct DepthGatherer : Gatherer {
         fetch();
       }
       int pick = element_at(picks, k % kAhead);
+      // The copies are bound by how fast these two warps issue them, so nothing waits in between.
+      Word lines[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) lines[i] = __shfl_sync(~0u, pick, i * 4 + lane_index() / 8);
       ring.wait_until_empty();
       Word first = target(stages + ring.stage);
-#pragma unroll 2
+#pragma unroll
       for (int i = 0; i < 8; ++i) {
-        Word index = __shfl_sync(~0u, pick, i * 4 + lane_index() / 8);
-        const Byte* line = column + 1ull * index * source.line_bytes;
+        const Byte* line = column + 1ull * lines[i] * source.line_bytes;
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          if (panel * 128 >= room) continue;
           copy_or_clear(first + panel * Stage::kPanelBytes + i * 1024, line + panel * 128,
-                        i * 8 < zeros);
+                        i * 8 < zeros, panel * 128 < room);
         }
       }
       hand_over(ring);

@@ -20,11 +20,14 @@ __forceinline__ void copy_vector_if(bool condition, uint4* target, const uint4* 
 #undef MIRCUDA_COPY
 }
 
-// Copies 16 bytes of a line that later copies go on with; or reads nothing and writes zeros.
-__forceinline__ void copy_or_clear(Word target, const Byte* source, bool clears) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(clears ? 0 : 16)
-               : "memory");
+// Copies 16 bytes of a line that later copies go on with; or reads nothing and writes zeros. With a
+// size of 0 or 16 in place of that condition, it would be several instructions.
+__forceinline__ void copy_or_clear(Word target, const Byte* source, bool clears, bool runs = true) {
+  asm volatile(
+      "{ .reg .pred clears, runs; setp.ne.b32 clears, %2, 0; setp.ne.b32 runs, %3, 0;"
+      "  @runs cp.async.cg.shared.global.L2::256B [%0], [%1], 16, clears; }" ::"r"(target),
+      "l"(source), "r"(int(clears)), "r"(int(runs))
+      : "memory");
 }
 
 __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
