@@ -47,6 +47,9 @@ class Layout:
     def _replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def __ne__(self, other: object) -> bool:
+        return self is not other and not self == other  # `jit` asks on every call
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class PackedArray(QuantizedArray):
@@ -54,12 +57,13 @@ class PackedArray(QuantizedArray):
 
     _static: Any
     _leaves: Codes  # packed, and lying as the module's docstring says
+    _flat: tuple[Any, ...]  # those that there are
 
     def __init__(self) -> None:
         raise TypeError("4-bit arrays come from quantize_weight or load_safetensors")
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return tuple(getattr(self._leaves, name) for name in self._static.parts), self._static
+        return self._flat, self._static
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         leaves, layout = self.tree_flatten()
@@ -69,7 +73,8 @@ class PackedArray(QuantizedArray):
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> Self:
         array = object.__new__(cls)
-        array._leaves = Codes(**dict(zip(static.parts, leaves, strict=True)))
+        array._flat = tuple(leaves)
+        array._leaves = Codes(**dict(zip(static.parts, array._flat, strict=True)))
         if all(isinstance(x, ARRAYS) for x in array._leaves[:2]):
             if static.shapes:
                 count = max(static.row_axes + 1, len(static.order) - len(static.inner_depth))

@@ -36,7 +36,7 @@ class Static(NamedTuple):
         return isinstance(other, Static) and self[:-2] == other[:-2]
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return self is not other and not self == other  # `jit` asks on every call
 
     def __hash__(self) -> int:
         return hash(self[:-2])

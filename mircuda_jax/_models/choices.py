@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
 from mircuda_jax._jax.equations import DENSE, RAGGED
-from mircuda_jax._models import neighbours
+from mircuda_jax._models import neighbours, short_steps
 from mircuda_jax._models.flow import Outline, Program, Value
 from mircuda_jax._models.listing import Product
 from mircuda_jax._models.programs import WITH_RULES
@@ -54,6 +54,7 @@ class Chooser:
     ) -> None:
         self.roles, self._attention = Roles(program, given), neighbours.long_attention(program)
         self._settings, self._inherited = settings, inherited
+        self._short = short_steps.bound_by_host(program)
         self._chosen: list[Choice] = []
         self.plan = self._plan(program.outline)
 
@@ -92,6 +93,8 @@ class Chooser:
         inherited = self._inherited and self._inherited.why_xla
         if reason := inherited or neighbours.why_xla(product, side):
             return dataclasses.replace(choice, why_xla=reason)
+        if product in self._short:
+            return dataclasses.replace(choice, why_xla=short_steps.REASON)
         uncast, in_f32 = neighbours.is_widened(product), neighbours.gives_f32(product)
         return dataclasses.replace(choice, uncast=uncast, in_f32=in_f32)
 

@@ -137,8 +137,16 @@ def pass_microseconds(size: int) -> float:
 
 def gathering_microseconds(m: int, n: int, k: int) -> float:
     """How much longer a large 16-bit product takes if it gathers its tokens."""
-    blocks = m * n / _FULL_TILE * 2 * k / BLOCK_BYTES
-    return blocks / H100.multiprocessors * _H100.tile_block * _H100.gathering
+    return _multiplying(m * n * k) * _H100.gathering
+
+
+def least_microseconds(size: int, multiplications: int) -> float:
+    """For any 16-bit product that moves so many bytes."""
+    return max(pass_microseconds(size), _multiplying(multiplications))
+
+
+def _multiplying(count: int) -> float:
+    return count / (_FULL_TILE * BLOCK_BYTES / 2) / H100.multiprocessors * _H100.tile_block
 
 
 def bound(*times: float) -> float:

@@ -116,6 +116,20 @@ def test_which_products_are_taken(case):
     assert sum(2 if "gated=true" in kernel else 1 for kernel in called) == reasons.count(None)
 
 
+def test_a_decoding_step_that_would_wait_for_the_host_stays_with_xla():
+    def model(x, weights):
+        return functools.reduce(lambda x, w: jax.nn.gelu(x @ w), weights, x)
+
+    def reasons(tokens, width, layers, **keywords):
+        arguments = spec(tokens, width), [spec(width, width)] * layers
+        return {p.reason for p in products(model, *arguments, **keywords)}
+
+    (reason,) = reasons(16, 2048, 12)
+    assert "waits for the host" in reason
+    assert reasons(16, 8192, 12) == reasons(16, 2048, 7) == reasons(1024, 2048, 12) == {None}
+    assert reasons(16, 2048, 12, recipe="fp8") == {None}
+
+
 DECODED = "own int8", "master weights", "KV cache", "f32", "bias", "bias in decoding", "ReLU"
 TRAINED = "gated", "widened operands", "widened result"
 
