@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from mircuda_jax._core.operands import Operand, block_count, weight_format
 from mircuda_jax._core.packing import PER_WORD, RUN, pack, unpack
 from mircuda_jax._jax.avals import even_spec, spec_entries, with_auto_axes
-from mircuda_jax._planning.plans import round_up
+from mircuda_jax._planning.problems import round_up
 from mircuda_jax._quantized_array import ARRAYS, QuantizedArray, as_float, sliced
 from mircuda_jax._recipes import E4M3, INT4, Block, Recipe, RecipeLike, as_recipe, name_of, tag_of
 from mircuda_jax._stored_order import check_mapped_axis, name_of_order

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from mircuda_jax._planning.plans import Problem, Side, ceil_div
+from mircuda_jax._planning.problems import Problem, Side, ceil_div
 
 # The width, the width of the joined queries, keys and values, and that of the MLP.
 MODELS = {

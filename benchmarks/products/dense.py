@@ -118,18 +118,21 @@ TRAINING_RECIPES = {
 
 SUITES: dict[str, tuple[Callable[..., Race], list[shapes.Shape]]] = {
     "bf16-large": (bf16_large, shapes.BF16_LARGE),
+    "bf16-other": (bf16_large, shapes.OTHER_LAYERS),
     "bf16-decode": (bf16_decode, shapes.BF16_DECODE),
     "fp8-large": (fp8, shapes.FP8_LARGE),
+    "fp8-odd-depth": (fp8, shapes.FP8_ODD_DEPTH),
     "fp8-decode": (functools.partial(fp8, quantized_tokens=False), shapes.FP8_DECODE),
     "fp8-decode-128": (fp8, shapes.FP8_DECODE_128),
     "other-recipes": (other_recipes, shapes.FP8_LARGE),
     "quantize": (quantize, shapes.QUANTIZE),
     "train": (functools.partial(train, recipes=TRAINING_RECIPES), shapes.TRAIN),
+    "train-other": (functools.partial(train, recipes={"fp8": "fp8"}), shapes.TRAIN_OTHER),
     "weight-gradient": (weight_gradient, shapes.TRAIN),
     "crossover-forward": (forward, shapes.CROSSOVER),
     "crossover-train": (functools.partial(train, recipes={"fp8": "fp8"}), shapes.CROSSOVER),
     "stacks": (stacks, shapes.STACKS),
     "everyday": (everyday, shapes.EVERYDAY),
     "f16": (functools.partial(everyday, dtype=jnp.float16), shapes.cubes(4096)),
-    "f32": (functools.partial(everyday, dtype=jnp.float32), shapes.cubes(4096)),
+    "f32": (functools.partial(everyday, dtype=jnp.float32), shapes.F32),
 }

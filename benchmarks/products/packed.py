@@ -19,7 +19,8 @@ from benchmarks.products.ragged import routing
 from mircuda_jax import _options
 from mircuda_jax._cuda.compiling import compiling_together
 from mircuda_jax._planning.packed import packed_microseconds, packed_plans
-from mircuda_jax._planning.plans import PackedPlan, Packing, Problem, Side
+from mircuda_jax._planning.plans import PackedPlan
+from mircuda_jax._planning.problems import Packing, Problem, Side
 
 
 @functools.cache

@@ -16,11 +16,30 @@ def cubes(*sizes: int) -> list[Shape]:
 
 
 BF16_LARGE = cubes(1024, 2048, 4096, 8192) + with_rows([8192], LLAMA)
+# Layers of Mistral Small 3, Falcon3 7B, Llama 3.2 3B, Qwen3 0.6B, Qwen2.5 72B, Phi-4, Gemma 7B,
+# Qwen3 1.7B, Qwen3 8B and ModernBERT large. No rate or rule of the planner was fitted to these.
+OTHER_LAYERS: list[Shape] = [
+    (1024, 6144, 5120),
+    (3072, 23040, 3072),
+    (1536, 3072, 23040),
+    (5120, 3072, 3072),
+    (8192, 1024, 2048),
+    (2048, 29568, 8192),
+    (640, 5120, 17920),
+    (4096, 7680, 5120),
+    (2560, 3072, 24576),
+    (6144, 2048, 6144),
+    (1280, 12288, 4096),
+    (12288, 5248, 1024),
+]
 BF16_DECODE = with_rows([1, 16, 128], LLAMA)
 FP8_LARGE = with_rows([4096], DEEPSEEK) + cubes(8192)
+FP8_ODD_DEPTH: list[Shape] = [(4096, 7168, 2304), (8192, 4096, 11008), (4096, 4096, 13696)]
 FP8_DECODE = with_rows([1, 16], DEEPSEEK)
 FP8_DECODE_128 = with_rows([128], DEEPSEEK)
 TRAIN = with_rows([8192], LLAMA)
+TRAIN_OTHER = with_rows([8192], [(n, k) for _, n, k in OTHER_LAYERS[::2]])
+F32 = [*cubes(4096), (8192, 3072, 768), (200, 4096, 4096), (16, 4096, 4096)]
 CROSSOVER = with_rows([1, 16, 256, 1024, 4096], [(4096, 4096)]) + cubes(1024, 2048)
 QUANTIZE: list[Shape] = [(4096, 7168), (16384, 4096)]  # (M, K)
 # Small, unaligned, and batched as (batch, M, N, K).

@@ -159,6 +159,7 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers) {
   FusedArguments arguments = hopper_arguments(description, product, buffers);
   const TileOrder& order = arguments.order;
   int tile_n = description.number("tile_n");
+  require(tile_n % (product.b.k_major ? 32 : 64) == 0, "a tile that is split needs whole stores");
   int tiles = description.number("split_tiles"), helpers = description.number("helpers");
   int pieces = description.number("pieces"), blocks = description.number("piece_blocks");
   require(std::min({tiles, helpers, pieces, blocks}) >= 1 && tiles <= order.tiles &&

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mircuda_jax._core.packing import PER_WORD
-from mircuda_jax._planning.plans import ceil_div
+from mircuda_jax._planning.problems import ceil_div
 from mircuda_jax._recipes import E4M3, Recipe
 
 STATIC = {"static": True}  # marks a field of a pytree that holds no array

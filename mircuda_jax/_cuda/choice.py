@@ -13,7 +13,8 @@ from mircuda_jax._cuda.problems import DTYPES, NoKernel, gains_from_transposed_s
 from mircuda_jax._planning import costs
 from mircuda_jax._planning.packed import choose_packed_plan, packed_microseconds
 from mircuda_jax._planning.planner import choose_plan, choose_ragged_plan, hopper_plans, runs_tail
-from mircuda_jax._planning.plans import PLAIN_F32, Axis, PackedPlan, Plan, Problem, RaggedPlan, Side
+from mircuda_jax._planning.plans import PackedPlan, Plan, RaggedPlan
+from mircuda_jax._planning.problems import PLAIN_F32, Axis, Problem, Side
 from mircuda_jax._xla.product import accumulator_type, tile_height
 from mircuda_jax._xla.slabs import LARGE_SLABS, slab_rows
 

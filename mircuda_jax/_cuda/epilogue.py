@@ -11,7 +11,7 @@ from mircuda_jax._core.tail import FIRST_INPUT, Quantized, Store, Sums, Tail
 from mircuda_jax._cuda.problems import TYPES
 from mircuda_jax._cuda.tail import MOST_INPUTS, MOST_OUTPUTS, extent_of
 from mircuda_jax._options import Options
-from mircuda_jax._planning.plans import Fusion, Problem
+from mircuda_jax._planning.problems import Fusion, Problem
 
 _MOST_TILES = 4  # with the operands, as many as a kernel can copy to align them
 

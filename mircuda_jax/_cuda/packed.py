@@ -12,7 +12,7 @@ from jax import lax
 
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.product import Inputs, Spec
-from mircuda_jax._planning.plans import ALIGNMENT, Packing, Problem
+from mircuda_jax._planning.problems import ALIGNMENT, Packing, Problem
 from mircuda_jax._recipes import E2M1, E4M3, E5M2, INT4, INT8
 
 _CODES: dict[np.dtype, Any] = {INT4: "u4", E2M1: "e2m1", INT8: "s8", E4M3: "e4m3", E5M2: "e5m2"}

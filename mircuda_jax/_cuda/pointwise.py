@@ -19,7 +19,8 @@ from mircuda_jax._cuda.tail import (
     tail_slots,
 )
 from mircuda_jax._options import Options
-from mircuda_jax._planning.plans import Fields, ceil_div
+from mircuda_jax._planning.plans import Fields
+from mircuda_jax._planning.problems import ceil_div
 
 _MOST_TILES = 6  # as many as a kernel can copy to align them
 

@@ -15,7 +15,7 @@ from mircuda_jax._core.product import Inputs, Spec
 from mircuda_jax._core.quantization import padded_format
 from mircuda_jax._cuda.packed import decoded_type, packing_of
 from mircuda_jax._planning.device import Device
-from mircuda_jax._planning.plans import BOX_BLOCKS, BYTES, Problem, Scaling, Side, Type, ceil_div
+from mircuda_jax._planning.problems import BOX_BLOCKS, BYTES, Problem, Scaling, Side, Type, ceil_div
 
 DTYPES: dict[Type, np.dtype] = {
     "bf16": np.dtype(jnp.bfloat16),

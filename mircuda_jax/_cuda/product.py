@@ -27,8 +27,6 @@ from mircuda_jax._cuda.windows import Window, window_slots
 from mircuda_jax._jax.lowering import safe_to_update
 from mircuda_jax._planning.planner import rounds_beside_collectives
 from mircuda_jax._planning.plans import (
-    ALIGNMENT,
-    BLOCK_BYTES,
     FewRowsPlan,
     Fields,
     HopperPlan,
@@ -36,11 +34,10 @@ from mircuda_jax._planning.plans import (
     PortablePlan,
     RaggedPlan,
     SplitPlan,
-    ceil_div,
     is_persistent,
     product_constants,
-    round_up,
 )
+from mircuda_jax._planning.problems import ALIGNMENT, BLOCK_BYTES, ceil_div, round_up
 from mircuda_jax._xla.blocks import spread
 from mircuda_jax._xla.product import loop_over_groups
 from mircuda_jax._xla.quantizer import widened

@@ -13,7 +13,8 @@ from mircuda_jax._core.quantization import Copies, Quantization
 from mircuda_jax._cuda.problems import LONGEST_AXIS, TYPES
 from mircuda_jax._cuda.runtime import call_kernel
 from mircuda_jax._options import Options
-from mircuda_jax._planning.plans import Fields, ceil_div
+from mircuda_jax._planning.plans import Fields
+from mircuda_jax._planning.problems import ceil_div
 from mircuda_jax._xla.blocks import block_maxima
 from mircuda_jax._xla.quantizer import quantize_in_xla, row_maxima, unit_maxima
 

@@ -14,7 +14,8 @@ from mircuda_jax._planning import costs
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.packed import packed_microseconds, packed_plans
 from mircuda_jax._planning.planner import few_rows_plans
-from mircuda_jax._planning.plans import FewRowsPlan, PackedPlan, Plan, Problem, round_up
+from mircuda_jax._planning.plans import FewRowsPlan, PackedPlan, Plan
+from mircuda_jax._planning.problems import Problem, round_up
 
 MOST_PRODUCTS = 4  # see ffi/kernels/arguments.h
 _MOST_PACKED_ROWS = 128

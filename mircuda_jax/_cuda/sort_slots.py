@@ -8,7 +8,7 @@ import numpy as np
 from mircuda_jax._cuda.problems import LONGEST_AXIS
 from mircuda_jax._cuda.runtime import call_kernel
 from mircuda_jax._options import Options
-from mircuda_jax._planning.plans import ceil_div, round_up
+from mircuda_jax._planning.problems import ceil_div, round_up
 
 _MOST_EXPERTS = 4095  # whose counts, for each warp, fit shared memory
 _IN_ONE_BLOCK = 4096  # up to so many slots, a second launch would cost more than it saves

@@ -5,7 +5,7 @@ import jax
 from mircuda_jax._cuda.problems import TYPES
 from mircuda_jax._cuda.runtime import call_kernel
 from mircuda_jax._options import Options
-from mircuda_jax._planning.plans import ALIGNMENT
+from mircuda_jax._planning.problems import ALIGNMENT
 
 
 def can_spread(x: jax.Array, options: Options) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mircuda_jax._planning.plans import ALIGNMENT, Fields
+from mircuda_jax._planning.plans import Fields
+from mircuda_jax._planning.problems import ALIGNMENT
 
 
 class Window(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 from mircuda_jax._core.tail import Domain, Kind
 from mircuda_jax._fusion.graph import LAZY_RESULT, STACKED_RESULT, Node, Value
 from mircuda_jax._jax.avals import Aval, spec_entries
-from mircuda_jax._planning.plans import ALIGNMENT
+from mircuda_jax._planning.problems import ALIGNMENT
 
 FLOATS = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 _MOST_VALUES = 256

@@ -7,21 +7,24 @@ hardware's own: only the order of the plans matters.
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 from mircuda_jax._planning.device import H100, Device
 from mircuda_jax._planning.plans import (
-    ALIGNMENT,
-    BLOCK_BYTES,
-    BYTES,
     FewRowsPlan,
-    Fusion,
     HopperPlan,
     Plan,
     PortablePlan,
-    Problem,
     RaggedPlan,
     SplitPlan,
+)
+from mircuda_jax._planning.problems import (
+    ALIGNMENT,
+    BLOCK_BYTES,
+    BYTES,
+    Fusion,
+    Problem,
     ceil_div,
     round_up,
 )
@@ -43,6 +46,7 @@ class Rates:
     power_per_mb: float = 0.0079  # reads from L2 draw power, which the clock then lacks
     load_per_mb: float = 6.5  # into one multiprocessor
     straddling_line: float = 0.0026  # more, for TMA to fetch a line that starts inside a sector
+    crossing_line: float = 0.001  # more for one that lies in two lines of L2; from an H200
     gathered_line: float = 0.0016  # for the gatherers to send for one
     gathering: float = 0.07  # the share that their copies add to a block
 
@@ -199,7 +203,9 @@ def _hopper_tiles(
         busy += _last_wave_if_split(problem, plan, block, rates) - blocks * block
         busy *= 1 + rates.split_promotion * (problem.scaling in _BY_BLOCK)
         ends += plan.pieces * _handover(plan, rates)
-    a_mb, b_mb = (tiles * blocks * rows * BLOCK_BYTES / _MB for rows in _fetched(plan, shares))
+    a_mb, b_mb = (
+        tiles * blocks * rows * BLOCK_BYTES / _MB for rows in _fetched(problem, plan, shares)
+    )
     l2 = _served(plan, a_mb, b_mb, waves, rates) * rates.l2_per_mb
     dram = dram_bytes / _MB * rates.dram_per_mb * (1 + rates.dram_in_waves * (waves > 1))
     return ends + bound(busy, l2, dram) + (a_mb + b_mb) * rates.power_per_mb
@@ -221,9 +227,17 @@ def _area(plan: HopperPlan | FewRowsPlan) -> float:
     return plan.tile_m * plan.tile_n / _FULL_TILE
 
 
-def _fetched(plan: HopperPlan, shares: bool) -> tuple[float, float]:
+def _fetched(problem: Problem, plan: HopperPlan, shares: bool) -> tuple[float, float]:
     """How many rows of each operand a block asks L2 for."""
-    return plan.tile_m, plan.tile_n / (plan.cluster_m if shares else 1)
+    return plan.tile_m, plan.loaded_columns(problem) / (plan.cluster_m if shares else 1)
+
+
+def _crossing(problem: Problem, plan: HopperPlan) -> list[float]:
+    """For each operand, the share of a tile's lines that do not start on a line of L2."""
+    pitches = [0 if pitch % ALIGNMENT else pitch for pitch in problem.pitches]  # else padded
+    starts = 0, 0 if problem.b.k_major else plan.tile_n * problem.b.bytes
+    pairs = zip(pitches, starts, strict=True)
+    return [1 - math.gcd(pitch, start, BLOCK_BYTES) / BLOCK_BYTES for pitch, start in pairs]
 
 
 def _streams_scales(problem: Problem, plan: HopperPlan) -> bool:
@@ -232,17 +246,19 @@ def _streams_scales(problem: Problem, plan: HopperPlan) -> bool:
 
 def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> float:
     """The time for one block of K of a tile."""
-    groups, stage_rows = plan.tile_m // 64, plan.tile_m + plan.tile_n
+    groups, stage_rows = plan.tile_m // 64, plan.tile_m + plan.loaded_columns(problem)
     promotion = _promotion(problem, problem.scaling == "column_scaled", rates)
     # With registers for one set of partial sums, only a second warpgroup can hide the adding.
     is_exposed = problem.is_fp8 and groups == 1 and plan.tile_n > 128
-    pairs = zip(_fetched(plan, shares), problem.pitches, strict=True)
+    pairs = zip(_fetched(problem, plan, shares), problem.pitches, strict=True)
     straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
+    crossing = sum(map(operator.mul, _fetched(problem, plan, shares), _crossing(problem, plan)))
+    slow_lines = straddling * rates.straddling_line + crossing * rates.crossing_line
     gathered = problem.a.gathered * plan.tile_m + problem.b.gathered * plan.tile_n
     time = bound(
         _area(plan) * (rates.tile_block + promotion + is_exposed * (promotion + rates.unhidden)),
         (groups * (64 + plan.tile_n) + stage_rows) * rates.shared_per_row,
-        stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + straddling * rates.straddling_line,
+        stage_rows * BLOCK_BYTES / _MB * rates.load_per_mb + slow_lines,
         gathered * rates.gathered_line,
         rates.block_latency,
         rates.load_latency / plan.stages,

@@ -11,16 +11,8 @@ from collections.abc import Iterator
 
 from mircuda_jax._planning.costs import Rates, bound
 from mircuda_jax._planning.device import Device
-from mircuda_jax._planning.plans import (
-    BYTES,
-    PLAIN_F32,
-    Fusion,
-    PackedPlan,
-    PackedSchedule,
-    Packing,
-    Problem,
-    ceil_div,
-)
+from mircuda_jax._planning.plans import PackedPlan, PackedSchedule
+from mircuda_jax._planning.problems import BYTES, PLAIN_F32, Fusion, Packing, Problem, ceil_div
 
 _TILE_TOKENS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256
 _SPLITS = 1, 2, 3, 4, 6, 8

@@ -9,23 +9,25 @@ from typing import TypeVar
 from mircuda_jax._planning import costs as _costs
 from mircuda_jax._planning.device import Device
 from mircuda_jax._planning.plans import (
-    BLOCK_BYTES,
-    BOX_BLOCKS,
     BULK,
-    BYTES,
     SHORT,
     SIMT,
     WIDE,
-    Axis,
     FewRowsPlan,
-    Fusion,
     HopperPlan,
     PackedPlan,
     Plan,
     PortablePlan,
-    Problem,
     RaggedPlan,
     SplitPlan,
+)
+from mircuda_jax._planning.problems import (
+    BLOCK_BYTES,
+    BOX_BLOCKS,
+    BYTES,
+    Axis,
+    Fusion,
+    Problem,
     ceil_div,
 )
 from mircuda_jax._planning.registers import can_split, has_registers
@@ -109,20 +111,35 @@ def can_stage_inputs(problem: Problem, plan: HopperPlan) -> bool:
         return False
     if problem.scaling in ("column_scaled", "outer_scaled") and not plan.bulk_scales:
         return False
+    if plan.loaded_columns(problem) != plan.tile_n:
+        return False
     has_panels = problem.aligned_result and plan.tile_n // problem.weights * size % BLOCK_BYTES == 0
     return has_panels and sum(tiles) // size <= 1 + plan.tile_n // plan.tile_m
 
 
-def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
+def _whole_step(problem: Problem) -> int:
+    """Tiles whose width is a multiple of this load whole panels, and store whole chunks."""
     fusion = problem.fusion or Fusion()
-    step = max(32 if problem.b.k_major else 64, fusion.column_step) * problem.weights
+    return max(32 if problem.b.k_major else 64, fusion.column_step) * problem.weights
+
+
+def _fine_step(problem: Problem) -> int:
+    """The widths between fill the last wave of many more shapes."""
+    if problem.b.bytes != 2 or problem.weights > 1:
+        return _whole_step(problem)
+    return problem.fusion.column_step if problem.fusion else 16
+
+
+def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
+    step, fusion = _fine_step(problem), problem.fusion or Fusion()
     heights = (128,) if fusion.transposed_copies else (64, 128, 192)
-    for tile_m, tile_n in itertools.product(heights, range(step, 257, step)):
+    widths = [n for n in range(step, 257, step) if n > 64 or n % _whole_step(problem) == 0]
+    for tile_m, tile_n in itertools.product(heights, widths):
         if tile_m == 192 and (problem.is_fp8 or tile_n > 192):
             continue  # three warpgroups have 160 registers a thread
         if tile_m > heights[0] and tile_m - 64 >= problem.m:
             continue
-        if tile_n - step >= problem.weight_rows:
+        if any(problem.weight_rows <= narrower < tile_n for narrower in widths):
             continue
         rows, columns = ceil_div(problem.m, tile_m), ceil_div(problem.weight_rows, tile_n)
         is_one_wave = problem.batch * rows * columns <= device.multiprocessors
@@ -152,6 +169,8 @@ def hopper_plans(problem: Problem, device: Device) -> Iterator[HopperPlan]:
 def ragged_plans(problem: Problem, groups: int, axis: Axis, device: Device) -> Iterator[RaggedPlan]:
     for dense in hopper_plans(problem, device):
         plan = RaggedPlan(**{**vars(dense), "head_start": 0}, ragged=axis)
+        if plan.tile_n % _whole_step(problem):
+            continue
         if problem.b.gathered and plan.cluster_m > 1:
             continue  # only TMA can share a tile
         if (problem.a.gathered or problem.b.gathered) and plan.tile_m > 128:

@@ -3,7 +3,8 @@
 The numbers come from ptxas' reports. tests/kernels/test_epilogue.py checks the sample tails.
 """
 
-from mircuda_jax._planning.plans import BYTES, Fusion, HopperPlan, Problem
+from mircuda_jax._planning.plans import HopperPlan
+from mircuda_jax._planning.problems import BYTES, Fusion, Problem
 
 # What a thread has, by the tile's height, beside addresses, counters and the steps' own values.
 _SPARE = {64: 232, 128: 216, 192: 140}

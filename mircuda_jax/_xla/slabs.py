@@ -15,7 +15,7 @@ from jax import lax
 from mircuda_jax._core.operands import Operand, covers
 from mircuda_jax._core.packing import PER_WORD, RUN
 from mircuda_jax._core.product import Inputs
-from mircuda_jax._planning.plans import ceil_div, round_up
+from mircuda_jax._planning.problems import ceil_div, round_up
 from mircuda_jax._xla.quantizer import widened
 
 

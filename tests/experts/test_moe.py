@@ -171,6 +171,15 @@ def test_the_backward_pass_keeps_no_copy_of_the_tokens_and_does_not_scatter():
     assert count_products(gradients, arrays, experts) >= 7
 
 
+def test_one_kernel_sums_the_gradients_of_x_through_the_gate_and_the_up_matrix():
+    def gradient(arrays, experts):
+        return jax.vjp(lambda x: mx.moe(experts=experts, **{**arrays, "x": x}), arrays["x"])[1](
+            arrays["x"]
+        )
+
+    assert lower_for_cuda(gradient, *large(4096, 16)).count("two_terms=true") == 1
+
+
 def test_only_wide_matrices_products_read_a_copy_of_the_tokens():
     def copies(hidden):
         def gradients(arrays, experts):

@@ -57,6 +57,17 @@ def layer_of_experts(tokens, k):
     return layer, normal(tokens, 72), *(x.astype(BF16) for x in matrices), chosen, normal(tokens, k)
 
 
+def gradients_of(_, *arguments):
+    """With a gate and an up matrix of their own, whose terms one kernel sums."""
+
+    def run(x, w, down, *routes):
+        gate, up = w[..., ::2] + 1, w[..., 1::2] - 1
+        y, pull_back = jax.vjp(lambda *xs: mx.moe(*xs, *routes), x, gate, up, down)
+        return pull_back(y)
+
+    return run, *arguments
+
+
 def copied_rows():
     rows = np.random.default_rng(0).permutation(150).astype(np.int32).reshape(50, 3) - 4
     return lambda *xs: call_spread(*xs, _options.current())[:146], normal(50, 2056), rows
@@ -130,6 +141,7 @@ SPLIT = {"tiles": 3, "helpers": 2, "pieces": 2, "blocks": 2}
 # longer than the ring of stages, and most edges are ragged.
 PROGRAMS = {
     "bf16 training": (["hopper"], None, training(None, 300, 264, 648)),
+    "bf16 in part of a panel": (["hopper"], HopperPlan(128, 144, 4, 2), product(300, 328, 648)),
     "fp8 training": (["hopper", "quantize"], WIDE, training("fp8", 644, 264, 648)),
     "fp8 with boxes of scales": (["hopper"], BOXED, product(300, 264, 1024, recipe="fp8")),
     "fp8 training on three rows": (["quantize"], None, training("fp8", 3, 136, 128)),
@@ -162,6 +174,7 @@ PROGRAMS = {
     "copied rows": (["spread_rows"], None, copied_rows()),
     "moe in decoding": (["sort_slots", "ragged"], None, layer_of_experts(3, 2)),
     "moe": (["sort_slots", "ragged"], None, layer_of_experts(1100, 4)),
+    "moe's gradients": (["ragged"], None, gradients_of(*layer_of_experts(200, 2))),
     "fused layers": (["hopper"], HopperPlan(128, 128, 4), layers(300)),
     "fused decode": (["few_rows"], FewRowsPlan(16, 128, 4, split=2), layers(13)),
     "ensemble": (["hopper"], HopperPlan(128, 128, 4), ensemble(300)),

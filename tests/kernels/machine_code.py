@@ -19,7 +19,7 @@ from cuda import pathfinder
 
 from mircuda_jax import _ffi
 from mircuda_jax._cuda import runtime
-from mircuda_jax._planning import plans
+from mircuda_jax._planning import plans, problems
 
 RECORD = Path(__file__).with_suffix(".txt")
 COMPILER = f"NVRTC {importlib.metadata.version('nvidia-cuda-nvrtc')}"
@@ -94,8 +94,11 @@ def estimated_shared_bytes(kernel):
     values = {key: int(word) if word.isdigit() else word == "true" for key, word in words.items()}
     values["quantizes"] = words["a"] != words.get("a_storage", words["a"])
     plan = kind(**{f.name: values[f.name] for f in dataclasses.fields(kind) if f.name in values})
-    side, fusion = plans.Side(words["b"]), plans.Fusion(gated=values["gated"])
-    problem = plans.Problem(1, 1, 1, 1, side, side, words["result"], words["scaling"])
+    side, fusion = (
+        problems.Side(words["b"], values["b_k_major"]),
+        problems.Fusion(gated=values["gated"]),
+    )
+    problem = problems.Problem(1, 1, 1, 1, side, side, words["result"], words["scaling"])
     return plan.shared_bytes(dataclasses.replace(problem, raw_tokens=words["a"], fusion=fusion))
 
 
@@ -104,9 +107,11 @@ def _check_packed(code, words):
     names = [field.name for field in dataclasses.fields(plans.PackedPlan) if field.name in values]
     schedule = "ragged" if "ragged" in words else "few_rows"
     plan = plans.PackedPlan(schedule, **{name: values[name] for name in names})
-    packing = plans.Packing(words["b"], words["b_scales"], values["group"], values["zero_points"])
-    side, fusion = plans.Side(words["a"]), plans.Fusion(gated=values["gated"])
-    problem = plans.Problem(1, 1, 1, 1, side, side, "bf16", fusion=fusion, packing=packing)
+    packing = problems.Packing(
+        words["b"], words["b_scales"], values["group"], values["zero_points"]
+    )
+    side, fusion = problems.Side(words["a"]), problems.Fusion(gated=values["gated"])
+    problem = problems.Problem(1, 1, 1, 1, side, side, "bf16", fusion=fusion, packing=packing)
     assert code.shared_bytes == plan.shared_bytes(problem)
     assert {_WGMMA[words["a"]], "UTMALDG"} <= code.opcodes
     assert ("UTMALDG.3D.MULTICAST" in code.instructions) == (plan.cluster_n > 1)

@@ -35,11 +35,10 @@ from mircuda_jax._planning.plans import (
     FewRowsPlan,
     HopperPlan,
     PackedPlan,
-    Problem,
-    Side,
     SplitPlan,
     product_constants,
 )
+from mircuda_jax._planning.problems import Problem, Side
 
 pytestmark = pytest.mark.gpu
 

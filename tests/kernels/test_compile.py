@@ -30,14 +30,12 @@ from mircuda_jax._planning.plans import (
     SIMT,
     WIDE,
     FewRowsPlan,
-    Fusion,
     HopperPlan,
-    Problem,
-    Side,
     SplitPlan,
     describe,
     product_constants,
 )
+from mircuda_jax._planning.problems import Fusion, Problem, Side
 from mircuda_jax._primitives import quantizer as _quantizer
 
 pytestmark = pytest.mark.nvrtc

@@ -27,17 +27,8 @@ import mircuda_jax as mx
 from mircuda_jax import _options
 from mircuda_jax._planning import planner as _planner
 from mircuda_jax._planning.device import H100, Device
-from mircuda_jax._planning.plans import (
-    BULK,
-    SHORT,
-    SIMT,
-    WIDE,
-    FewRowsPlan,
-    HopperPlan,
-    Problem,
-    Side,
-    SplitPlan,
-)
+from mircuda_jax._planning.plans import BULK, SHORT, SIMT, WIDE, FewRowsPlan, HopperPlan, SplitPlan
+from mircuda_jax._planning.problems import Problem, Side
 
 pytestmark = pytest.mark.gpu
 

@@ -10,20 +10,8 @@ import pytest
 from mircuda_jax._planning import costs as _costs
 from mircuda_jax._planning.device import H100, Device
 from mircuda_jax._planning.planner import candidates, choose_plan, choose_ragged_plan
-from mircuda_jax._planning.plans import (
-    BULK,
-    BYTES,
-    SHORT,
-    SIMT,
-    WIDE,
-    FewRowsPlan,
-    Fusion,
-    HopperPlan,
-    Problem,
-    Side,
-    SplitPlan,
-    ceil_div,
-)
+from mircuda_jax._planning.plans import BULK, SHORT, SIMT, WIDE, FewRowsPlan, HopperPlan, SplitPlan
+from mircuda_jax._planning.problems import BYTES, Fusion, Problem, Side, ceil_div
 
 KIB = 1024
 MULTIPROCESSORS = [1, 2, 77, 78, 114, 132]
@@ -87,8 +75,11 @@ def assert_can_run(problem, plan, device):
         assert plan.cluster_m <= min(2, device.multiprocessors), context
         assert plan.cluster_m <= ceil_div(problem.m, plan.tile_m), context
         # A weight's part of a tile is whole warps of columns, or whole panels if it is transposed.
-        columns = plan.tile_n / problem.weights
-        assert columns % (32 if problem.b.k_major else 64) == 0, context
+        # Only a dense product of one 16-bit weight can do with less.
+        columns, step = plan.tile_n / problem.weights, 32 if problem.b.k_major else 64
+        if plan.family == "hopper" and problem.b.bytes == 2 and problem.weights == 1:
+            step = 32 if problem.fusion else 16
+        assert columns % step == 0, context
         # No warpgroup, and no such step of columns, lies wholly outside the result.
         assert plan.tile_m - 64 < problem.m and columns - 64 < problem.n, context
         # The sums leave a thread of two warpgroups 104 of its registers, and one of three 64.
@@ -185,6 +176,15 @@ def test_ragged_plans_can_run(axis, max_sms):
         plan = choose_ragged_plan(problem, 8, axis, H100, max_sms)
         assert (plan.family, plan.ragged) == ("ragged", axis)
         assert_can_run(problem, plan, H100.limited_to(max_sms))
+
+
+@pytest.mark.parametrize("k_major", [False, True])
+@pytest.mark.parametrize("sizes", [(1024, 2560, 2560), (512, 11008, 2048), (768, 4304, 1152)])
+def test_a_tile_is_as_narrow_as_fills_the_last_wave(sizes, k_major):
+    problem = Problem(1, *sizes, Side("bf16"), Side("bf16", k_major), "bf16")
+    plan = choose_plan(problem, H100)
+    waves = ceil_div(plan.tiles(problem) * plan.cluster_m, H100.multiprocessors)
+    assert sizes[0] * sizes[1] > 0.9 * waves * H100.multiprocessors * plan.tile_m * plan.tile_n
 
 
 def test_planning_is_quick():

@@ -18,7 +18,7 @@ struct Slab {
   static constexpr int kValues = kColumns / 2;  // in each thread
   static constexpr int kWords = kRowBytes / 8;
   static constexpr int kAcross = kRowBytes / 16;
-  static_assert(Columns % kColumns == 0);
+  static_assert(Columns >= kColumns);
 
   // Where a lane's i-th piece lies: a row of four matrices, or two wide elements.
   static __forceinline__ int place(int i) {
@@ -81,7 +81,8 @@ struct Chunks {
   using Narrowest = Slab<Config::result, kTileColumns>;
   static constexpr int kColumns = Narrowest::kColumns;
   static constexpr int kValues = Narrowest::kValues;
-  static constexpr int kCount = kTileColumns / kColumns;
+  static constexpr int kCount = ceil_div(kTileColumns, kColumns);
+  static_assert(kTileColumns % kColumns == 0 || !Config::fused, "only bare chunks may overlap");
   using Buffers = StoreBuffers<Narrowest::kRowBytes, Config::store_buffers, Config::aligned_result>;
 
   // Whether a chunk of this type is whole slabs, each of which fits a buffer.

@@ -99,10 +99,12 @@ struct Epilogue {
     if (!Scheduler::owns_rows(tile, row)) return;
 #pragma unroll
     for (int chunk = 0; chunk < At::kCount; ++chunk) {
-      int column = tile.b_row + chunk * At::kColumns;
+      // A last chunk that would not be whole moves back, and stores some columns again.
+      int first = min(chunk * At::kColumns, At::kTileColumns - At::kColumns);
+      int column = tile.b_row + first;
       if (!Scheduler::owns_columns(tile, column)) continue;
-      SlabWriter<At, 0>::store(arguments, buffers, sum + chunk * At::kValues,
-                               {column, row, tile.batch}, tile.a_end);
+      SlabWriter<At, 0>::store(arguments, buffers, sum + first / 2, {column, row, tile.batch},
+                               tile.a_end);
     }
   }
 

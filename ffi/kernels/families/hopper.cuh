@@ -136,8 +136,8 @@ struct Hopper {
   }
 
   static __forceinline__ StageMemory first_stage(Storage& storage) {
-    static_assert(sizeof(storage.tokens) == kStages * Config::tile_m * 128 &&
-                  sizeof(storage.weights) == kStages * Config::tile_n * 128);
+    static_assert(sizeof(storage.tokens) == kStages * Config::tile_m * 128);
+    static_assert(!Ending::kStaged || sizeof(storage.weights) == kStages * Config::tile_n * 128);
     return {reinterpret_cast<Byte*>(&storage.tokens), reinterpret_cast<Byte*>(&storage.weights)};
   }
 

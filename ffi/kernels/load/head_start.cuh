@@ -31,7 +31,7 @@ template <class BTile, int Threads>
 __forceinline__ void prefetch_first_blocks(const HeadStart& head_start, int matrix, int row,
                                            int k_begin, int k_end) {
   // A K-major tile has a line for each row. Otherwise each block has 64 lines, of 2-byte elements.
-  constexpr int kAcross = BTile::kKMajor ? kMostHeadStartBlocks : BTile::kRows / 64;
+  constexpr int kAcross = BTile::kKMajor ? kMostHeadStartBlocks : BTile::kPanels;
   int blocks = min(head_start.blocks, k_end - k_begin);
   int first_line = BTile::kKMajor ? row : k_begin * 64;
   int lines = min(BTile::kKMajor ? BTile::kRows : blocks * 64, head_start.lines - first_line);

@@ -12,7 +12,8 @@ constexpr int kDepthOf = kStageBits / bits_of(Config::b);
 // `Rows` rows of one operand, `Depth` values long, as TMA writes them and wgmma reads them.
 //
 // A K-major tile is one box of `Rows` lines. Otherwise the tile is cut into panels of 64 rows, and
-// each of a panel's 64 lines holds one value of K.
+// each of a panel's 64 lines holds one value of K. The last panel is whole even if wgmma reads only
+// part of it.
 template <Type T, int Rows, int Depth, bool KMajor>
 struct alignas(1024) OperandTile {
   static constexpr Type kType = T;
@@ -22,9 +23,10 @@ struct alignas(1024) OperandTile {
   static constexpr int kSteps = kRowBytes / 32;  // of wgmma
   static constexpr int kPanelBytes = 64 * kRowBytes;
   static_assert(kRowBytes == 128, "the descriptor and the maps have no other swizzle");
-  static_assert(Rows % (KMajor ? 8 : 64) == 0);
+  static_assert(Rows % (KMajor ? 8 : 16) == 0);
+  static constexpr int kPanels = KMajor ? 1 : ceil_div(Rows, 64);
 
-  Byte bytes[Rows * kRowBytes];
+  Byte bytes[(KMajor ? Rows : kPanels * 64) * kRowBytes];
 
   static __forceinline__ Corner corner(int row, int k_block, int matrix) {
     return KMajor ? Corner{k_block * Depth, row, matrix} : Corner{row, k_block * Depth, matrix};
@@ -48,7 +50,7 @@ struct alignas(1024) OperandTile {
     static_assert(kLines % 8 == 0, "a share must hold whole swizzle patterns");
     int line = share * kLines;
 #pragma unroll
-    for (int panel = 0; panel < (KMajor ? 1 : Rows / 64); ++panel) {
+    for (int panel = 0; panel < kPanels; ++panel) {
       Byte* target = bytes + panel * kPanelBytes + line * kRowBytes;
       Corner at{corner.inner + panel * 64, corner.outer + line, corner.matrix};
       if constexpr (Multicast) {
@@ -69,7 +71,7 @@ struct alignas(1024) OperandTile {
 
   // What moves a descriptor on by one step, and to the same tile of the next stage.
   static constexpr int kStepOffset = (KMajor ? 32 : 16 * kRowBytes) / 16;
-  static constexpr int kStageOffset = Rows * kRowBytes / 16;
+  static constexpr int kStageOffset = sizeof(bytes) / 16;
 };
 
 // Adds to a descriptor's address. It never carries, so one 32-bit addition does.

@@ -73,6 +73,7 @@ struct WeightSource {
   using Part =
       OperandTile<Config::b, Config::tile_n / List::kArrays, kDepthOf<Config>, Config::b_k_major>;
   static constexpr int kArrivals = 0;
+  static_assert(sizeof(Part) * List::kArrays == sizeof(Operand), "each weight has whole panels");
 
   struct Tiles {
     Operand stages[Config::stages];

@@ -81,15 +81,13 @@ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Goes between this thread's reads of shared memory and the arrival that lets TMA overwrite it.
-__forceinline__ void finish_shared_reads() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 // Makes this thread's stores to shared memory visible to TMA and wgmma.
 __forceinline__ void publish_shared_stores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
+
+// The same fence goes between its reads and the arrival that lets TMA overwrite what it read.
+__forceinline__ void finish_shared_reads() { publish_shared_stores(); }
 
 // The same for global memory. It also goes between another block's stores and this thread's TMA.
 __forceinline__ void publish_global_stores() {

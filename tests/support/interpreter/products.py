@@ -222,7 +222,10 @@ def _check_hopper(call, product):
     a, b = product.a, product.b
     call.require_fields("band", "rounds")
     columns = call.number("tile_n") // (2 if call.number("gated") else 1)
-    call.require(columns % (32 if b.k_major else 64) == 0, "the tile does not hold whole panels")
+    step = 32 if product.is_fused else 16
+    if call.number("gated") or call.family != "hopper":
+        step = 32 if b.k_major else 64
+    call.require(columns % step == 0, "the tile does not hold whole panels or chunks")
     if call.number("aligned_result"):
         call.require(product.n * _size(call.word("result")) % 16 == 0, "the rows are not aligned")
     if product.is_fused:
