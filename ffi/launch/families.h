@@ -34,13 +34,15 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers);
 // b_first_line, b_line_step, b_lines, b_first_column and b_length describe. Two weights that are
 // `zipped` are the even and the odd columns of b. Along rows, a tail's column input may have a line
 // for each group; rows that no group has read the first.
+//
+// With `two_terms`, it adds the product of `second_a` and `second_b`, which are like a and b.
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers);
 
 // These take the slots of `hopper`, `few_rows`, `side_by_side` and `ragged` along rows. A weight of
 // four bits is words, [matrices, N, K / 8]. Its `b_scales` and, with `zero_points`, `b_zeros` are
 // [matrices, groups, N or more], and it may have `b_tensor_scales`, [matrices]. A weight of eight
 // bits has f32 scales. So do FP8 tokens: for the whole of K, or with `token_blocks` for each 128. A
-// tail only stores.
+// tail only stores. A weight of f32 is [matrices, K, N], and has no scales.
 Launch prepare_packed(const Kernel& kernel, Buffers& buffers);
 Launch prepare_packed_few_rows(const Kernel& kernel, Buffers& buffers);
 Launch prepare_packed_side_by_side(const Kernel& kernel, Buffers& buffers);

@@ -182,7 +182,9 @@ Launch prepare_split_k(const Kernel& kernel, Buffers& buffers) {
   return {clusters, arguments, rounds_of(description, order.tiles, clusters)};
 }
 
-static Launch prepare_one_ragged(const Kernel& kernel, Buffers& buffers) {
+namespace {
+
+Launch prepare_one_ragged(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();
   bool along_rows = description.word("ragged") == "along_rows";
   Product product = take_product(description, buffers, along_rows);
@@ -226,6 +228,8 @@ static Launch prepare_one_ragged(const Kernel& kernel, Buffers& buffers) {
   }
   return {clusters, arguments, rounds_of(description, tiles, clusters)};
 }
+
+}  // namespace
 
 Launch prepare_ragged(const Kernel& kernel, Buffers& buffers) {
   const Description& description = kernel.description();

@@ -23,7 +23,7 @@
 // families.h says what each holds. Every family has the settings `max_sms` (0 for no limit) and
 // `dependent_launch`, which lets the kernel start before the previous one has ended. A quantizer
 // also has `releases_early`, which promises that only our kernels read its results, and so lets
-// the next kernel start early in turn.
+// the next kernel start early in turn. A persistent kernel has `rounds`; see schedule/rounds.cuh.
 //
 // A kernel with a tail has the constant `rough` and three lists, each of which may be `none`:
 //

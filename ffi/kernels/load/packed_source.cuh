@@ -38,7 +38,8 @@ struct PanelSource {
   }
 };
 
-// The list of weights as codes. Those of four bits bring their groups' scales and zero points.
+// The list of weights as codes, or as plain f32. Those of four bits bring their groups' scales and
+// zero points.
 template <class Config, Reuse Policy>
 struct PackedSource {
   using List = WeightList<Config>;
