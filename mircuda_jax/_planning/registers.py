@@ -42,7 +42,7 @@ def _widest(problem: Problem, fusion: Fusion, plan: HopperPlan) -> int:
             return 256
         if not fusion.gated:
             return 160
-        if problem.scaling == "column_scaled" and fusion.batched and len(fusion.stores) > 1:
+        if problem.scaling == "column_scaled" and fusion.batched:
             return 128
         return 192 if len(fusion.stores) > 1 or problem.scaling == "column_scaled" else 256
     if plan.tile_m == 192:
