@@ -67,7 +67,8 @@ def test_a_released_description_keeps_its_meaning(released):
     dropped |= {"bias", "residual", "keeps_products"}
     assert {key: new.get(key) for key in old} == {**old, **dict.fromkeys(dropped & set(old))}
     lists = {"operands", "results", "inputs", "outputs", "rough"}
-    assert {new[key] for key in new.keys() - old.keys() - lists} <= {"false"}
+    assert {new[key] for key in new.keys() - old.keys() - lists - {"rounds"}} <= {"false"}
+    assert new.get("rounds") == ("1" if name(released) in ("hopper", "split_k", "ragged") else None)
     if "steps" in old:
         kept = [0, 1][: len({"output1", "output2"} & set(named))]
         values = [4 + old["steps"].count(","), *kept]
