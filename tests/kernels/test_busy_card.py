@@ -57,7 +57,7 @@ def test_a_grid_for_the_whole_card_ends_on_the_few_multiprocessors_that_are_free
     jax.tree.map(np.testing.assert_array_equal, *jax.device_get((found, expected)))
 
 
-def test_a_grid_in_rounds_loses_little_more_than_the_multiprocessors_that_are_held():
+def test_rounds_cost_little_on_a_free_card_and_gain_on_a_busy_one():
     x = jnp.ones((8192, 8192), BF16)
     with _options.override(rounds=rounds_beside_collectives(1300)):
         in_rounds = jax.jit(mx.dot).lower(x, x).compile()
@@ -71,4 +71,4 @@ def test_a_grid_in_rounds_loses_little_more_than_the_multiprocessors_that_are_he
     with occupying(16):
         busy = milliseconds(whole), milliseconds(in_rounds)
     print(f"ms in one round and in several: {free} on a free card, and {busy} on a busy one")
-    assert free[1] < 1.05 * free[0] and busy[1] < 1.3 * free[0]
+    assert free[1] < 1.05 * free[0] and busy[1] < 0.9 * busy[0]

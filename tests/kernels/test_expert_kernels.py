@@ -122,9 +122,9 @@ def described(case):
     return list(map(fields, kernels(lambda *arrays: case(*arrays), *case.arrays)))
 
 
-def check(case, plan, field):
+def check(case, plan, field, family="ragged"):
     """On few multiprocessors, so that blocks loop."""
-    with _options.override(plan=plan, max_sms=4), launching("ragged"):
+    with _options.override(plan=plan, max_sms=4), launching(family):
         results = jax.block_until_ready(jax.jit(lambda *arrays: case(*arrays))(*case.arrays))
         assert not field or any(x.get(field) == "true" for x in described(case))
     case.check(results)
@@ -133,7 +133,7 @@ def check(case, plan, field):
 @pytest.mark.parametrize("name", on_gpu_but(CASES, "rows fp8 gated", "depth b"))
 def test_gathered_tokens(name):
     make, plan, field = CASES[name]
-    check(make(), plan, field)
+    check(make(), plan, field, "packed_ragged" if "f32" in name else "ragged")
 
 
 @pytest.mark.parametrize("name", on_gpu_but(CUTS, "odd columns first"))

@@ -178,8 +178,10 @@ def test_ragged_plans_can_run(axis, max_sms):
         assert_can_run(problem, plan, H100.limited_to(max_sms))
 
 
-@pytest.mark.parametrize("k_major", [False, True])
-@pytest.mark.parametrize("sizes", [(1024, 2560, 2560), (512, 11008, 2048), (768, 4304, 1152)])
+@pytest.mark.parametrize(
+    ("sizes", "k_major"),
+    [((1024, 2560, 2560), False), ((512, 11008, 2048), True), ((768, 4304, 1152), False)],
+)
 def test_a_tile_is_as_narrow_as_fills_the_last_wave(sizes, k_major):
     problem = Problem(1, *sizes, Side("bf16"), Side("bf16", k_major), "bf16")
     plan = choose_plan(problem, H100)

@@ -19,6 +19,7 @@ from support import (
     lower_for_cuda,
     spec,
 )
+from support.meshes import EXPLICIT, cpu_mesh
 
 import mircuda_jax as mx
 
@@ -157,7 +158,7 @@ def test_options_nest_and_are_checked():
 
 
 def test_only_a_program_of_several_devices_deals_its_tiles_out_in_rounds():
-    x, mesh = spec(16384, 4096), jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    x, mesh = spec(16384, 4096), cpu_mesh(EXPLICIT, x=2)
     by_rows = jax.NamedSharding(mesh, jax.P("x"))
     mapped = jax.shard_map(mx.dot, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
 
