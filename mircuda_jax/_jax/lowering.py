@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.extend.mlir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from mircuda_jax._jax.avals import NO_MESH, shapes_of, splits_arrays
+from mircuda_jax._jax.producers import sources_of
 
 
 def lowering_platforms(context: mlir.LoweringRuleContext) -> Sequence[str]:
@@ -84,6 +86,22 @@ def constrained_to_types(context: mlir.LoweringRuleContext, results: Sequence[An
     """Tells XLA the shardings that the results' types promise."""
     pairs = zip(results, context.avals_out, strict=True)
     return [jax.extend.mlir.lower_with_sharding_in_types(context, x, aval) for x, aval in pairs]
+
+
+def safe_to_slice(context: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
+    """Has XLA copy any operand that is a part of another, such as `w[0]` beside `w`.
+
+    If `w` is itself a slice, as in a `scan`, XLA's dynamic-slice fusion takes both into the custom
+    call, and then fails to compile (seen in jax 0.11.2).
+    """
+    if "cuda" not in lowering_platforms(context):
+        return list(values)
+    sources = list(map(sources_of, values))
+    arrays = {array for array, _ in sources}
+    return [
+        x if arrays.isdisjoint(wholes) else stablehlo.OptimizationBarrierOp([x]).results[0]
+        for x, (_, wholes) in zip(values, sources, strict=True)
+    ]
 
 
 def safe_to_update(results: Any) -> Any:

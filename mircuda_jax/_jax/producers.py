@@ -127,6 +127,17 @@ def sliced_from(value: Any) -> tuple[Any, Any] | None:
     return (stack, start) if is_one_entry and start is not None else None
 
 
+def sources_of(value: Any) -> tuple[Any, list[Any]]:
+    """What `value` is a reshape or a transpose of, and the arrays that this was sliced from."""
+    while step := _producer(value, "stablehlo.reshape") or _producer(value, "stablehlo.transpose"):
+        value = step.operands[0]
+    cut = _producer(value, "stablehlo.slice") or _producer(value, "stablehlo.dynamic_slice")
+    if cut is None:
+        return value, []
+    whole, others = sources_of(cut.operands[0])
+    return value, [whole, *others]
+
+
 def is_donated(value: Any) -> bool:
     """Whether a value is an argument of the program whose buffer a result may take."""
     if not isinstance(value.owner, mlir.ir.Block):

@@ -15,6 +15,7 @@ from mircuda_jax._jax.lowering import (
     device_count,
     lower_retyped,
     lowering_platforms,
+    safe_to_slice,
 )
 from mircuda_jax._sharding.partitioning import by_platform, is_unreduced, lower_as_unreduced
 
@@ -35,6 +36,7 @@ def lower_by_platform(
     Calls with the same function, `static` arguments and types are traced and lowered only once.
     """
     how = {"function": function, "static": static, "results": tuple(context.avals_out)}
+    values = safe_to_slice(context, values)
     if is_unreduced(context.avals_out):
         return lower_as_unreduced(context, *lower_retyped(context, values, _flat(context, **how)))
     return mlir.lower_fun(functools.partial(_shared_p.bind, **how))(context, *values)

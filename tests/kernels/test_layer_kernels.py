@@ -122,7 +122,7 @@ def test_explain_says_what_is_fused_and_why_not():
         gate, up, exact, softmax = mx.explain(layers, x, w)
     assert gate == up and gate.kernel.endswith("fused and gated")
     assert "unfused: the portable kernels" in exact.kernel
-    assert softmax.kernel.startswith("hopper") and "reduce_max" in softmax.reason
+    assert softmax.kernel.startswith("packed") and "reduce_max" in softmax.reason
 
 
 def test_where_no_kernel_has_an_epilogue_xla_applies_the_tail():

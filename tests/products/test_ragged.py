@@ -67,15 +67,15 @@ def test_every_routing_forward_and_backward(rng, dtype, recipe):
         uneven(rng, *shape, dtype=dtype) for shape in [(300, 272), (5, 272, 144), (300, 144)]
     )
     function = step(recipe=recipe)
-    for sizes in ROUTINGS:
-        groups = spans(sizes, 300)
-        is_idle = np.array([rows.start == rows.stop for rows in groups])[:, None, None]
-        experts = np.where(is_idle, np.nan, w).astype(dtype)
-        arrays = with_nan_padding(x, groups), experts, with_nan_padding(g, groups)
-        with launching("ragged"):
-            results = jax.block_until_ready(on_dirty_memory(function, *arrays, sizes))
-        tolerance = 8e-3 if recipe is CUSTOM["odd blocks"] else None  # widened to bf16
-        assert_all_close(results, expected_step(x, w, g, groups, recipe), tolerance)
+    with launching("ragged"):  # around all of them, since a CUDA graph's replay is not counted
+        for sizes in ROUTINGS:
+            groups = spans(sizes, 300)
+            is_idle = np.array([rows.start == rows.stop for rows in groups])[:, None, None]
+            experts = np.where(is_idle, np.nan, w).astype(dtype)
+            arrays = with_nan_padding(x, groups), experts, with_nan_padding(g, groups)
+            results = on_dirty_memory(function, *arrays, sizes)
+            tolerance = 8e-3 if recipe is CUSTOM["odd blocks"] else None  # widened to bf16
+            assert_all_close(results, expected_step(x, w, g, groups, recipe), tolerance)
     assert function._cache_size() <= 2  # one for NumPy's arrays and one for JAX's
 
 

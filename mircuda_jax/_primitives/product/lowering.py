@@ -18,7 +18,13 @@ from mircuda_jax._cuda.choice import Choice, FasterInXla, choose, choose_for_who
 from mircuda_jax._cuda.problems import NoKernel
 from mircuda_jax._cuda.product import Place, Stack, call_product, reads_in_place
 from mircuda_jax._jax.avals import Aval, reshaped, shapes_of
-from mircuda_jax._jax.lowering import device_count, is_partitioned, lower_first, lowering_platforms
+from mircuda_jax._jax.lowering import (
+    device_count,
+    is_partitioned,
+    lower_first,
+    lowering_platforms,
+    safe_to_slice,
+)
 from mircuda_jax._jax.producers import is_transpose, sliced_from
 from mircuda_jax._planning.planner import MOST_ROWS_TO_QUANTIZE
 from mircuda_jax._primitives.platforms import lower_by_platform
@@ -49,7 +55,7 @@ def lower_product(context: mlir.LoweringRuleContext, *values: Any, tree: Any, sp
     matrices = matrix_types(tree.unflatten(shapes_of(avals)), flips)
     choice = choose_or_report(context, matrices, spec)
     if choice and is_partitioned(context):
-        return _lower_partitioned(context, values, tree, spec)
+        return _lower_partitioned(context, safe_to_slice(context, values), tree, spec)
 
     if is_partitioned(context):  # XLA splits all of it, which it cannot do with any kernel
         return lower_by_platform(context, values, _in_xla, tree, flips, spec)
