@@ -56,11 +56,8 @@ def compiling_together(device: Device | None) -> Iterator[None]:
         yield
         return
     kernels: set[str] = set()
-    token = runtime.called.set(kernels)
-    try:
+    with runtime.setting(runtime.called, kernels):
         yield
-    finally:
-        runtime.called.reset(token)
     # The first run repeats whatever failed here, and then reports it.
     with contextlib.suppress(RuntimeError, OSError):
         missing = [x for x in kernels if not _ffi.is_cached(x, device.capability)]

@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from cuda import pathfinder
@@ -49,9 +49,11 @@ in_partitioner = contextvars.ContextVar("in_partitioner", default=False)
 # Whether the program that is being traced has several devices.
 beside_collectives = contextvars.ContextVar("beside_collectives", default=False)
 
+_T = TypeVar("_T")
+
 
 @contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+def setting(variable: contextvars.ContextVar[_T], value: _T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

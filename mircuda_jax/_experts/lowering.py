@@ -10,6 +10,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from mircuda_jax._core.product import Inputs, Spec
+from mircuda_jax._cuda.runtime import beside_collectives
 from mircuda_jax._experts import sharding
 from mircuda_jax._experts.backward import Backward
 from mircuda_jax._experts.device import Device
@@ -18,7 +19,7 @@ from mircuda_jax._experts.layer import Layer, Settings
 from mircuda_jax._experts.primitives import Arguments
 from mircuda_jax._experts.views import Views, find_views
 from mircuda_jax._jax.avals import reshaped, shapes_of
-from mircuda_jax._jax.lowering import device_count, is_partitioned, lowering_platforms
+from mircuda_jax._jax.lowering import is_partitioned, lowering_platforms
 from mircuda_jax._jax.producers import view_of
 from mircuda_jax._primitives.platforms import lower_by_platform
 from mircuda_jax._primitives.product.lowering import choose_or_report
@@ -103,8 +104,7 @@ def _lower(
         return _lower_partitioned(context, values, tree, views, settings, task)
     leaves, tree = jax.tree.flatten((tree.unflatten(values), wholes))
     context = context.replace(avals_in=[*context.avals_in, *avals])
-    static = tree, views, settings, task, not obstacle, device_count(context) > 1
-    return lower_by_platform(context, leaves, _whole, *static)
+    return lower_by_platform(context, leaves, _whole, tree, views, settings, task, not obstacle)
 
 
 def _in_given_types(results: Any, layer: Layer) -> Any:
@@ -120,11 +120,10 @@ def _whole(
     settings: Settings,
     task: Task,
     may_call: bool,
-    may_overlap: bool,
     *arrays: jax.Array,
 ) -> Any:
     arguments, wholes = tree.unflatten(arrays)
-    device = Device(settings.options if on_cuda and may_call else None, may_overlap)
+    device = Device(settings.options if on_cuda and may_call else None, beside_collectives.get())
     results = run_pass(arguments, wholes, views, settings, task, device)
     return _in_given_types(results, arguments.layer)
 

@@ -250,9 +250,10 @@ def _block(problem: Problem, plan: HopperPlan, shares: bool, rates: Rates) -> fl
     promotion = _promotion(problem, problem.scaling == "column_scaled", rates)
     # With registers for one set of partial sums, only a second warpgroup can hide the adding.
     is_exposed = problem.is_fp8 and groups == 1 and plan.tile_n > 128
-    pairs = zip(_fetched(problem, plan, shares), problem.pitches, strict=True)
+    fetched = _fetched(problem, plan, shares)
+    pairs = zip(fetched, problem.pitches, strict=True)
     straddling = sum(lines for lines, pitch in pairs if pitch % 32 == ALIGNMENT)
-    crossing = sum(map(operator.mul, _fetched(problem, plan, shares), _crossing(problem, plan)))
+    crossing = sum(map(operator.mul, fetched, _crossing(problem, plan)))
     slow_lines = straddling * rates.straddling_line + crossing * rates.crossing_line
     gathered = problem.a.gathered * plan.tile_m + problem.b.gathered * plan.tile_n
     time = bound(
