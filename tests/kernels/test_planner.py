@@ -1,6 +1,7 @@
 """What holds of every plan, whichever one the cost model prefers."""
 
 import dataclasses
+import itertools
 import math
 import random
 import time
@@ -180,7 +181,11 @@ def test_ragged_plans_can_run(axis, max_sms):
 
 @pytest.mark.parametrize(
     ("sizes", "k_major"),
-    [((1024, 2560, 2560), False), ((512, 11008, 2048), True), ((768, 4304, 1152), False)],
+    [
+        *itertools.product([(1024, 2560, 2560), (768, 4304, 1152)], [False, True]),
+        # Not K-major, tiles of 176 columns would cross lines of L2, so this shape gets 192.
+        ((512, 11008, 2048), True),
+    ],
 )
 def test_a_tile_is_as_narrow_as_fills_the_last_wave(sizes, k_major):
     problem = Problem(1, *sizes, Side("bf16"), Side("bf16", k_major), "bf16")

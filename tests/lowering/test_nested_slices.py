@@ -2,7 +2,7 @@
 
 import jax
 from jax import lax
-from support import BF16, h100
+from support import h100, spec
 
 import mircuda_jax as mx
 
@@ -14,12 +14,12 @@ LAYERS = {
 
 
 def kernels_of_scans():
-    place = jax.sharding.SingleDeviceSharding(h100.devices(1)[0])
-    shapes = [jax.ShapeDtypeStruct(x, BF16, sharding=place) for x in [(24, 128), (3, 2, 128, 128)]]
-
     def kernels(layer):
-        step = jax.jit(lambda x, ws: lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0])
-        return step.lower(*shapes).compile().as_text().count('custom_call_target="mircuda')
+        def step(x, ws):
+            return lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0]
+
+        compiled = h100.on_one_card(step, spec(24, 128), spec(3, 2, 128, 128))
+        return compiled.as_text().count('custom_call_target="mircuda')
 
     return {name: kernels(layer) for name, layer in LAYERS.items()}
 

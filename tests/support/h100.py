@@ -76,11 +76,15 @@ def communication(text):
     return {"collectives": count, "bytes": size, "unhidden": count - hidden}
 
 
-def cost(step, *shapes):
-    """The bytes that a step without loops reads and writes, its temporaries, and our calls."""
+def on_one_card(step, *shapes):
     place = jax.sharding.SingleDeviceSharding(devices(1)[0])
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes)
-    compiled = jax.jit(step).lower(*placed).compile()
+    return jax.jit(step).lower(*placed).compile()
+
+
+def cost(step, *shapes):
+    """The bytes that a step without loops reads and writes, its temporaries, and our calls."""
+    compiled = on_one_card(step, *shapes)
     text = compiled.as_text()
     sizes, moved = {}, 0
     for name, type, operation, operands in _INSTRUCTION.findall(text[text.index("\nENTRY") :]):
